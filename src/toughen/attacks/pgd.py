@@ -1,0 +1,48 @@
+"""FGSM (Goodfellow et al. 2015) and PGD (Madry et al. 2018), on the cross-entropy or the margin."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from toughen.attacks.ascent import ascend, step_size
+from toughen.attacks.losses import log_odds
+from toughen.attacks.search import Search
+from toughen.engine import Loss
+from toughen.settings import Positive, Settings
+
+
+class PgdOptions(Settings):
+    steps: PositiveInt = 20
+    step: Positive | None = None
+    start: Literal["random", "clean"] = "random"
+    restarts: PositiveInt = 1
+
+
+def pgd(search: Search, options: PgdOptions, loss: Loss = log_odds) -> None:
+    step = step_size(options.step, options.steps, search.threat)
+    for _ in range(options.restarts):
+        if len(index := search.standing()) == 0:
+            return
+        x = search.x[index]
+
+        def stop(rows: Tensor, points: Tensor, logits: Tensor, index: Tensor = index) -> Tensor:
+            return search.offer(index[rows], points, logits)
+
+        ascent = ascend(
+            search.engine,
+            x,
+            search.threat.sample(x, search.generator) if options.start == "random" else x,
+            search.aimed(loss),
+            search.y[index],
+            search.threat,
+            steps=options.steps,
+            step=step,
+            stop=stop if search.stop_early else None,
+        )
+        search.judge(index, ascent.points)
+
+
+def fgsm(search: Search, options: Settings) -> None:
+    """One step of the whole radius, with no random start."""
+    pgd(search, PgdOptions(steps=1, start="clean"))

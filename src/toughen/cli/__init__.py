@@ -1,0 +1,14 @@
+"""Arguments in, tables out. torch is imported only once a command runs."""
+
+import sys
+
+from toughen.cli.commands import app
+from toughen.errors import ToughenError
+
+
+def main() -> None:
+    try:
+        app(prog_name="toughen")
+    except ToughenError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

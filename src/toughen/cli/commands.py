@@ -1,0 +1,134 @@
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import toughen
+from toughen.errors import ToughenError
+
+app = typer.Typer(
+    help="Train image classifiers that resist adversarial examples, and measure them honestly.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Data = Annotated[str | None, Option(metavar="SOURCE", help="A folder of Parquet files, or digits.")]
+Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
+Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
+]
+
+
+def _settings(assignments: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for assignment in assignments or ():
+        key, equals, text = (piece.strip() for piece in assignment.partition("="))
+        if not equals:
+            raise ToughenError(f"--set {assignment} has no value; write it like --set faat.weight=0.003.")
+        # Single values stay text: each setting knows its own type. Only a list needs TOML to read it.
+        try:
+            settings[key] = tomllib.loads(f"value = {text}")["value"] if text.startswith("[") else text
+        except tomllib.TOMLDecodeError:
+            raise ToughenError(f"--set {assignment} is not a list; write it like [0.5, 0.75].") from None
+    return settings
+
+
+@app.command()
+def demo(out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three runs here.")] = None) -> None:
+    """Train natural, FAT and FAAT models on small digits, attack them and compare. Needs no network."""
+    from toughen.cli.tables import print_demo
+    from toughen.studies.demo import demo
+
+    print_demo(demo(out))
+
+
+@app.command()
+def train(
+    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
+    data: Data = None,
+    model: Annotated[str | None, Option(help="A name such as wrn-34-10, or file.py:factory.")] = None,
+    method: Annotated[str | None, Option(help="Parts joined by +, such as fat+trades+faat.")] = None,
+    norm: Norm = None,
+    eps: Eps = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: Annotated[float | None, Option(help="The highest learning rate.")] = None,
+    seed: int | None = None,
+    device: Device = None,
+    limit: Limit = None,
+    image_size: Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")] = None,
+    recipe: Annotated[str | None, Option(help="A recipe's name, or a TOML file of settings.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Train a robust model. Whatever is left out comes from the recipe, or else suits the data."""
+    run = toughen.train(
+        model,
+        data,
+        method=method,
+        norm=norm,
+        eps=eps,
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        seed=seed,
+        device=device,
+        limit=limit,
+        image_size=image_size,
+        recipe=recipe,
+        out=out,
+        settings=_settings(assignments),
+    )
+    print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
+
+
+@app.command()
+def evaluate(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's folder.")],
+    data: Data = None,
+    attacks: Annotated[str, Option(help="Names joined by commas.")] = "pgd-20,cw-20",
+    norm: Norm = None,
+    eps: Eps = None,
+    limit: Limit = None,
+    seed: int = 0,
+    device: Device = None,
+    model: Annotated[str | None, Option(help="file.py:factory, for a run of your own module.")] = None,
+    checkpoint: Annotated[str, Option(help="best or last.")] = "best",
+    assignments: Assignments = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure clean and robust accuracy on the test split. Data and threat come from the run."""
+    from toughen.cli.tables import print_result
+
+    result = toughen.evaluate(
+        run,
+        data,
+        attacks=attacks,
+        norm=norm,
+        eps=eps,
+        limit=limit,
+        seed=seed,
+        device=device,
+        model=model,
+        checkpoint=checkpoint,
+        engine={key.removeprefix("engine."): value for key, value in _settings(assignments).items()},
+    )
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print_result(result)
+
+
+@app.command("list")
+def list_names() -> None:
+    """Name the methods, models, attacks, recipes, data sets and settings."""
+    from toughen.cli.tables import print_catalog
+
+    print_catalog()

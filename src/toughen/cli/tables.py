@@ -1,0 +1,82 @@
+"""What the commands print."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from statistics import mean
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from toughen.attacks import ATTACKS
+from toughen.data import NAMED_SETS
+from toughen.evaluation import Result
+from toughen.methods import KINDS, PARTS
+from toughen.models import MODELS
+from toughen.studies.demo import Row
+from toughen.training import RECIPES, recipe_summary, setting_names
+
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(header[0], box=box.SIMPLE_HEAD)
+    for title in header[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    _console.print(table)
+
+
+def print_result(result: Result) -> None:
+    scores = ((name, f"{s.robust_accuracy:.2%}", f"{s.seconds:.1f}") for name, s in result.attacks.items())
+    _print_table(("Attack", "Accuracy", "Seconds"), [("none (clean)", f"{result.clean_accuracy:.2%}", ""), *scores])
+    low, high = result.interval
+    print(
+        f"Robust accuracy {result.robust_accuracy:.2%} against {result.threat}, on {result.n:,} images "
+        f"(95% interval {low:.1%} to {high:.1%})."
+    )
+    for warning in result.warnings:
+        print(f"Warning: {warning}")
+
+
+def print_demo(rows: Sequence[Row]) -> None:
+    _print_table(
+        ("Method", "Clean", "Under attack", "Backward passes", "Seconds"),
+        (
+            (
+                method,
+                f"{result.clean_accuracy:.1%}",
+                f"{result.robust_accuracy:.1%}",
+                f"{mean(line['backward_passes'] for line in run.history):.1f}",
+                f"{sum(line['seconds'] for line in run.history):.1f}",
+            )
+            for method, run, result in rows
+        ),
+    )
+    result = rows[0].result
+    print(f"{result.n} test digits, attacked by {' and '.join(result.attacks)} at {result.threat}.")
+    print("Backward passes are the training attack's steps for each image.")
+
+
+def _print_names(title: str, summaries: Mapping[str, str]) -> None:
+    grid = Table.grid(padding=(0, 2), pad_edge=True)
+    grid.add_column(min_width=15, no_wrap=True)
+    for row in summaries.items():
+        grid.add_row(*row)
+    _console.print(title, style="bold")
+    _console.print(grid, "")
+
+
+def print_catalog() -> None:
+    for kind, base in KINDS.items():
+        parts = {
+            name: (part.__doc__ or "").splitlines()[0] for name, part in PARTS.items() if issubclass(part, base)
+        }
+        _print_names(f"Method parts: {kind}", parts)
+    _print_names("Models", MODELS)
+    _print_names("Attacks", {name + "-N" * kind.has_steps: kind.summary for name, kind in ATTACKS.items()})
+    _print_names("Recipes", {name: recipe_summary(name) for name in RECIPES})
+    _print_names("Data sets", NAMED_SETS)
+    groups = groupby((name.rpartition(".") for name in setting_names()), key=lambda name: name[0] + name[1])
+    _print_names("Settings", {group: ", ".join(name[2] for name in names) for group, names in groups})

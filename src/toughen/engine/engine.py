@@ -1,0 +1,183 @@
+"""One frozen model that answers with logits and input gradients, as fast as the device allows."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from toughen.engine.check import checked_path, report_fallback
+from toughen.engine.modes import frozen, full_precision, own_autograd, untracked
+from toughen.engine.paths import Path
+from toughen.engine.reader import Reader, scores_of
+from toughen.engine.splitting import chunk_size, padded_size
+from toughen.engine.tuning import EngineSettings, choose_tuning
+from toughen.randomness import generator, seeded
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Maps the logits of n images, and one target for each, to n losses."""
+
+_PROBE_IMAGES = 4
+
+
+class Gradient(NamedTuple):
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+@dataclass
+class Passes:
+    """Counted per image."""
+
+    forward: int = 0
+    backward: int = 0
+
+
+@dataclass(frozen=True)
+class _View:
+    float32: bool = False
+    batch_statistics: bool = False
+    layer: str | None = None
+
+
+@dataclass
+class _Shared:
+    paths: dict[_View, Path] = field(default_factory=dict)
+    pinned: bool = False
+
+
+class Engine:
+    """Serves any module, and leaves its modes, statistics and gradients as they were.
+
+    `images` is a batch like those to come. `expected_passes` tells whether compiling will pay.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        images: Tensor,
+        settings: EngineSettings | None = None,
+        expected_passes: int = 0,
+    ) -> None:
+        settings = settings or EngineSettings()
+        floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
+        self.module, self.device, self.dtype = module, images.device, next(floats, images).dtype
+        fast = settings.fast and self.dtype == torch.float32
+        self.tuning = choose_tuning(settings, self.device, expected_passes) if fast else None
+        self.passes, self._view, self._shared = Passes(), _View(), _Shared()
+        picked = images[torch.arange(_PROBE_IMAGES, device=self.device) % len(images)].detach()
+        noise = torch.empty_like(picked).uniform_(-0.05, 0.05, generator=generator(self.device, "probe"))
+        self.probe = (picked + noise).clamp(0, 1).to(self.dtype)
+        with frozen(module), seeded(self.device, "probe"), full_precision(self.device):
+            self.reader = Reader.of(module, self.probe.clone())
+            self.chunk = chunk_size(module, self.probe[:2].clone(), self.tuning, len(images))
+
+    @property
+    def classes(self) -> int:
+        return self.reader.classes
+
+    @property
+    def batch_statistics(self) -> bool:
+        """If true, each image's answer depends on the others, so none may leave the batch."""
+        return self._view.batch_statistics
+
+    def using(self, *, float32: bool = False, batch_statistics: bool = False, layer: str | None = None) -> Self:
+        """The same engine in float32, in train mode, or with a layer's features in place of the logits."""
+        other = copy.copy(self)
+        other._view = _View(float32, batch_statistics, layer)
+        return other
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Promise that the weights stay as they are, so that they are prepared once for all calls inside.
+
+        Any other call reads them afresh, so stale weights are never served.
+        """
+        if self._shared.pinned:
+            yield
+            return
+        self._shared.pinned = True
+        try:
+            with frozen(self.module):
+                yield
+        finally:
+            self._shared.pinned = False
+            for path in self._shared.paths.values():
+                path.forget()
+
+    def describe(self) -> str:
+        with self.pinned():
+            return str(self._path())
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Logits for the search. They may be in low precision; see `scores` for a verdict."""
+        self.passes.forward += len(x)
+        with torch.no_grad():
+            return self._map(lambda path, part: (self._answer(path, part).clone(),), x)[0]
+
+    def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
+        """Each image's loss, and its gradient for that image."""
+        self.passes.forward += len(x)
+        self.passes.backward += len(x)
+
+        def differentiate(path: Path, part: Tensor, part_target: Tensor) -> tuple[Tensor, ...]:
+            part = part.detach().requires_grad_()
+            logits = self._answer(path, part)
+            losses = loss(logits, part_target)
+            if not losses.requires_grad:
+                return logits, losses, torch.zeros_like(part)
+            with full_precision(self.device) if path.tuning is None else nullcontext():
+                (gradient,) = torch.autograd.grad(losses.sum(), part, materialize_grads=True)
+            # These are copies, which matters: the next replay of a CUDA graph overwrites its outputs.
+            return logits.detach().clone(), losses.detach(), gradient.nan_to_num()
+
+        with own_autograd():
+            return Gradient(*self._map(differentiate, x, target))
+
+    def scores(self, x: Tensor) -> Tensor:
+        """What the user's own module answers, in eval mode and at full precision."""
+        self.passes.forward += len(x)
+        with self.pinned(), torch.no_grad(), full_precision(self.device):
+            parts = [scores_of(self.module(part.to(self.dtype, copy=True))) for part in x.split(self.chunk)]
+        return torch.cat(parts)
+
+    def _path(self) -> Path:
+        view, paths = self._view, self._shared.paths
+        if view not in paths:
+            reader, tuning = self.reader, self.tuning
+            if view.layer:
+                reader = reader.tapping(view.layer, self.module, self.probe.clone())
+            if tuning and view.float32:
+                tuning = replace(tuning, dtype=torch.float32)
+            paths[view] = checked_path(self.module, reader, tuning, self.probe, not view.batch_statistics)
+        return paths[view]
+
+    def _answer(self, path: Path, x: Tensor) -> Tensor:
+        count, x = len(x), x.to(self.dtype)
+        if path.compiled and not self.batch_statistics:
+            torch.compiler.cudagraph_mark_step_begin()
+            # A few fixed sizes keep the compiled graphs valid while finished images leave.
+            x = torch.cat([x, x.new_zeros(padded_size(count, self.chunk) - count, *x.shape[1:])])
+        output = path(x)
+        return (output.logits if output.features is None else output.features.to(x.dtype))[:count]
+
+    def _map(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
+        size = len(batches[0]) if self.batch_statistics else self.chunk
+        parts = list(zip(*(batch.split(size) for batch in batches), strict=True))
+        with self.pinned(), untracked(self.module) if self.batch_statistics else nullcontext():
+            path = self._path()
+            try:
+                answers = [function(path, *part) for part in parts]
+            except Exception as error:  # no compiler, say, or a branch that the probe did not take
+                if path.tuning is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                plain = Path(self.module, path.reader)
+                answers = [function(plain, *part) for part in parts]
+                self._shared.paths[self._view] = plain
+                report_fallback(error, plain)
+        return [column[0] if len(column) == 1 else torch.cat(column) for column in zip(*answers, strict=True)]

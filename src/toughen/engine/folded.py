@@ -1,0 +1,123 @@
+"""Operations for a frozen module in eval mode: weights prepared once, with BatchNorm folded into them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from toughen.engine.live import Convolution, LiveOps, channels_last
+from toughen.engine.trace import Call, Trace
+from toughen.engine.winograd import transform_weight, winograd_conv
+
+
+class Normalization(NamedTuple):
+    """The arguments of `batch_norm` after its input."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift of each channel."""
+        scale = (self.running_var + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        return scale, (0 if self.bias is None else self.bias) - self.running_mean * scale
+
+
+class FoldedOps(LiveOps):
+    """Serves the weights as they were at its first call after `forget`."""
+
+    def __init__(
+        self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None, module: nn.Module, trace: Trace
+    ) -> None:
+        super().__init__(dtype, winograd, head_weight)
+        # Only stored tensors are prepared. Computed weights may change from one pass to the next.
+        self._stored = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
+        convolutions = [call for call in trace.calls if call.func is torch.conv2d]
+        weights = [id(Convolution(*call.args, **call.kwargs).weight) for call in convolutions]
+        uses = Counter(weights)
+        self._folds = {
+            weight: norm
+            for weight, call in zip(weights, convolutions, strict=True)
+            if uses[weight] == 1 and (norm := self._only_reader(call))
+        }
+        self._prepared: dict[object, tuple[Tensor, Any]] = {}
+        self._already_normalized: dict[int, Tensor] = {}
+
+    def forget(self) -> None:
+        self._prepared.clear()
+
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
+        super().__exit__(exc_type, exc_val, exc_tb)
+        unclaimed, self._already_normalized = self._already_normalized, {}
+        if unclaimed and exc_type is None:
+            raise RuntimeError("its layers run in another order from one pass to the next")
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.batch_norm and (norm := self._constant_norm(args, kwargs or {})):
+            return self._batch_norm(args[0], norm)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _are_stored(self, *tensors: Tensor | None) -> bool:
+        return all(tensor is None or id(tensor) in self._stored for tensor in tensors)
+
+    def _constant_norm(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Normalization | None:
+        norm = Normalization(*args[1:], **kwargs)
+        return norm if not norm.training and self._are_stored(*norm[:4]) else None
+
+    def _only_reader(self, conv: Call) -> Normalization | None:
+        if len(conv.readers) != 1 or conv.readers[0].func is not functional.batch_norm:
+            return None
+        return self._constant_norm(conv.readers[0].args, conv.readers[0].kwargs)
+
+    def conv2d(self, conv: Convolution) -> Tensor:
+        if not self._are_stored(conv.weight, conv.bias):
+            return super().conv2d(conv)
+        norm = self._folds.get(id(conv.weight))
+        padding = conv.winograd_padding(self.dtype) if self.winograd else None
+        key = (id(conv.weight), id(conv.bias), padding is None)
+        if key not in self._prepared:
+            weight, bias = conv.weight, conv.bias
+            if norm:
+                scale, shift = norm.affine()
+                weight = weight * scale.view(-1, 1, 1, 1)
+                bias = shift if bias is None else shift + bias * scale
+            with torch.autocast(weight.device.type, enabled=False):
+                weight = channels_last(weight, self.dtype) if padding is None else transform_weight(weight)
+            self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        weight, bias = self._prepared[key]
+        x = channels_last(conv.input, self.dtype)
+        if padding is None:
+            y = torch.conv2d(x, weight, bias, *conv[3:])
+        else:
+            y = winograd_conv(x, weight, bias, padding)
+        if norm:
+            self._already_normalized[id(y)] = y
+        return y
+
+    def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:
+        if self._already_normalized.pop(id(x), None) is not None:
+            return x
+        key = (*map(id, norm[:4]), x.dtype, x.dim())
+        if key not in self._prepared:
+            scale, shift = (t.to(x.dtype).view(-1, *[1] * (x.dim() - 2)) for t in norm.affine())
+            self._prepared[key] = scale, shift
+        scale, shift = self._prepared[key]
+        return torch.addcmul(shift, x, scale)
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight is self.head_weight or not self._are_stored(weight, bias):
+            return super().linear(input, weight, bias)
+        key = (id(weight), id(bias))
+        if key not in self._prepared:
+            self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        return functional.linear(input, *self._prepared[key])

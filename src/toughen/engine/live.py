@@ -1,0 +1,77 @@
+"""Faster forms of a module's own operations. They read the weights at every call, so they can train."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from toughen.engine.winograd import saved_share, transform_weight, winograd_conv
+
+# Below these widths the transforms cost more than the saved multiplications.
+_WINOGRAD_LEAST_CHANNELS = {torch.bfloat16: 128, torch.float32: 64}
+
+
+class Convolution(NamedTuple):
+    """The arguments of `conv2d`."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+
+    def winograd_padding(self, dtype: torch.dtype) -> int | None:
+        """The padding on each side if Winograd's method wins on this convolution, else None."""
+        unit = (1, (1, 1), [1, 1])
+        paddings = {1: (*unit, "same"), 0: (0, (0, 0), [0, 0], "valid")}
+        padding = next((size for size, forms in paddings.items() if self.padding in forms), None)
+        plain = self.weight.shape[2:] == (3, 3) and self.stride in unit and self.dilation in unit
+        if padding is None or not plain or self.groups != 1 or self.input.dim() != 4:
+            return None
+        wide = min(self.weight.shape[:2]) >= _WINOGRAD_LEAST_CHANNELS[dtype]
+        height, width = (side + 2 * padding - 2 for side in self.input.shape[2:])
+        return padding if wide and saved_share(height, width) > 0.6 else None
+
+
+def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.to(dtype)
+
+
+class LiveOps(TorchFunctionMode):
+    """Convolutions run channels-last in `dtype`. The head stays in float32, so logits are not rounded."""
+
+    def __init__(self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None) -> None:
+        super().__init__()
+        self.dtype, self.winograd, self.head_weight = dtype, winograd, head_weight
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.conv2d:
+            return self.conv2d(Convolution(*args, **kwargs))
+        if func is functional.linear:
+            return self.linear(*args, **kwargs)
+        if func is Tensor.view and len(args) > 1 and not isinstance(args[1], torch.dtype):
+            # Modules flatten with `view`, which a channels-last tensor refuses.
+            return args[0].reshape(*args[1:])
+        return func(*args, **kwargs)
+
+    def conv2d(self, conv: Convolution) -> Tensor:
+        x = channels_last(conv.input, self.dtype)
+        bias = None if conv.bias is None else conv.bias.to(self.dtype)
+        padding = conv.winograd_padding(self.dtype) if self.winograd else None
+        if padding is not None:
+            return winograd_conv(x, transform_weight(conv.weight).to(self.dtype), bias, padding)
+        return torch.conv2d(x, channels_last(conv.weight, self.dtype), bias, *conv[3:])
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight is not self.head_weight:
+            return functional.linear(input, weight, bias)
+        with torch.autocast(input.device.type, enabled=False):
+            return functional.linear(input.float(), weight, bias)

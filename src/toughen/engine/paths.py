@@ -1,0 +1,77 @@
+"""The ways to run a module: as it is, tuned, or tuned and compiled."""
+
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from toughen.engine.folded import FoldedOps
+from toughen.engine.live import LiveOps
+from toughen.engine.modes import full_precision
+from toughen.engine.reader import Output, Reader
+from toughen.engine.taps import find_head
+from toughen.engine.trace import Trace
+from toughen.engine.tuning import Tuning
+
+
+class Path:
+    """The module as it is, in its present mode."""
+
+    tuning: Tuning | None = None
+
+    def __init__(self, module: nn.Module, reader: Reader) -> None:
+        self.module, self.reader = module, reader
+
+    def __str__(self) -> str:
+        return str(self.tuning or "plain")
+
+    @property
+    def compiled(self) -> bool:
+        return self.tuning is not None and self.tuning.compiled
+
+    def __call__(self, x: Tensor) -> Output:
+        with full_precision(x.device):
+            return self.reader(self.module, x)
+
+    def forget(self) -> None:
+        """Drop whatever was computed from the weights."""
+
+
+def _run(module: nn.Module, reader: Reader, ops: LiveOps, x: Tensor) -> Output:
+    low = ops.dtype != torch.float32
+    # Autocast's weight cache would outlive an update if the caller had autocast open too.
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=low, cache_enabled=False), ops:
+        return reader(module, x)
+
+
+class TunedPath(Path):
+    """With `fold`, it serves only a frozen module in eval mode. Without, it can train."""
+
+    def __init__(self, module: nn.Module, reader: Reader, tuning: Tuning, probe: Tensor, fold: bool) -> None:
+        super().__init__(module, reader)
+        self.tuning = tuning
+        with torch.no_grad(), Trace(probe) as trace:
+            reader(module, probe)
+        head = find_head(trace)
+        head_weight = head.args[1] if head and head.func is functional.linear and head.args[1:] else None
+        if fold and not tuning.compiled:  # the compiler fuses BatchNorm by itself
+            self._ops: LiveOps = FoldedOps(tuning.dtype, tuning.winograd, head_weight, module, trace)
+        else:
+            self._ops = LiveOps(tuning.dtype, tuning.winograd, head_weight)
+        self._graphs: dict[object, Callable[..., Output]] = {}
+
+    def __call__(self, x: Tensor) -> Output:
+        if not self.compiled:
+            return _run(self.module, self.reader, self._ops, x)
+        key = (x.shape, x.requires_grad, torch.is_grad_enabled())
+        if key not in self._graphs:
+            # torch.compile allows a code object 8 variants in a process, so each graph gets its own.
+            own = FunctionType(_run.__code__.replace(), _run.__globals__)
+            self._graphs[key] = torch.compile(own, mode="reduce-overhead", dynamic=False)
+        return self._graphs[key](self.module, self.reader, self._ops, x.contiguous())
+
+    def forget(self) -> None:
+        if isinstance(self._ops, FoldedOps):
+            self._ops.forget()

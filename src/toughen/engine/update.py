@@ -1,0 +1,50 @@
+"""The forward pass of the weight update: the engine's tuning, over float32 master weights."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from toughen.engine.check import checked_path, report_fallback
+from toughen.engine.engine import Engine
+from toughen.engine.modes import untracked
+from toughen.engine.paths import Path
+from toughen.engine.reader import Output
+from toughen.randomness import seeded
+
+
+class UpdatePass:
+    """Runs the engine's module, which must be in train mode. With `layer` it also returns features."""
+
+    def __init__(self, engine: Engine, layer: str | None) -> None:
+        self._module, reader, tuning = engine.module, engine.reader, engine.tuning
+        self.features: Tensor | None = None  # of the probe, to show their shape
+        if layer:
+            with untracked(self._module), seeded(engine.device, "probe"), torch.no_grad():
+                reader = reader.tapping(layer, self._module, engine.probe.clone())
+                self.features = reader(self._module, engine.probe).features
+        if tuning and tuning.dtype != torch.float32:
+            # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
+            tuning = replace(tuning, winograd=False)
+        self._path = checked_path(self._module, reader, tuning, engine.probe, fold=False)
+
+    def describe(self) -> str:
+        return str(self._path)
+
+    def begin(self) -> None:
+        """Call before each update: it lets CUDA graphs reuse the memory of the last one."""
+        if self._path.compiled:
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
+        with nullcontext() if track_statistics else untracked(self._module):
+            try:
+                return self._path(x)
+            except Exception as error:  # as in the engine: the plain module may still work
+                if self._path.tuning is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                plain = Path(self._module, self._path.reader)
+                output, self._path = plain(x), plain
+                report_fallback(error, plain)
+                return output

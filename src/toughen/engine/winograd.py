@@ -1,0 +1,128 @@
+"""Winograd convolution F(4x4, 3x3): 36 products give a 4x4 tile where a direct convolution needs 144.
+
+    Y = A' [(G g G') * (B' d B)] A        (Lavin and Gray 2016)
+
+Each transform is one matrix product with a Kronecker square, so no compiler is needed.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+TILE, WINDOW = 4, 6
+# These points give 0.016 relative error a layer in bfloat16, the usual 0, +-1, +-2 give 0.026, and
+# every entry of the two data transforms is exact in bfloat16.
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+_CACHE_BYTES = 3 << 20  # of transformed tiles in flight
+_LEAST_ROWS = 256  # with fewer tiles a product waits for its weights, not for arithmetic
+
+
+class _Transforms(NamedTuple):
+    weight: Tensor  # (36, 9)
+    input: Tensor  # (36, 36)
+    output: Tensor  # (16, 36)
+
+
+@cache
+def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
+    """Toom-Cook interpolation at `_POINTS` and infinity. Mirrored, it applies the flipped kernel."""
+
+    def powers(count: int) -> Tensor:
+        rows = [[point**power for power in range(count)] for point in _POINTS]
+        return torch.tensor([*rows, [0] * (count - 1) + [1]], dtype=torch.float64, device="cpu")
+
+    interpolate = powers(WINDOW).inverse().T
+    scale = interpolate[:, 4:].gather(1, interpolate[:, 4:].abs().argmax(1, keepdim=True))
+    g, b, a = powers(3) * scale, (interpolate / scale).round(decimals=9), powers(TILE).T
+    if mirrored:
+        b, a = b.flip(1), a.flip(0)
+    return _Transforms(*(torch.kron(m.contiguous(), m.contiguous()).to(dtype) for m in (g, b, a)))
+
+
+def saved_share(height: int, width: int) -> float:
+    """The share of multiplications saved on an output of this size; partly empty tiles save less."""
+    return 1 - _tile_count(height) * _tile_count(width) * WINDOW**2 / (9 * height * width)
+
+
+def _tile_count(side: int) -> int:
+    return -(-side // TILE)
+
+
+def transform_weight(weight: Tensor) -> Tensor:
+    """(out, in, 3, 3) to (36, in, out)."""
+    outputs, inputs = weight.shape[:2]
+    taps = weight.reshape(outputs * inputs, 9).T
+    return (_transforms(weight.dtype).weight @ taps).view(WINDOW**2, outputs, inputs).mT
+
+
+def _tiles(x: Tensor, window: int, padding: int, matrix: Tensor) -> Tensor:
+    """Cut (n, height, width, c) into windows 4 apart and transform each: (36, tiles, c)."""
+    _, height, width, channels = x.shape
+    below, right = (-(side + 2 * padding - window) % TILE for side in (height, width))
+    x = pad(x, (0, 0, padding, padding + right, padding, padding + below))
+    windows = x.unfold(1, window, TILE).unfold(2, window, TILE).permute(4, 5, 0, 1, 2, 3)
+    return (matrix @ windows.reshape(window**2, -1)).view(WINDOW**2, -1, channels)
+
+
+def _group_size(x: Tensor, channels: int) -> int:
+    """How many images to take at a time, so that their tiles stay in the cache."""
+    tiles = _tile_count(x.shape[2]) * _tile_count(x.shape[3])
+    rows = max(_CACHE_BYTES // (WINDOW**2 * channels * x.element_size()), _LEAST_ROWS)
+    return max(1, rows // tiles)
+
+
+def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirrored: bool) -> Tensor:
+    transforms, outputs = _transforms(x.dtype, mirrored), kernel.shape[2]
+    height, width = (side + 2 * padding - 2 for side in x.shape[2:])
+    rows, columns = _tile_count(height), _tile_count(width)
+    shape = (len(x), outputs, rows * TILE, columns * TILE)
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    y_tiles = y.permute(0, 2, 3, 1).view(len(x), rows, TILE, columns, TILE, outputs)
+    group = _group_size(x, max(kernel.shape[1:]))
+    for images, target in zip(x.permute(0, 2, 3, 1).split(group), y_tiles.split(group), strict=True):
+        products = torch.bmm(_tiles(images, WINDOW, padding, transforms.input), kernel)
+        tiles = transforms.output @ products.view(WINDOW**2, -1)
+        tiles = tiles.view(TILE, TILE, len(images), rows, columns, outputs).permute(2, 3, 0, 4, 1, 5)
+        if bias is None:
+            target.copy_(tiles)
+        else:
+            torch.add(tiles, bias, out=target)
+    if shape[2:] == (height, width):
+        return y
+    return y[:, :, :height, :width].clone(memory_format=torch.channels_last)
+
+
+def _kernel_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
+    transforms, group = _transforms(x.dtype), _group_size(x, max(x.shape[1], grad.shape[1]))
+    total = x.new_zeros(WINDOW**2, grad.shape[1], x.shape[1])
+    for images, grads in zip(*(t.permute(0, 2, 3, 1).split(group) for t in (x, grad)), strict=True):
+        spread = _tiles(grads, TILE, 0, transforms.output.T)
+        total.baddbmm_(spread.mT, _tiles(images, WINDOW, padding, transforms.input))
+    return total.mT
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+        ctx.save_for_backward(x if kernel.requires_grad else None, kernel)
+        ctx.padding = padding
+        return _convolve(x, kernel, bias, padding, mirrored=False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (x, kernel), wanted = grads, ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _convolve(grad, kernel.mT, None, 2 - ctx.padding, mirrored=True) if wanted[0] else None,
+            _kernel_gradient(x, grad, ctx.padding) if wanted[1] else None,
+            grad.sum((0, 2, 3)) if wanted[2] else None,
+            None,
+        )
+
+
+def winograd_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    """A 3x3 convolution of stride 1, with `kernel` from `transform_weight`. The result is channels-last."""
+    result: Tensor = _Winograd.apply(x, kernel, bias, padding)
+    return result

@@ -1,0 +1,23 @@
+"""Mistakes that a user can fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ToughenError(ValueError):
+    """One sentence that names the cause and the fix. The command line prints it and exits with 2."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> ToughenError:
+    """The error for a name that is not among `valid`, with the nearest ones."""
+    choices = list(valid)
+    nearest = get_close_matches(str(name).lower(), choices, n=3, cutoff=0.6)
+    if nearest:
+        return ToughenError(f"Unknown {kind} {name!r}; did you mean {' or '.join(nearest)}?")
+    return ToughenError(f"Unknown {kind} {name!r}; choose from {', '.join(choices)}.")
+
+
+def brief(error: BaseException) -> str:
+    """The first line of someone else's exception, to quote inside a sentence."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__

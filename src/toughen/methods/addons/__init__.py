@@ -1,0 +1,1 @@
+"""What else shapes the update."""

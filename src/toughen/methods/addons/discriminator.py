@@ -1,0 +1,32 @@
+import torch
+from torch import Tensor, nn
+
+
+class Discriminator(nn.Module):
+    """FADA's design (Wang et al. 2020): two hidden layers, then a clean and an adversarial head.
+
+    Maps (n, channels, height, width) go through 3x3 convolutions and a global mean. Vectors
+    (n, channels) and tokens (n, tokens, channels) go through linear layers. The result is
+    (n, 2, classes): log-probabilities under one softmax over both heads, the clean one first.
+    """
+
+    def __init__(self, example: Tensor, classes: int, width: int | None = None) -> None:
+        super().__init__()
+        is_map = example.dim() == 4
+        channels = example.shape[1 if is_map else -1]
+        # The paper's 256 would cost more than a narrow backbone does.
+        width = width or min(256, max(64, channels // 2))
+        self.hidden = nn.Sequential()
+        for inputs, outputs in ((channels, width), (width, (width + 1) // 2)):
+            self.hidden.append(nn.Conv2d(inputs, outputs, 3, padding=1) if is_map else nn.Linear(inputs, outputs))
+            self.hidden.append(nn.LeakyReLU(0.2, inplace=True))
+        self.heads = nn.Linear((width + 1) // 2, 2 * classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=features.dtype == torch.bfloat16):
+            hidden = self.hidden(features)
+        if hidden.dim() == 4:
+            hidden = hidden.movedim(1, -1)
+        pooled = hidden.reshape(len(hidden), -1, hidden.shape[-1]).mean(1, dtype=self.heads.weight.dtype)
+        logits: Tensor = self.heads(pooled)
+        return logits.log_softmax(1).unflatten(1, (2, -1))

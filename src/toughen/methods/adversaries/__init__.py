@@ -1,0 +1,1 @@
+"""How the adversarial images are made."""

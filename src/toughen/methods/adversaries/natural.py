@@ -1,0 +1,19 @@
+from typing import Any
+
+from torch import Tensor
+
+from toughen.engine import Engine
+from toughen.methods.parts import Adversary, Objective, PartSettings
+from toughen.methods.step import Batch
+from toughen.threats import Threat
+
+
+class Natural(Adversary[PartSettings]):
+    """No attack: ordinary training, as a baseline."""
+
+    name = "natural"
+    attacks = False
+
+    def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
+        batch.log("backward_passes", batch.clean.new_zeros(()))
+        return batch.clean

@@ -1,0 +1,1 @@
+"""What loss is taken on the adversarial images."""

@@ -1,0 +1,51 @@
+"""Architectures by name."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import nn
+
+from toughen.errors import ToughenError, unknown
+from toughen.models.normalize import Normalize
+from toughen.models.residual import Layers, preact_resnet18, resnet18, wide_resnet
+from toughen.models.small import smallcnn, smallcnn_cifar
+
+Builder = Callable[[Sequence[int], int], Layers]
+
+_FIXED: dict[str, Builder] = {
+    "preactresnet18": preact_resnet18,
+    "resnet18": resnet18,
+    "smallcnn": smallcnn,
+    "smallcnn-cifar": smallcnn_cifar,
+}
+MODELS = {
+    "wrn-D-K": "Wide ResNet of depth D and width K, such as wrn-34-10",
+    "preactresnet18": "pre-activation ResNet-18",
+    "resnet18": "ResNet-18 with a 3x3 stem",
+    "smallcnn": "the MNIST network of TRADES",
+    "smallcnn-cifar": "the small CIFAR-10 network of FAT",
+}
+_MOST_PARAMETERS = 4e9
+
+
+def builder(name: str) -> Builder:
+    if match := re.fullmatch(r"wrn-(\d{1,9})-(\d{1,9})", name.lower()):
+        depth, widen = int(match[1]), int(match[2])
+        if depth < 8 or widen < 1:
+            raise ToughenError(f"{name} has no blocks; the smallest Wide ResNet is wrn-10-1.")
+        if depth > 2000 or 16_128 * depth * widen**2 > _MOST_PARAMETERS:
+            raise ToughenError(
+                f"{name} is past the limit of depth 2,000 and 4 billion parameters; choose a smaller one."
+            )
+        return partial(wide_resnet, depth, widen)
+    if name.lower() not in _FIXED:
+        raise unknown("model", name, [*_FIXED, "wrn-34-10", "wrn-28-10", "wrn-16-4"])
+    return _FIXED[name.lower()]
+
+
+def build(name: str, shape: Sequence[int], classes: int, normalize: Normalize | None = None) -> nn.Module:
+    """A freshly initialised network for images of `shape` (channels, height, width)."""
+    first = {} if normalize is None else {"normalize": normalize}
+    return nn.Sequential(OrderedDict(first | builder(name)(shape, classes)))

@@ -1,0 +1,6 @@
+"""The run folder: atomic writes, its lock and its format version. Settings are plain data here."""
+
+from toughen.runs.files import require_known_format, versions
+from toughen.runs.folder import Facts, RunFolder, Weights
+
+__all__ = ["Facts", "RunFolder", "Weights", "require_known_format", "versions"]

@@ -1,0 +1,54 @@
+"""Files that are either whole or absent, and that say which format they are in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from toughen.errors import ToughenError, brief
+
+FORMAT = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("toughen", "torch")}
+
+
+def require_known_format(stored: object, path: Path) -> None:
+    if str(stored) != str(FORMAT):
+        raise ToughenError(
+            f"{path} is in format {stored}, but this toughen reads format {FORMAT}; upgrade toughen."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` only once it is complete and on disk."""
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a parser raises on `path` into a sentence."""
+    try:
+        yield
+    except ToughenError:
+        raise
+    except FileNotFoundError:
+        raise ToughenError(f"{path} is missing; finish the run, or restore the file from a copy.") from None
+    except Exception as error:
+        raise ToughenError(f"{path} is damaged ({brief(error)}); restore it from a copy.") from None

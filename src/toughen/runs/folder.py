@@ -1,0 +1,176 @@
+"""The folder that holds one run."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import torch
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from toughen.errors import ToughenError, unknown
+from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, reading, replacing, require_known_format, write_text
+from toughen.settings import flatten
+
+Weights = dict[str, Tensor]
+
+_CONFIG, _FACTS, _METRICS, _STATE, _LOCK = "config.toml", "run.json", "metrics.jsonl", "resume.pt", ".lock"
+_CHECKPOINTS = {"best": "model.safetensors", "last": "last.safetensors"}
+_MAY_DIFFER = {"data", "device"}  # the data is compared by its content
+
+
+@dataclass
+class Facts:
+    """What a run knows beyond its settings."""
+
+    shape: list[int]
+    classes: int
+    class_names: list[str] | None
+    data_fingerprint: str
+    model_fingerprint: str
+    versions: dict[str, str]
+    paths: dict[str, str] = field(default_factory=dict)
+    best_epoch: int | None = None
+    finished: bool = False
+
+
+class RunFolder:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    @classmethod
+    def existing(cls, path: str | PathLike[str]) -> "RunFolder":
+        folder = cls(path)
+        if not folder.is_run():
+            problem = f"has no {_FACTS}, so it is not a run" if folder.path.exists() else "does not exist"
+            raise ToughenError(f"{path} {problem}; give the --out folder of a train command.")
+        return folder
+
+    def is_run(self) -> bool:
+        return (self.path / _FACTS).is_file()
+
+    def config(self) -> dict[str, Any]:
+        with reading(path := self.path / _CONFIG):
+            config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            require_known_format(config.pop("format"), path)
+            return config
+
+    def facts(self) -> Facts:
+        with reading(path := self.path / _FACTS):
+            facts = json.loads(path.read_bytes())
+            require_known_format(facts.pop("format"), path)
+            return Facts(**facts)
+
+    def metrics(self) -> list[dict[str, float]]:
+        with reading(path := self.path / _METRICS):
+            lines = [json.loads(line) for line in path.read_bytes().splitlines()]
+            for line in lines:
+                require_known_format(line.pop("format"), path)
+            return lines
+
+    def weights(self, checkpoint: str = "best") -> Weights:
+        if checkpoint not in _CHECKPOINTS:
+            raise unknown("checkpoint", checkpoint, _CHECKPOINTS)
+        with reading(path := self.path / _CHECKPOINTS[checkpoint]), safe_open(path, "pt") as file:
+            require_known_format(file.metadata()["toughen_format"], path)
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+    def state(self) -> dict[str, Any] | None:
+        """What resuming needs, once an epoch has finished."""
+        if not (path := self.path / _STATE).exists():
+            return None
+        with reading(path):
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            require_known_format(state.pop("format"), path)
+            return state
+
+    def write_facts(self, facts: Facts) -> None:
+        write_text(self.path / _FACTS, json.dumps({"format": FORMAT, **asdict(facts)}, indent=2) + "\n")
+
+    def write_metrics(self, lines: list[dict[str, float]]) -> None:
+        write_text(self.path / _METRICS, "".join(json.dumps(line | {"format": FORMAT}) + "\n" for line in lines))
+
+    def write_weights(self, checkpoint: str, weights: Weights) -> None:
+        with replacing(self.path / _CHECKPOINTS[checkpoint]) as partial:
+            save_file(weights, partial, {"format": "pt", "toughen_format": str(FORMAT)})
+            partial.chmod((self.path / _FACTS).stat().st_mode)  # safetensors may ignore the umask
+
+    def write_state(self, state: dict[str, Any]) -> None:
+        with replacing(self.path / _STATE) as partial:
+            torch.save(state | {"format": FORMAT}, partial)
+
+    def finish(self, facts: Facts) -> None:
+        facts.finished = True
+        self.write_facts(facts)
+        (self.path / _STATE).unlink(missing_ok=True)
+
+    def require_usable(self) -> None:
+        """Refuse a place that holds anything but a run."""
+        if self.path.is_file():
+            raise ToughenError(f"{self.path} is a file; choose a new folder for --out.")
+        if self.path.is_dir() and not self.is_run():
+            ours = {_LOCK, _FACTS + PARTIAL_SUFFIX}
+            if other := next((p.name for p in sorted(self.path.iterdir()) if p.name not in ours), None):
+                raise ToughenError(
+                    f"{self.path} already holds other files, such as {other}; choose a new folder for --out."
+                )
+
+    def has_finished(self, config: Mapping[str, Any], facts: Facts) -> bool:
+        """Whether this very run is here and finished. Any other run here is refused."""
+        self.require_usable()
+        if not self.is_run():
+            return False
+        stored, differences = self.facts(), []
+        if (self.path / _CONFIG).exists() or stored.finished:
+            old, new = flatten(self.config()), flatten(config)
+            differences = [
+                f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
+                for key in old | new
+                if old.get(key) != new.get(key) and key not in _MAY_DIFFER
+            ]
+        differences += ["its data differs"] * (stored.data_fingerprint != facts.data_fingerprint)
+        differences += ["its model differs"] * (stored.model_fingerprint != facts.model_fingerprint)
+        if differences:
+            shown = ", ".join(differences[:4])
+            raise ToughenError(f"{self.path} holds another run ({shown}); choose a new folder for --out.")
+        return stored.finished
+
+    @contextmanager
+    def claimed(self, config: Mapping[str, Any], facts: Facts) -> Iterator[None]:
+        """Hold the folder for training. A run that fails before it has stored any weights leaves nothing."""
+        created, lock = not self.path.exists(), FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ToughenError(f"Another process is training in {self.path}; let it finish first.") from None
+        except OSError as error:
+            raise ToughenError(f"Cannot write to {self.path} ({error.strerror}); choose another --out.") from None
+        try:
+            if self.has_finished(config, facts):  # asked again, now that nobody else can write
+                raise ToughenError(f"Another process has just finished {self.path}; nothing is left to do.")
+            try:
+                self.write_facts(facts)
+                write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
+                yield
+            except BaseException:
+                if not any((self.path / name).exists() for name in (_STATE, *_CHECKPOINTS.values())):
+                    self._remove(created)
+                raise
+        finally:
+            lock.release()
+
+    def _remove(self, whole: bool) -> None:
+        with suppress(OSError):
+            for name in (_CONFIG, _FACTS, _LOCK):
+                (self.path / name).unlink(missing_ok=True)
+            if whole:
+                self.path.rmdir()

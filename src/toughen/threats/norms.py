@@ -1,0 +1,119 @@
+"""The geometry of each norm. Images are (n, ...) in [0, 1]; a radius is a float or one value an image."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from toughen.threats.levels import fill_level, shrink_level
+
+Radius = float | Tensor
+
+
+def per_image(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value an image so that it broadcasts against `like`."""
+    return values.reshape(-1, *[1] * (like.dim() - 1))
+
+
+def room(x: Tensor, heading: Tensor) -> Tensor:
+    """How far each pixel can move along the sign of `heading` before it leaves [0, 1]."""
+    return (heading.sign().clamp_(min=0) - x).abs_()
+
+
+def _column(radius: Radius, like: Tensor) -> Tensor:
+    return radius.reshape(-1, 1) if isinstance(radius, Tensor) else like.new_full((len(like), 1), radius)
+
+
+class Norm(ABC):
+    order: float
+
+    def measure(self, delta: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(delta.flatten(1), self.order, dim=1)
+
+    def unit(self, delta: Tensor) -> Tensor:
+        """`delta` scaled to length 1. Zero stays zero."""
+        tiny = torch.finfo(delta.dtype).tiny
+        # Squares of a faint gradient would underflow, so bring its largest entry to 1 first.
+        delta = delta / per_image(delta.flatten(1).abs().amax(1).clamp(min=tiny), delta)
+        return delta / per_image(self.measure(delta).clamp(min=tiny), delta)
+
+    @abstractmethod
+    def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """A random perturbation inside the unit ball."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """A step of length 1 from `x` that climbs `gradient`."""
+
+    @abstractmethod
+    def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
+        """The point nearest to `candidate`, in Euclidean distance, inside the ball around `x` and [0, 1]."""
+
+    def _at_random_length(self, delta: Tensor, generator: torch.Generator) -> Tensor:
+        length = delta.new_empty(len(delta)).uniform_(generator=generator)
+        return self.unit(delta) * per_image(length, delta)
+
+
+class Linf(Norm):
+    order = float("inf")
+
+    def measure(self, delta: Tensor) -> Tensor:
+        return delta.flatten(1).abs().amax(1)
+
+    def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        return x.new_empty(x.shape).uniform_(-1, 1, generator=generator)
+
+    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
+        reach = per_image(radius, x) if isinstance(radius, Tensor) else radius
+        return candidate.clamp(x - reach, x + reach).clamp_(0, 1)
+
+
+class L2(Norm):
+    order = 2
+
+    def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        return self._at_random_length(x.new_empty(x.shape).normal_(generator=generator), generator)
+
+    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self.unit(gradient)
+
+    def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
+        # The answer is clip(x + t * delta) for the largest t <= 1 that fits; its squared length is
+        # the sum of min(t^2 * delta^2, room^2).
+        delta = (candidate - x).flatten(1)
+        level = fill_level(delta.square(), room(x.flatten(1), delta).square_(), _column(radius, x) ** 2)
+        clipped = candidate.clamp(0, 1)
+        fits = self.measure(clipped - x)[:, None] <= _column(radius, x)
+        scale = level.sqrt().clamp(max=1).where(~fits, 1)
+        return (x + (scale * delta).view(x.shape)).clamp_(0, 1)
+
+
+class L1(Norm):
+    order = 1
+    moved_share = 0.01
+
+    def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        exponential = x.new_empty(2, *x.shape).exponential_(generator=generator)
+        return self._at_random_length(exponential[0] - exponential[1], generator)
+
+    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+        # The textbook step moves the one steepest pixel, and stalls once that pixel is saturated.
+        usable = (gradient * room(x, gradient).sign_()).flatten(1)
+        steepest = usable.abs().topk(max(1, round(self.moved_share * usable.shape[1])), sorted=False).indices
+        step = torch.zeros_like(usable).scatter_(1, steepest, usable.gather(1, steepest))
+        return self.unit(step).view(x.shape)
+
+    def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
+        # Soft thresholding, with each pixel capped by its room (Croce and Hein 2021).
+        delta = (candidate - x).flatten(1)
+        size, cap, budget = delta.abs(), room(x.flatten(1), delta), _column(radius, x)
+        kept = (size - shrink_level(size, cap, budget)).clamp_(min=0).clamp_(max=cap)
+        total = kept.sum(1, keepdim=True)
+        kept *= (budget / total).where(total > budget, 1)  # takes up the threshold's rounding
+        return (x + kept.copysign_(delta).view(x.shape)).clamp_(0, 1)
+
+
+NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}

@@ -1,0 +1,105 @@
+"""The settings of a run. The command line, Python, recipes and config.toml all share them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+from toughen.data import AugmentSettings
+from toughen.engine import EngineSettings
+from toughen.errors import ToughenError, unknown
+from toughen.methods import PARTS, part_names
+from toughen.settings import NonNegative, Number, Positive, Settings, Share, flatten, nest
+from toughen.threats import Threat, norm_name
+
+BelowOne = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    name: Literal["sgd", "adamw"] = "sgd"
+    momentum: BelowOne = 0.9  # AdamW's first beta
+    nesterov: bool = False
+    weight_decay: NonNegative = 5e-4
+
+
+class ScheduleSettings(Settings):
+    name: Literal["cosine", "step"] = "cosine"
+    warmup: BelowOne = 0.05  # like `drops`, a share of the run
+    drops: list[Share] = Field(default=[0.5, 0.75])
+    factors: list[Positive] = Field(default=[0.1])  # one for each drop; the last one repeats
+
+
+class Config(Settings):
+    """Defaults that depend on the data or the model are in `defaults.py`."""
+
+    data: str | None = None
+    model: str | None = None
+    method: str = "pgd"
+    norm: Annotated[str, AfterValidator(norm_name)] = "linf"
+    eps: NonNegative = 8 / 255
+    eps_warmup: Share = 0.0  # the share of the run over which the radius grows from 0
+    epochs: PositiveInt = 30
+    batch_size: PositiveInt = 128
+    lr: Positive = 0.1
+    average: BelowOne = 0.0  # the decay, per update, of a moving average of the weights
+    validation: BelowOne = 0.0
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: str = "auto"
+    limit: PositiveInt | None = None
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    augment: AugmentSettings = AugmentSettings()
+    engine: EngineSettings = EngineSettings()
+    parts: dict[str, dict[str, Any]] = Field(default={})  # written as one table for each part
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.norm, self.eps)
+
+    def tables(self) -> dict[str, Any]:
+        """Plain data, as config.toml holds it."""
+        tables = self.model_dump(exclude_none=True, exclude={"parts"})
+        return tables | {name: table for name, table in self.parts.items() if table}
+
+
+def setting_names() -> list[str]:
+    of_parts = (key for name, part in PARTS.items() for key in part.settings_type.names(f"{name}."))
+    return [*(name for name in Config.names() if name != "parts"), *of_parts]
+
+
+def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the user chose, by dotted name. Overrides win; None means not chosen."""
+    valid, layers = setting_names(), []
+    for layer in (recipe, overrides):
+        flat = {key.lower().replace("-", "_"): value for key, value in flatten(layer).items() if value is not None}
+        # `optimizer = "adamw"` is short for `optimizer.name`.
+        layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
+    chosen = layers[0] | layers[1]
+    for key in chosen:
+        if key not in valid:
+            same_leaf = [name for name in valid if name.endswith(f".{key}")]
+            raise unknown("setting", key, same_leaf or valid)
+    method = str(chosen.get("method", Config().method))
+    absent = PARTS.keys() - part_names(method)
+    for key in layers[1]:
+        if (part := key.split(".")[0]) in absent:
+            raise ToughenError(
+                f"{key} has no effect, as the method {method} has no part {part}; add it or drop it."
+            )
+    if "eps" not in layers[1] and "eps" in layers[0] and "norm" in layers[1]:
+        recipe_norm = norm_name(layers[0].get("norm", Config().norm))
+        if norm_name(layers[1]["norm"]) != recipe_norm:
+            raise ToughenError(f"The recipe's radius is for {recipe_norm}; give a radius with the other norm.")
+    return {key: value for key, value in chosen.items() if key.split(".")[0] not in absent}
+
+
+def parse(settings: Mapping[str, Any]) -> Config:
+    """From dotted names. The parts' tables are checked here, and completed when the method is built."""
+    tables = nest(settings)
+    parts = {name: tables.pop(name) for name in PARTS if name in tables}
+    for name, table in parts.items():
+        PARTS[name].settings_type.parse(table, f"{name}.")
+    config = Config.parse(tables | {"parts": parts})
+    _ = config.threat
+    return config.model_copy(update={"method": "+".join(part_names(config.method))})

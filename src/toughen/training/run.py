@@ -1,0 +1,166 @@
+"""From what the user asked for to a finished run."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from toughen.data import Data, ImageSet, Profile, open_split, source_name
+from toughen.engine import own_autograd, resolve_device
+from toughen.errors import ToughenError, brief
+from toughen.methods import Method
+from toughen.models import Normalize, build, builder, call_factory, is_factory
+from toughen.progress import say
+from toughen.randomness import seeded
+from toughen.runs import Facts, RunFolder, versions
+from toughen.threats import Threat
+from toughen.training.config import Config, merge, parse
+from toughen.training.defaults import complete, default_model
+from toughen.training.fit import fit
+from toughen.training.loop import Trainer
+from toughen.training.recipes import read_recipe
+
+_MOST_CLASSES = 100_000
+
+
+@dataclass
+class Run:
+    model: nn.Module = field(repr=False)  # the chosen checkpoint, in eval mode, on the training device
+    config: Config = field(repr=False)
+    history: list[dict[str, float]] = field(repr=False)  # the lines of metrics.jsonl
+    best_epoch: int
+    class_names: tuple[str, ...] | None = field(repr=False)
+    path: Path | None
+
+    @property
+    def threat(self) -> Threat:
+        return self.config.threat
+
+
+def _require_trainable(images: ImageSet) -> None:
+    present = len(images.labels.unique())
+    if present < 2:
+        raise ToughenError("All training images have the same label; a classifier needs at least 2 classes.")
+    if images.classes > min(_MOST_CLASSES, max(1000, 2 * present, len(images.class_names or ()))):
+        raise ToughenError(
+            f"The label {images.classes - 1} is out of range, as only {present} classes occur and the limit is "
+            f"{_MOST_CLASSES:,}; number the classes from 0 without gaps."
+        )
+
+
+def _make_model(model: nn.Module | str, images: ImageSet, profile: Profile) -> nn.Module:
+    if isinstance(model, str) and not is_factory(model):
+        return build(model, images.shape, images.classes, Normalize(profile.mean, profile.std))
+    try:
+        module = call_factory(model) if isinstance(model, str) else copy.deepcopy(model)
+    except (TypeError, RuntimeError) as error:
+        raise ToughenError(
+            f"Training works on a copy of the module, which cannot be made ({brief(error)}); "
+            "remove what copy.deepcopy cannot copy, or pass a file.py:factory."
+        ) from error
+    if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+        with torch.no_grad():
+            module.eval()(images[:2].pixels(torch.float32))
+    module.zero_grad()
+    return module if any(p.dtype == torch.float64 for p in module.parameters()) else module.float()
+
+
+def _facts(images: ImageSet, model: nn.Module) -> Facts:
+    # Initial weights are left out, so that a script that builds its module unseeded can still resume.
+    layout = [type(layer).__name__ for layer in model.modules()]
+    layout += [f"{name} {tuple(tensor.shape)}" for name, tensor in model.state_dict().items()]
+    names = list(images.class_names) if images.class_names else None
+    fingerprint = hashlib.sha256("\n".join(layout).encode()).hexdigest()
+    return Facts(list(images.shape), images.classes, names, images.fingerprint(), fingerprint, versions())
+
+
+def _describe(trainer: Trainer, held_out: int) -> str:
+    config, parameters = trainer.config, sum(parameter.numel() for parameter in trainer.model.parameters())
+    return (
+        f"Training {config.model or type(trainer.model).__name__} ({parameters:,} parameters) with "
+        f"{config.method} against {config.threat}.\n"
+        f"{len(trainer.data):,} images of {'x'.join(map(str, trainer.data.shape))}, {held_out:,} more held out; "
+        f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.\n"
+        f"{config.epochs} epochs, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
+        f"({config.schedule.name}), on {trainer.engine.device}."
+    )
+
+
+def _choices(
+    model: object, data: object, recipe: str | PathLike[str] | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    if not (model is None or isinstance(model, str | nn.Module)):
+        raise ToughenError(f"The model is a {type(model).__name__}; pass a name or a torch.nn.Module.")
+    named = {"model": model if isinstance(model, str) else None, "data": source_name(data)}
+    tables = read_recipe(recipe)
+    if model is None and "model" not in overrides and is_factory(str(tables.get("model"))):
+        raise ToughenError(f"A recipe never makes toughen run code; to run it, add --model {tables['model']}.")
+    chosen = merge(tables, named | dict(overrides))
+    for name, given in (("model", model), ("data", data)):
+        if given is not None and named[name] is None:  # an object stands in for the recipe's name
+            chosen.pop(name, None)
+    if data is None and "data" not in chosen:
+        raise ToughenError("There is no data to train on; name it with --data.")
+    return chosen | ({"data": source_name(str(chosen["data"]))} if "data" in chosen else {})
+
+
+def train(
+    model: nn.Module | str | None,
+    data: Data | None,
+    overrides: Mapping[str, Any],
+    recipe: str | PathLike[str] | None = None,
+    out: str | PathLike[str] | None = None,
+    progress: bool = True,
+) -> Run:
+    # Whatever can be refused without the data is refused before the data is read.
+    chosen = _choices(model, data, recipe, overrides)
+    asked, folder = parse(chosen), None if out is None else RunFolder(out)
+    device = resolve_device(asked.device)
+    if asked.model and not is_factory(asked.model):
+        builder(asked.model)
+    if folder:
+        folder.require_usable()
+
+    with own_autograd(), torch.autocast(device.type, enabled=False):
+        with seeded(device, asked.seed, "data"):
+            images = open_split(chosen.get("data", data), "train", asked.limit, asked.image_size)
+        _require_trainable(images)
+        profile = Profile.of(images)
+        if not isinstance(model, nn.Module):
+            model = chosen.setdefault("model", default_model(profile))
+        with seeded(device, asked.seed, "model"):
+            module = _make_model(model, images, profile).to(device)
+        config = complete(chosen, profile, len(images), module)
+        method = Method.build(config.method, config.parts, config.threat)
+        parts = {part.name: part.settings.model_dump(exclude_none=True) for part in method.parts}
+        config = config.model_copy(update={"parts": parts})
+        facts = _facts(images, module)
+
+        if folder and folder.has_finished(config.tables(), facts):
+            say(f"{folder.path} is already finished; nothing was changed.", progress)
+            weights, history, best_epoch = folder.weights(), folder.metrics(), folder.facts().best_epoch or 0
+        else:
+            count = max(1, round(config.validation * len(images))) if config.validation else 0
+            if len(images) - count < 2:
+                raise ToughenError(f"A validation share of {config.validation:g} leaves too few images; lower it.")
+            train_set, held_out = images.hold_out(count, config.seed) if count else (images, images[:0])
+            trainer = Trainer(module, method, train_set.to(device), config)
+            facts.classes = trainer.engine.classes
+            facts.paths = {"update": trainer.update_pass.describe()}
+            if method.adversary.attacks:
+                facts.paths["attack"] = trainer.engine.describe()
+            with folder.claimed(config.tables(), facts) if folder else nullcontext():
+                say(_describe(trainer, count), progress)
+                record = fit(trainer, held_out.to(device), folder, facts, progress)
+                if folder:
+                    folder.finish(facts)
+            weights, history, best_epoch = record.best_weights, record.history, record.best_epoch
+        module.load_state_dict(weights)
+    return Run(module.eval(), config, history, best_epoch, images.class_names, folder.path if folder else None)
