@@ -94,7 +94,7 @@ def _pair(item: Any) -> tuple[Tensor, Tensor]:
 def from_dataset(dataset: Dataset[Any]) -> ImageSet:
     """Read every item once."""
     if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
-        return from_arrays(*dataset.tensors[:2])
+        return from_arrays(dataset.tensors[0], dataset.tensors[1])
     if isinstance(dataset, IterableDataset):
         pairs = [_pair(item) for item in dataset]
     elif isinstance(dataset, Sized):
@@ -114,4 +114,5 @@ def from_dataset(dataset: Dataset[Any]) -> ImageSet:
                 f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
                 f"{pairs[0][0].dtype} {tuple(pairs[0][0].shape)}; make them alike in its transform."
             )
-    return from_arrays(*(torch.stack(column) for column in zip(*pairs, strict=True)))
+    images, labels = (torch.stack(column) for column in zip(*pairs, strict=True))
+    return from_arrays(images, labels)

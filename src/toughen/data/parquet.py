@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from toughen.data.arrays import checked_labels
 from toughen.data.imageset import ImageSet, limited
@@ -106,13 +106,13 @@ def _decode(content: bytes | None, place: str, side: int | None) -> NDArray[Any]
     try:
         array = picture_array(Image.open(io.BytesIO(content or b"")))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
+        reason = "not an image" if isinstance(error, UnidentifiedImageError) else brief(error)
         raise ToughenError(f"The image in {place} cannot be read ({reason}); repair or remove it.") from None
     return resized(torch.tensor(array)[None], side)[0].numpy() if side else array
 
 
 def _stack(pictures: Iterator[tuple[str, NDArray[Any]]], count: int) -> NDArray[Any]:
-    images = np.empty(0)
+    images: NDArray[Any] = np.empty(0)
     for index, (place, picture) in enumerate(pictures):
         if index == 0:
             if count * picture.nbytes > _MOST_BYTES:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from toughen.engine.live import Convolution, LiveOps, channels_last
 from toughen.engine.trace import Call, Trace
@@ -55,7 +56,7 @@ class FoldedOps(LiveOps):
         self._prepared.clear()
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        super().__exit__(exc_type, exc_val, exc_tb)
+        TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
         unclaimed, self._already_normalized = self._already_normalized, {}
         if unclaimed and exc_type is None:
             raise RuntimeError("its layers run in another order from one pass to the next")
@@ -96,10 +97,7 @@ class FoldedOps(LiveOps):
             self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         weight, bias = self._prepared[key]
         x = channels_last(conv.input, self.dtype)
-        if padding is None:
-            y = torch.conv2d(x, weight, bias, *conv[3:])
-        else:
-            y = winograd_conv(x, weight, bias, padding)
+        y = torch.conv2d(x, weight, bias, *conv[3:]) if padding is None else winograd_conv(x, weight, bias, padding)
         if norm:
             self._already_normalized[id(y)] = y
         return y

@@ -35,7 +35,8 @@ def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
         return torch.tensor([*rows, [0] * (count - 1) + [1]], dtype=torch.float64, device="cpu")
 
     interpolate = powers(WINDOW).inverse().T
-    scale = interpolate[:, 4:].gather(1, interpolate[:, 4:].abs().argmax(1, keepdim=True))
+    # Monic polynomials have exact coefficients; the awkward fractions move to the weights.
+    scale = torch.cat([interpolate[:-1, -2], interpolate[-1:, -1]])[:, None]
     g, b, a = powers(3) * scale, (interpolate / scale).round(decimals=9), powers(TILE).T
     if mirrored:
         b, a = b.flip(1), a.flip(0)

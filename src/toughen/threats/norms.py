@@ -28,7 +28,8 @@ class Norm(ABC):
     order: float
 
     def measure(self, delta: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(delta.flatten(1), self.order, dim=1)
+        length: Tensor = torch.linalg.vector_norm(delta.flatten(1), self.order, dim=1)
+        return length
 
     def unit(self, delta: Tensor) -> Tensor:
         """`delta` scaled to length 1. Zero stays zero."""

@@ -21,7 +21,7 @@ def restore(folder: RunFolder, model: nn.Module | str | None, checkpoint: str) -
             f"load(run, model=module) in Python, or --model {name or 'file.py:factory'}."
         )
     else:
-        name, channels = model or name, facts.shape[0]
+        name, channels = str(model or name), facts.shape[0]
         with seeded(next(iter(weights.values())).device, "restore"):
             neutral = Normalize([0.0] * channels, [1.0] * channels)
             module = call_factory(name) if is_factory(name) else build(name, facts.shape, facts.classes, neutral)

@@ -130,7 +130,7 @@ def train(
 
     with own_autograd(), torch.autocast(device.type, enabled=False):
         with seeded(device, asked.seed, "data"):
-            images = open_split(chosen.get("data", data), "train", asked.limit, asked.image_size)
+            images = open_split(chosen["data"] if data is None else data, "train", asked.limit, asked.image_size)
         _require_trainable(images)
         profile = Profile.of(images)
         if not isinstance(model, nn.Module):

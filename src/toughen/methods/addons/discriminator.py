@@ -29,4 +29,4 @@ class Discriminator(nn.Module):
             hidden = hidden.movedim(1, -1)
         pooled = hidden.reshape(len(hidden), -1, hidden.shape[-1]).mean(1, dtype=self.heads.weight.dtype)
         logits: Tensor = self.heads(pooled)
-        return logits.log_softmax(1).unflatten(1, (2, -1))
+        return logits.log_softmax(1).view(len(logits), 2, -1)

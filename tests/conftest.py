@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "TOUGHEN_TEST_DATA" not in os.environ:
+        pytest.skip("TOUGHEN_TEST_DATA is not set")
+    return Path(os.environ["TOUGHEN_TEST_DATA"])
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def notices(caplog):
+    """A function that returns the lines that toughen has logged."""
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "toughen"]

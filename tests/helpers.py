@@ -1,0 +1,78 @@
+"""Small models and data that several test files share."""
+
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from torch import nn
+
+import toughen
+
+THREAT = toughen.Threat("linf", 0.05)
+THREATS = [THREAT, toughen.Threat("l2", 0.4), toughen.Threat("l1", 2.0)]
+
+
+def blobs(count=48, classes=3, shape=(3, 8, 8), dtype=torch.float32):
+    """Noisy copies of one pattern for each class."""
+    source = torch.Generator().manual_seed(1)
+    patterns, y = torch.rand(classes, *shape, generator=source), torch.arange(count) % classes
+    return (0.6 * patterns[y] + 0.4 * torch.rand(count, *shape, generator=source)).to(dtype), y
+
+
+def tiny_net(classes=3, channels=3, dropout=0.0):
+    torch.manual_seed(2)
+    return nn.Sequential(
+        nn.Conv2d(channels, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3, 2, 1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(8, classes),
+    )
+
+
+def linear_net(shape=(3, 8, 8), classes=2):
+    torch.manual_seed(3)
+    return nn.Sequential(nn.Flatten(), nn.Linear(torch.Size(shape).numel(), classes)).double()
+
+
+def quick_train(model=None, data=None, **settings):
+    defaults = {"threat": THREAT, "epochs": 2, "batch_size": 16, "progress": False, "device": "cpu"}
+    return toughen.train(tiny_net() if model is None else model, data or blobs(), **defaults | settings)
+
+
+def same_weights(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
+
+
+def png(image):
+    """From a uint8 tensor (channels, height, width)."""
+    buffer = io.BytesIO()
+    Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def write_parquet(path, images, labels, names=None, columns=("image", "label")):
+    cells = [{"bytes": image if isinstance(image, bytes) else png(image), "path": None} for image in images]
+    table = pa.table({columns[0]: cells, columns[1]: labels})
+    if names:
+        described = {"info": {"features": {columns[1]: {"names": names}}}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps(described)})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)
+
+
+def write_folder(folder, names=("cat", "dog", "fox"), shape=(3, 8, 8)):
+    x, y = blobs(shape=shape)
+    x = (255 * x).to(torch.uint8)
+    write_parquet(folder / "train-00000-of-00001.parquet", x[:36], y[:36].tolist(), list(names))
+    write_parquet(folder / "test-00000-of-00001.parquet", x[36:], y[36:].tolist(), list(names))
+    return x, y

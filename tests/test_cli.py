@@ -1,0 +1,80 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import write_folder
+
+from toughen.cli import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path / "data")
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["toughen", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_train_then_evaluate_from_anywhere(run, tmp_path, monkeypatch):
+    command = "train --data data --out a --method fat+faat --eps 4/255 --epochs 2 --image-size 12 --set fat.tau_rises=[0.5]"
+    assert run(command)[0] == 0
+    assert "already finished" in run(command)[2]
+    monkeypatch.chdir(tmp_path / "a")
+    status, out, _ = run("evaluate . --attacks fgsm,pgd-5 --limit 9 --json")
+    result = json.loads(out)
+    assert (status, result["n"], list(result["attacks"])) == (0, 9, ["fgsm", "pgd-5"])
+    assert result["threat"] == {"norm": "linf", "eps": 4 / 255}
+    assert result["robust_accuracy"] <= result["clean_accuracy"]
+    assert "against l2 0.25, on 12 images" in run("evaluate . --norm l2 --eps 0.25")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --data data --out a --eps 8", "8/255"),
+        ("train --data data --out a --method fatt", "fat"),
+        ("train --data data --out a --model preactresnet", "preactresnet18"),
+        ("train --data data --out a --set fat.tua=1", "fat.tau"),
+        ("train --data data --out a --set lr", "no value"),
+        ("train --data data --out a --device cuda:63", "absent"),
+        ("train --data data --out a --lr 1e30", "NaN"),
+        ("train --data nowhere --out a", "does not exist"),
+        ("train --out a", "--data"),
+        ("train --data data --out data", "other files"),
+        ("demo --out data", "other files"),
+        ("evaluate data", "not a run"),
+    ],
+)
+def test_a_mistake_is_one_sentence_and_status_2(run, line, message, tmp_path):
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert not (tmp_path / "a").exists()
+
+
+def test_list(run):
+    out = run("list")[1]
+    assert all(name in out for name in ("faat", "wrn-D-K", "pgd-N", "mnist-quick", "digits", "tau_rises"))
+
+
+def test_demo_shows_that_adversarial_training_helps(run, tmp_path):
+    out = run("demo --out kept")[1]
+    robust = {name: float(value) for name, value in re.findall(r"(\w+) +[\d.]+% +([\d.]+)%", out)}
+    assert min(robust["fat"], robust["faat"]) > robust["natural"] + 25
+    assert (tmp_path / "kept/faat/model.safetensors").exists()
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "toughen", "--help"], capture_output=True, text=True
+    )
+    assert "evaluate" in done.stdout
+    assert "torch" not in done.stderr
