@@ -45,7 +45,7 @@ def test_train_then_evaluate_from_anywhere(run, tmp_path, monkeypatch):
         ("train --data data --out a --set fat.tua=1", "fat.tau"),
         ("train --data data --out a --set lr", "no value"),
         ("train --data data --out a --device cuda:63", "absent"),
-        ("train --data data --out a --lr 1e30", "NaN"),
+        ("train --data data --out a --lr 1e30 --batch-size 4", "NaN"),
         ("train --data nowhere --out a", "does not exist"),
         ("train --out a", "--data"),
         ("train --data data --out data", "other files"),

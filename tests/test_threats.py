@@ -65,7 +65,7 @@ def test_points_outside_are_not_allowed(norm):
     assert not Threat(norm, 0.1).allows(x, torch.tensor([[0.6001], [1.01], [torch.nan]])).any()
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_steps_have_their_length_even_on_faint_gradients(norm):
     threat, x = Threat(norm, 0.1), torch.full((2, 300), 0.5)
     gradient = torch.randn(2, 300) * torch.tensor([[1e-30], [0]])

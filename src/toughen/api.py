@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from toughen import training
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.data import Data, ImageSet, Profile, from_arrays, open_split
-from toughen.engine import Engine, EngineSettings, own_autograd, resolve_device
+from toughen.engine import Engine, EngineSettings, own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError
 from toughen.evaluation import Result, assess, block_size, craft
 from toughen.runs import RunFolder
@@ -111,7 +111,7 @@ def evaluate(
     threat = None if eps is None else Threat(norm, eps)
     if data is None and "data" not in config:
         raise ToughenError("The model does not know where its test images are; name them with --data.")
-    with own_autograd():
+    with own_autograd(), reusing_memory():
         source = config["data"] if data is None else data
         images = open_split(source, "test", limit, config.get("image_size")).relabelled(class_names)
         threat = threat or Profile.of(images).threat(norm)
@@ -131,7 +131,7 @@ def attack(
 ) -> Tensor:
     """Adversarial versions of the images `x` with labels `y`: floats, in the shape and on the device of `x`."""
     chosen, settings = parse_attack(name), EngineSettings.parse(engine or {}, "engine.")
-    with own_autograd():
+    with own_autograd(), reusing_memory():
         images = from_arrays(x, y)
         threat = Profile.of(images).threat("linf") if threat is None else _checked(threat)
         found = craft(_engine(model, images, settings, device), images, chosen, threat, seed)

@@ -1,6 +1,7 @@
 """All device tuning lives here, so that an attack is plain mathematics."""
 
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
+from toughen.engine.memory import reusing_memory
 from toughen.engine.modes import BATCH_NORMS, own_autograd
 from toughen.engine.reader import LAST_FEATURES, Output
 from toughen.engine.tuning import EngineSettings, resolve_device
@@ -18,4 +19,5 @@ __all__ = [
     "UpdatePass",
     "own_autograd",
     "resolve_device",
+    "reusing_memory",
 ]

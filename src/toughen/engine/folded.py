@@ -105,9 +105,11 @@ class FoldedOps(LiveOps):
     def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:
         if self._already_normalized.pop(id(x), None) is not None:
             return x
-        key = (*map(id, norm[:4]), x.dtype, x.dim())
+        key = (*map(id, norm[:4]), x.dtype, x.shape[2:])
         if key not in self._prepared:
-            scale, shift = (t.to(x.dtype).view(-1, *[1] * (x.dim() - 2)) for t in norm.affine())
+            scale, shift = (t.to(x.dtype).view(1, -1, *[1] * (x.dim() - 2)) for t in norm.affine())
+            if x.dim() == 4:  # written out for a whole row, as a few channels are too short to vectorise
+                scale, shift = (channels_last(t.repeat(1, 1, 1, x.shape[3]), x.dtype) for t in (scale, shift))
             self._prepared[key] = scale, shift
         scale, shift = self._prepared[key]
         return torch.addcmul(shift, x, scale)

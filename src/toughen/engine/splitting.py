@@ -26,6 +26,7 @@ def chunk_size(module: nn.Module, probe: Tensor, tuning: Tuning | None, batch: i
         # `scores` runs the same chunks in float32.
         return max(1, min(batch, int(_GPU_MEMORY_SHARE * memory / (total * 4 / width))))
     weights = width * sum(parameter.numel() for parameter in module.parameters())
+    weights *= 3 if tuning and tuning.winograd else 1  # about that much larger once transformed
     size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total))
     return 1 << max(1, int(min(size, _CPU_MOST_BYTES / total, 1024))).bit_length() - 1
 

@@ -2,7 +2,7 @@
 
     Y = A' [(G g G') * (B' d B)] A        (Lavin and Gray 2016)
 
-Each transform is one matrix product with a Kronecker square, so no compiler is needed.
+The transforms are matrix products too, so no compiler is needed.
 """
 
 from functools import cache
@@ -20,10 +20,41 @@ _CACHE_BYTES = 3 << 20  # of transformed tiles in flight
 _LEAST_ROWS = 256  # with fewer tiles a product waits for its weights, not for arithmetic
 
 
+class _Transform(NamedTuple):
+    """M t M' for each tile t.
+
+    In bfloat16 one product with the Kronecker square is fastest, and it rounds only once. Float32 is
+    short of arithmetic instead, and takes one side after the other at a third of the cost.
+    """
+
+    side: Tensor
+    square: Tensor
+
+    @classmethod
+    def of(cls, side: Tensor, dtype: torch.dtype) -> "_Transform":
+        return cls(side.to(dtype).contiguous(), torch.kron(side.contiguous(), side.contiguous()).to(dtype))
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        """(size, size, ..., channels) to (new size, new size, tiles, channels), in any memory layout."""
+        (new, size), channels = self.side.shape, tiles.shape[-1]
+        if tiles.dtype == torch.bfloat16:
+            return (self.square @ tiles.reshape(size * size, -1)).view(new, new, -1, channels)
+        if tiles.is_contiguous():
+            half = self._times(tiles.view(size, -1, channels).transpose(0, 1))
+            whole = self._times(half.view(size, -1, new * channels).transpose(0, 1))
+            return whole.view(-1, new, new, channels).permute(2, 1, 0, 3)
+        half = self._times(tiles.movedim((0, 1), (-3, -2)).reshape(-1, size, size * channels))
+        return self._times(half.view(-1, size, channels)).view(-1, new, new, channels).permute(1, 2, 0, 3)
+
+    def _times(self, matrices: Tensor) -> Tensor:
+        return torch.bmm(self.side.expand(len(matrices), -1, -1), matrices)
+
+
 class _Transforms(NamedTuple):
-    weight: Tensor  # (36, 9)
-    input: Tensor  # (36, 36)
-    output: Tensor  # (16, 36)
+    weight: _Transform  # G
+    input: _Transform  # B'
+    output: _Transform  # A'
+    output_gradient: _Transform  # A
 
 
 @cache
@@ -40,7 +71,7 @@ def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
     g, b, a = powers(3) * scale, (interpolate / scale).round(decimals=9), powers(TILE).T
     if mirrored:
         b, a = b.flip(1), a.flip(0)
-    return _Transforms(*(torch.kron(m.contiguous(), m.contiguous()).to(dtype) for m in (g, b, a)))
+    return _Transforms(*(_Transform.of(side, dtype) for side in (g, b, a, a.T)))
 
 
 def saved_share(height: int, width: int) -> float:
@@ -56,16 +87,16 @@ def transform_weight(weight: Tensor) -> Tensor:
     """(out, in, 3, 3) to (36, in, out)."""
     outputs, inputs = weight.shape[:2]
     taps = weight.reshape(outputs * inputs, 9).T
-    return (_transforms(weight.dtype).weight @ taps).view(WINDOW**2, outputs, inputs).mT
+    return (_transforms(weight.dtype).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
 
 
-def _tiles(x: Tensor, window: int, padding: int, matrix: Tensor) -> Tensor:
+def _tiles(x: Tensor, window: int, padding: int, transform: _Transform) -> Tensor:
     """Cut (n, height, width, c) into windows 4 apart and transform each: (36, tiles, c)."""
     _, height, width, channels = x.shape
     below, right = (-(side + 2 * padding - window) % TILE for side in (height, width))
     x = pad(x, (0, 0, padding, padding + right, padding, padding + below))
     windows = x.unfold(1, window, TILE).unfold(2, window, TILE).permute(4, 5, 0, 1, 2, 3)
-    return (matrix @ windows.reshape(window**2, -1)).view(WINDOW**2, -1, channels)
+    return transform(windows).reshape(WINDOW**2, -1, channels)
 
 
 def _group_size(x: Tensor, channels: int) -> int:
@@ -85,8 +116,8 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
     group = _group_size(x, max(kernel.shape[1:]))
     for images, target in zip(x.permute(0, 2, 3, 1).split(group), y_tiles.split(group), strict=True):
         products = torch.bmm(_tiles(images, WINDOW, padding, transforms.input), kernel)
-        tiles = transforms.output @ products.view(WINDOW**2, -1)
-        tiles = tiles.view(TILE, TILE, len(images), rows, columns, outputs).permute(2, 3, 0, 4, 1, 5)
+        tiles = transforms.output(products.view(WINDOW, WINDOW, -1, outputs))
+        tiles = tiles.unflatten(2, (len(images), rows, columns)).permute(2, 3, 0, 4, 1, 5)
         if bias is None:
             target.copy_(tiles)
         else:
@@ -100,7 +131,7 @@ def _kernel_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
     transforms, group = _transforms(x.dtype), _group_size(x, max(x.shape[1], grad.shape[1]))
     total = x.new_zeros(WINDOW**2, grad.shape[1], x.shape[1])
     for images, grads in zip(*(t.permute(0, 2, 3, 1).split(group) for t in (x, grad)), strict=True):
-        spread = _tiles(grads, TILE, 0, transforms.output.T)
+        spread = _tiles(grads, TILE, 0, transforms.output_gradient)
         total.baddbmm_(spread.mT, _tiles(images, WINDOW, padding, transforms.input))
     return total.mT
 

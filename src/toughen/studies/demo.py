@@ -12,7 +12,7 @@ from toughen.runs import RunFolder
 from toughen.training import Run, train
 
 _METHODS = ("natural", "fat", "faat")
-_SETTINGS = {"eps": 0.15, "epochs": 15, "batch_size": 64, "lr": 0.004, "validation": 0}
+_SETTINGS = {"eps": 0.15, "epochs": 12, "batch_size": 64, "lr": 0.004, "validation": 0}
 _ATTACKS = "pgd-20,cw-20"
 
 

@@ -43,8 +43,12 @@ class Norm(ABC):
         """A random perturbation inside the unit ball."""
 
     @abstractmethod
-    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
-        """A step of length 1 from `x` that climbs `gradient`."""
+    def direction(self, gradient: Tensor) -> Tensor:
+        """Which way to move in order to climb `gradient`."""
+
+    def stride(self, size: float, radius: float) -> float:
+        """The multiple of `direction` that makes a step of `size`."""
+        return size
 
     @abstractmethod
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
@@ -64,7 +68,7 @@ class Linf(Norm):
     def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         return x.new_empty(x.shape).uniform_(-1, 1, generator=generator)
 
-    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
@@ -78,7 +82,7 @@ class L2(Norm):
     def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         return self._at_random_length(x.new_empty(x.shape).normal_(generator=generator), generator)
 
-    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor) -> Tensor:
         return self.unit(gradient)
 
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
@@ -94,18 +98,19 @@ class L2(Norm):
 
 class L1(Norm):
     order = 1
-    moved_share = 0.01
 
     def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         exponential = x.new_empty(2, *x.shape).exponential_(generator=generator)
         return self._at_random_length(exponential[0] - exponential[1], generator)
 
-    def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor) -> Tensor:
         # The textbook step moves the one steepest pixel, and stalls once that pixel is saturated.
-        usable = (gradient * room(x, gradient).sign_()).flatten(1)
-        steepest = usable.abs().topk(max(1, round(self.moved_share * usable.shape[1])), sorted=False).indices
-        step = torch.zeros_like(usable).scatter_(1, steepest, usable.gather(1, steepest))
-        return self.unit(step).view(x.shape)
+        # This one follows the whole gradient, and the projection makes it sparse.
+        return Linf().unit(gradient)
+
+    def stride(self, size: float, radius: float) -> float:
+        # The steepest pixel moves by the same share of its range as the step is of the radius.
+        return size / max(radius, 1)
 
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
         # Soft thresholding, with each pixel capped by its room (Croce and Hein 2021).

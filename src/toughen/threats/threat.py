@@ -55,8 +55,8 @@ class Threat:
         return (x + self.eps * self.geometry.noise(x, generator)).clamp_(0, 1)
 
     def step(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """`point` moved up `gradient` by `size`, in this norm. It is not projected."""
-        return point.add(self.geometry.direction(gradient, point), alpha=size)
+        """`point` moved up `gradient` by a step of `size`. It is not projected."""
+        return point.add(self.geometry.direction(gradient), alpha=self.geometry.stride(size, self.eps))
 
     def project(self, x: Tensor, candidate: Tensor) -> Tensor:
         """The allowed image that is nearest to `candidate`: exact, for ball and box together."""

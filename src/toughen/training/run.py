@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from toughen.data import Data, ImageSet, Profile, open_split, source_name
-from toughen.engine import own_autograd, resolve_device
+from toughen.engine import own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError, brief
 from toughen.methods import Method
 from toughen.models import Normalize, build, builder, call_factory, is_factory
@@ -128,7 +128,7 @@ def train(
     if folder:
         folder.require_usable()
 
-    with own_autograd(), torch.autocast(device.type, enabled=False):
+    with own_autograd(), reusing_memory():
         with seeded(device, asked.seed, "data"):
             images = open_split(chosen["data"] if data is None else data, "train", asked.limit, asked.image_size)
         _require_trainable(images)

@@ -23,7 +23,9 @@ class Discriminator(nn.Module):
         self.heads = nn.Linear((width + 1) // 2, 2 * classes)
 
     def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, torch.bfloat16, enabled=features.dtype == torch.bfloat16):
+        low = features.dtype == torch.bfloat16
+        # No cache: inside a caller's own autocast it would outlive the update.
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=low, cache_enabled=False):
             hidden = self.hidden(features)
         if hidden.dim() == 4:
             hidden = hidden.movedim(1, -1)
