@@ -6,8 +6,10 @@ import resource
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 from statistics import median
+from unittest.mock import MagicMock
 
 import torch
 
@@ -26,7 +28,14 @@ def describe_machine(device, avx2=False):
     capabilities = torch.cpu.get_capabilities()
     instructions = "capped at AVX2" if avx2 else torch.backends.cpu.get_cpu_capability()
     bfloat16 = " with bfloat16" * (not avx2 and bool(capabilities.get("avx512_bf16")))
-    return f"{capabilities['cpu_name']}, {torch.get_num_threads()} threads, {instructions}{bfloat16}, torch {torch.__version__}"
+    processor = f"{capabilities['cpu_name']}, {torch.get_num_threads()} threads"
+    return f"{processor}, {instructions}{bfloat16}, torch {torch.__version__}"
+
+
+def import_without(unneeded, name):
+    """Import a peer that names a package only for a type."""
+    sys.modules.setdefault(unneeded, MagicMock())
+    return import_module(name)
 
 
 def report(work, device):

@@ -116,3 +116,11 @@ class ResNet20(nn.Module):
     def forward(self, x):
         out = self.layer3(self.layer2(self.layer1(functional.relu(self.bn1(self.conv1(x))))))
         return self.linear(out.mean((2, 3)))
+
+
+# For each published checkpoint: its architecture, file, data set and normalisation.
+FOREIGN = {
+    "trades": (lambda: "smallcnn", "trades_mnist_smallcnn.pt", "mnist", {}),
+    "resnet2b": (ResNet2b, "resnet2b.pth", "cifar10", {"mean": ResNet2b.mean, "std": ResNet2b.std}),
+    "resnet20": (ResNet20, "resnet20-12fca82f.th", "cifar10", {"mean": ResNet20.mean, "std": ResNet20.std}),
+}

@@ -85,7 +85,8 @@ def main():
         peer = results["peer"]
         for side, it in results.items():
             print(
-                f"| {network} | {images} | {sides[side]} | {it['seconds']:.1f} | {peer['seconds'] / it['seconds']:.2f}x "
+                f"| {network} | {images} | {sides[side]} | {it['seconds']:.1f} "
+                f"| {peer['seconds'] / it['seconds']:.2f}x "
                 f"| {it['gib']:.2f} | {it['gib'] / peer['gib']:.2f}x | {it['loss']:.3f} |",
                 flush=True,
             )

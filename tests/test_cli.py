@@ -24,7 +24,8 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_train_then_evaluate_from_anywhere(run, tmp_path, monkeypatch):
-    command = "train --data data --out a --method fat+faat --eps 4/255 --epochs 2 --image-size 12 --set fat.tau_rises=[0.5]"
+    command = "train --data data --out a --method fat+faat --eps 4/255 --epochs 2 --image-size 12"
+    command += " --set fat.tau_rises=[0.5]"
     assert run(command)[0] == 0
     assert "already finished" in run(command)[2]
     monkeypatch.chdir(tmp_path / "a")
@@ -78,3 +79,17 @@ def test_help_does_not_import_torch():
     )
     assert "evaluate" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_transfer_sweep_and_a_foreign_model(run):
+    run("train --data data --out a --epochs 1")
+    assert "other models" in run("evaluate a --source a --source a --attacks mi-3:ila")[1]
+    results = json.loads(run("sweep a --attacks fgsm --json")[1])["results"]
+    assert [round(255 * result["threat"]["eps"]) for result in results] == list(range(2, 17, 2))
+    assert "l2 0.5" in run("sweep a --attacks fgsm --threats linf:4/255,l2:0.5")[1]
+    foreign = "evaluate smallcnn --weights a/model.safetensors --data data --attacks fgsm --json"
+    assert (
+        json.loads(run(foreign)[1])["broken_by"]
+        == json.loads(run("evaluate a --attacks fgsm --json")[1])["broken_by"]
+    )
+    assert "twice" in run(foreign + " --mean 0.5,0.5,0.5 --std 0.2")[2]

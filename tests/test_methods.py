@@ -33,7 +33,7 @@ def test_fat_with_full_tau_and_no_noise_is_pgd(objective):
 @pytest.mark.parametrize("objective", ["ce", "trades"])
 def test_training_matches_a_loop_written_from_the_papers(objective):
     (x, y), model = blobs(16, dtype=torch.float64), tiny_net().double()
-    # A clean start needs no random numbers. TRADES has no gradient there, so its radius is 0 and BatchNorm runs twice.
+    # A clean start needs no random numbers. TRADES has no gradient there, so it gets radius 0.
     eps = 0.05 * (objective == "ce")
     schedule = {"name": "step", "warmup": 0, "drops": [0.5]}
     run = quick_train(

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from toughen.api import Result, Run, Threat, ToughenError, attack, evaluate, load, train
+    from toughen.api import Result, Run, Threat, ToughenError, attack, evaluate, load, sweep, train
 
-__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "train"]
+__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "sweep", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,28 +2,42 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, product
 from os import PathLike
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from toughen import training
 from toughen.attacks import parse_attack, parse_attacks
-from toughen.data import Data, ImageSet, Profile, from_arrays, open_split
-from toughen.engine import Engine, EngineSettings, own_autograd, resolve_device, reusing_memory
-from toughen.errors import ToughenError
-from toughen.evaluation import Result, assess, block_size, craft
-from toughen.runs import RunFolder
+from toughen.data import Data, ImageSet, Profile, from_arrays
+from toughen.engine import Engine, EngineSettings, Ensemble, own_autograd, resolve_device, reusing_memory
+from toughen.errors import ToughenError, unknown
+from toughen.evaluation import Channels, Gallery, Result, Subject, assess, block_size, craft
+from toughen.runs import RunFolder, restore
 from toughen.settings import flatten
-from toughen.threats import Threat, norm_name
+from toughen.threats import Threat, parse_threats
 from toughen.training import Run
 
-__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "train"]
+__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "sweep", "train"]
 
-DEFAULT_ATTACKS = ("pgd-20", "cw-20")
 Location = str | PathLike[str]
+Model = nn.Module | Run | Location
+
+
+class Options(TypedDict, total=False):
+    """What `evaluate` and `sweep` share."""
+
+    limit: int | None
+    device: str | None  # by default a module stays where it is, and anything else goes to a GPU if there is one
+    model: nn.Module | str | None  # as in `load`
+    checkpoint: str
+    weights: Location | None  # a file to load into the architecture or module
+    mean: Channels  # of the normalisation that the model expects
+    std: Channels
+    sources: Any  # one model or a list: craft on those, and only score on the subject
+    engine: Mapping[str, Any] | None
 
 
 def train(
@@ -66,56 +80,73 @@ def load(
     A run of the user's own module needs `model`: that module, which is copied, or "file.py:factory".
     """
     with own_autograd():
-        return training.restore(RunFolder.existing(run), model, checkpoint).to(resolve_device(device))
+        return restore(RunFolder.existing(run), model, checkpoint).to(resolve_device(device))
 
 
 def evaluate(
-    subject: nn.Module | Run | Location,
+    subject: Model,
     data: Data | None = None,
     *,
-    attacks: str | Sequence[str] = DEFAULT_ATTACKS,
+    attacks: str | Sequence[str] = "cascade",
     threat: Threat | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
     seed: int = 0,
-    limit: int | None = None,
-    device: str | None = None,
-    model: nn.Module | str | None = None,
-    checkpoint: str = "best",
-    engine: Mapping[str, Any] | None = None,
+    save: Location | None = None,
     progress: bool = True,
+    **options: Unpack[Options],
 ) -> Result:
-    """Attack a module, a `Run` or a run folder on the test split of `data`, or on all of given arrays.
+    """Attack a model on the test split of `data`, or on all of given arrays.
 
-    A run supplies its own data, threat and image size. `norm` and `eps` change one half of the threat.
-    `model` and `checkpoint` are as in `load`. A module is attacked on its own device unless one is named.
+    `subject` is a module, a `Run`, a run's folder, an architecture's name or "file.py:factory". A run
+    supplies its own data, threat and image size; `norm` and `eps` change one half of the threat.
+    With `save`, the adversarial images are written to that folder as PNG files.
     """
-    chosen, settings = parse_attacks(attacks), EngineSettings.parse(engine or {}, "engine.")
-    if limit is not None and limit < 1:
-        raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
-    config: dict[str, Any] = {}
-    class_names = None
-    if isinstance(subject, str | PathLike):
-        folder = RunFolder.existing(subject)
-        module = load(subject, model, checkpoint=checkpoint, device=device or "auto")
-        config, class_names = folder.config(), tuple(folder.facts().class_names or ())
-    elif isinstance(subject, Run):
-        module, config, class_names = subject.model, subject.config.tables(), subject.class_names
-    else:
-        module = subject
+    chosen = parse_attacks(attacks)
     if threat is not None:
         norm, eps = norm or _checked(threat).norm, threat.eps if eps is None else eps
-    norm = norm_name(norm or config.get("norm", "linf"))
-    if eps is None and norm == config.get("norm"):
-        eps = config["eps"]
-    threat = None if eps is None else Threat(norm, eps)
-    if data is None and "data" not in config:
-        raise ToughenError("The model does not know where its test images are; name them with --data.")
     with own_autograd(), reusing_memory():
-        source = config["data"] if data is None else data
-        images = open_split(source, "test", limit, config.get("image_size")).relabelled(class_names)
-        threat = threat or Profile.of(images).threat(norm)
-        return assess(_engine(module, images, settings, device), images, chosen, threat, seed, progress)
+        opened, images, engine, source = _open(subject, data, options)
+        threat, gallery = opened.threat(norm, eps, images), None if save is None else Gallery(save, images.shape[0])
+        return assess(engine, images, chosen, threat, seed, source=source, gallery=gallery, progress=progress)
+
+
+def sweep(
+    subject: Model,
+    data: Data | None = None,
+    *,
+    threats: str | Sequence[Threat] | None = None,
+    attacks: str | Sequence[str] = "cascade",
+    seed: int = 0,
+    progress: bool = True,
+    **options: Unpack[Options],
+) -> list[Result]:
+    """`evaluate` for each threat, in the order given. An image broken at one radius is not attacked at larger ones.
+
+    `threats` may be text such as "linf:4/255,16/255,l2:0.5". By default it is the curve up to twice the radius.
+    """
+    chosen = parse_attacks(attacks)
+    listed = parse_threats(threats) if isinstance(threats, str) else list(map(_checked, threats or ()))
+    for threat, attack in product(listed, chosen):
+        attack.require_fit(threat)
+    results: dict[Threat, Result] = {}
+    with own_autograd(), reusing_memory():
+        opened, images, engine, source = _open(subject, data, options)
+        listed = listed or opened.threat(None, None, images).curve()
+        latest: dict[str, Result] = {}
+        for threat in sorted(set(listed), key=lambda threat: (threat.norm, threat.eps)):
+            result = assess(
+                engine,
+                images,
+                chosen,
+                threat,
+                seed,
+                source=source,
+                smaller=latest.get(threat.norm),
+                progress=progress,
+            )
+            results[threat] = latest[threat.norm] = result
+    return [results[threat] for threat in listed]
 
 
 def attack(
@@ -125,16 +156,25 @@ def attack(
     name: str = "pgd-20",
     *,
     threat: Threat | None = None,
+    target: Any = None,
     seed: int = 0,
     device: str | None = None,
     engine: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """Adversarial versions of the images `x` with labels `y`: floats, in the shape and on the device of `x`."""
-    chosen, settings = parse_attack(name), EngineSettings.parse(engine or {}, "engine.")
+    """Adversarial versions of the images `x` with labels `y`: floats, in the shape and on the device of `x`.
+
+    With `target`, one class or one for each image, only that class counts as success.
+    """
+    chosen = parse_attack(name)
     with own_autograd(), reusing_memory():
         images = from_arrays(x, y)
         threat = Profile.of(images).threat("linf") if threat is None else _checked(threat)
-        found = craft(_engine(model, images, settings, device), images, chosen, threat, seed)
+        built = _engine(_subject(model).module(images.shape), images, device, engine)
+        if target is not None:
+            aimed = from_arrays(x, [target] * len(images) if isinstance(target, int) else target)
+            aimed.require_labels_below(built.classes)
+            target = aimed.labels
+        found = craft(built, images, chosen, threat, seed, target)
     return found.reshape(getattr(x, "shape", found.shape))
 
 
@@ -144,11 +184,42 @@ def _checked(threat: object) -> Threat:
     return threat
 
 
-def _engine(module: object, images: ImageSet, settings: EngineSettings, device: str | None) -> Engine:
-    if not isinstance(module, nn.Module):
-        raise ToughenError(f"The model is a {type(module).__name__}; pass a torch.nn.Module.")
-    home = next(chain(module.parameters(), module.buffers()), images.images).device
-    target = resolve_device(device or home)
-    if target != home:
-        module = copy.deepcopy(module).to(target)
-    return Engine(module, images[: block_size(images)].to(target).pixels(), settings, 100 * len(images))
+def _subject(named: Model, model: nn.Module | str | None = None, checkpoint: str = "best") -> Subject:
+    if isinstance(named, Run):
+        return Subject(named.model, named.config.tables(), named.class_names)
+    return Subject.named(named, model, checkpoint)
+
+
+def _open(named: Model, data: Data | None, options: Options) -> tuple[Subject, ImageSet, Engine, Engine | None]:
+    for key in options.keys() - Options.__optional_keys__:
+        raise unknown("argument", key, sorted(Options.__optional_keys__ | {"attacks", "threat", "seed"}))
+    subject = _subject(named, options.get("model"), options.get("checkpoint", "best"))
+    images = subject.test_images(data, options.get("limit"))
+    module = subject.module(images.shape, options.get("weights"), options.get("mean"), options.get("std"))
+    device = options.get("device") or (None if isinstance(named, nn.Module | Run) else "auto")
+    engine, source = _engine(module, images, device, options.get("engine")), None
+    given = options.get("sources") or []
+    sources = [_subject(it) for it in (given if isinstance(given, list | tuple) else [given])]
+    if any(it.class_names and subject.class_names and it.class_names != subject.class_names for it in sources):
+        raise ToughenError("A source was trained on other classes than the model; use sources of the same task.")
+    if members := [_on(engine.device, it.module(images.shape)) for it in sources]:
+        joined = Ensemble(members, engine.probe) if members[1:] else members[0]
+        source = _engine(joined, images, engine.device, options.get("engine"))
+    return subject, images, engine, source
+
+
+def _home(module: nn.Module, default: torch.device) -> torch.device:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), default)
+
+
+def _on(device: torch.device, module: nn.Module) -> nn.Module:
+    """The caller's module is never moved."""
+    return module if _home(module, device) == device else copy.deepcopy(module).to(device)
+
+
+def _engine(
+    module: nn.Module, images: ImageSet, device: str | torch.device | None, settings: Mapping[str, Any] | None
+) -> Engine:
+    place = resolve_device(device or _home(module, images.images.device))
+    example = images[: block_size(images)].to(place).pixels()
+    return Engine(_on(place, module), example, EngineSettings.parse(settings or {}, "engine."), 200 * len(images))

@@ -44,16 +44,22 @@ def ascend(
     step: float,
     stop: Stop | None = None,
     adjust: Callable[[Tensor], Tensor] | None = None,
+    steer: Callable[[Tensor], Tensor] | None = None,
 ) -> Ascent:
-    """Repeat x' = project(adjust(x' + step * direction(gradient))). Finished images leave the batch."""
+    """Repeat x' = project(adjust(x' + step * direction(gradient))). Finished images leave the batch.
+
+    `steer` gives what to follow in place of the gradient; no image stops then.
+    """
     points, taken = start.clone(), torch.zeros(len(x), dtype=torch.long, device=x.device)
     rows, point = torch.arange(len(x), device=x.device), start
     going = torch.ones_like(rows, dtype=torch.bool)
     with engine.pinned():
         for _ in range(steps):
-            logits, _, gradient = engine.gradient(point, loss, target)
-            if stop is not None:
-                going = going & ~stop(rows, point, logits)
+            if steer is not None:
+                gradient = steer(point)
+            else:
+                logits, _, gradient = engine.gradient(point, loss, target)
+                going = going if stop is None else going & ~stop(rows, point, logits)
             if stop is not None and not engine.batch_statistics:
                 kept = going.nonzero()[:, 0]  # the one value that the host waits for, to size the batch
                 if len(kept) < len(rows):

@@ -28,11 +28,16 @@ class Search:
     generator: torch.Generator
     targeted: bool = False
     stop_early: bool = True  # false when the images are wanted, not just the verdicts
-    found: Tensor = field(init=False)  # a confirmed adversarial image, or else the last attempt
+    eight_bit: bool = False  # candidates count only as a PNG would hold them
+    stage: str = ""  # gets the credit for what breaks next
+    found: Tensor = field(init=False)  # a confirmed adversarial image, or else the closest attempt
     broken: Tensor = field(init=False)
+    credits: dict[int, str] = field(init=False, default_factory=dict)
+    warnings: list[str] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.found, self.broken = self.x.clone(), torch.zeros_like(self.y, dtype=torch.bool)
+        self._closest = torch.full_like(self.y, -torch.inf, dtype=torch.float64)
 
     def standing(self) -> Tensor:
         """The positions of the images that no attack has broken yet."""
@@ -43,20 +48,46 @@ class Search:
         return (lambda logits, y: -loss(logits, y)) if self.targeted else loss
 
     def judge(self, index: Tensor, candidates: Tensor) -> Tensor:
-        """Which candidates are inside the ball, inside [0, 1] and misclassified. They are kept."""
-        allowed = self.threat.allows(self.x[index], candidates) & ~self.broken[index]
-        if not allowed.any():
-            return allowed
-        fooled = torch.zeros_like(allowed)
-        index, candidates = index[allowed], candidates[allowed]
-        self.found[index] = candidates
-        self.broken[index] = misclassified(self.engine.scores(candidates), self.y[index]) != self.targeted
-        return fooled.masked_scatter_(allowed, self.broken[index])
+        """Keep the candidates that are inside the ball, inside [0, 1] and misclassified.
+
+        An image may occur in `index` several times. Returns whether each one's image is now broken.
+        """
+        if self.eight_bit:
+            candidates = self.threat.round_to_eight_bits(self.x[index], candidates)
+        eligible = self.threat.allows(self.x[index], candidates) & ~self.broken[index]
+        if eligible.any():
+            self._keep(index[eligible], candidates[eligible])
+        return self.broken[index]
 
     def offer(self, index: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
-        """Judge only the candidates whose search logits look promising."""
+        """Judge only the candidates whose search logits look promising. Those that fail stay in the search."""
         spread = logits.amax(1) - logits.amin(1)
-        promising = ~(self.aimed(margin)(logits, self.y[index]) < -_DOUBT * spread)
-        if not promising.any():
-            return promising
-        return promising.masked_scatter(promising, self.judge(index[promising], candidates[promising]))
+        promising = ~(self.aimed(margin)(logits, self.y[index]) <= -_DOUBT * spread)
+        if promising.any():
+            self.judge(index[promising], candidates[promising])
+        return self.broken[index]
+
+    def conclude(self) -> None:
+        """A random model answers each image's best attempt once more, as it would in use."""
+        if self.engine.draws > 1 and len(index := self.standing()):
+            self._break(index[self._fooled(self.engine.scores(self.found[index]), index)])
+
+    def _fooled(self, scores: Tensor, index: Tensor) -> Tensor:
+        return misclassified(scores, self.y[index]) != self.targeted
+
+    def _keep(self, index: Tensor, candidates: Tensor) -> None:
+        # A lucky draw of a random model proves nothing, so there it must be fooled every time.
+        answers = [self.engine.scores(candidates) for _ in range(self.engine.draws)]
+        fooled = torch.stack([self._fooled(scores, index) for scores in answers]).all(0)
+        closeness = self.aimed(margin)(torch.stack(answers).double().mean(0), self.y[index])
+        closeness = closeness.nan_to_num().where(~fooled, torch.inf)
+        self._closest.scatter_reduce_(0, index, closeness, "amax")
+        best = (closeness == self._closest[index]).nonzero()[:, 0]
+        # Of an image's equally good candidates only one may be written, or their pixels could mix.
+        chosen = torch.full_like(self.y, -1).scatter_reduce_(0, index[best], best, "amax")
+        self.found[chosen >= 0] = candidates[chosen[chosen >= 0]]
+        self._break(index[fooled])
+
+    def _break(self, index: Tensor) -> None:
+        self.broken[index] = True
+        self.credits |= dict.fromkeys(index.tolist(), self.stage)

@@ -25,6 +25,17 @@ Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
 ]
+Subject = Annotated[str, Argument(metavar="RUN|MODEL", help="A run's folder, an architecture, or file.py:factory.")]
+Attacks = Annotated[str, Option(help="Names joined by commas; `toughen list` has them.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a MODEL.")]
+Mean = Annotated[str | None, Option(help="The normalisation that a MODEL expects, such as 0.49,0.48,0.45.")]
+Std = Annotated[str | None, Option(help="Like --mean.")]
+Sources = Annotated[
+    list[str] | None, Option("--source", metavar="RUN", help="Craft on this run or file.py:factory. May repeat.")
+]
+OwnModel = Annotated[str | None, Option(help="file.py:factory, for a run of your own module.")]
+Checkpoint = Annotated[str, Option(help="best or last.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
@@ -89,41 +100,83 @@ def train(
     print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
 
 
+def _channels(text: str | None) -> list[float] | None:
+    from toughen.settings import parse_number
+
+    return (
+        None if text is None else [parse_number(value) for value in text.strip("[]() ").replace(",", " ").split()]
+    )
+
+
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that `evaluate` and `sweep` share, as the Python functions take them."""
+    plain = ("attacks", "seed", "limit", "device", "model", "checkpoint", "weights", "sources")
+    engine = {key.removeprefix("engine."): value for key, value in _settings(given["assignments"]).items()}
+    return {key: given[key] for key in plain} | {
+        "mean": _channels(given["mean"]),
+        "std": _channels(given["std"]),
+        "engine": engine,
+    }
+
+
 @app.command()
 def evaluate(
-    run: Annotated[str, Argument(metavar="RUN", help="A run's folder.")],
+    subject: Subject,
     data: Data = None,
-    attacks: Annotated[str, Option(help="Names joined by commas.")] = "pgd-20,cw-20",
+    attacks: Attacks = "cascade",
     norm: Norm = None,
     eps: Eps = None,
     limit: Limit = None,
+    weights: Weights = None,
+    mean: Mean = None,
+    std: Std = None,
+    sources: Sources = None,
+    save: Annotated[Path | None, Option(metavar="DIR", help="Write the adversarial images here, as PNG.")] = None,
     seed: int = 0,
     device: Device = None,
-    model: Annotated[str | None, Option(help="file.py:factory, for a run of your own module.")] = None,
-    checkpoint: Annotated[str, Option(help="best or last.")] = "best",
+    model: OwnModel = None,
+    checkpoint: Checkpoint = "best",
     assignments: Assignments = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Measure clean and robust accuracy on the test split. Data and threat come from the run."""
-    from toughen.cli.tables import print_result
-
-    result = toughen.evaluate(
-        run,
-        data,
-        attacks=attacks,
-        norm=norm,
-        eps=eps,
-        limit=limit,
-        seed=seed,
-        device=device,
-        model=model,
-        checkpoint=checkpoint,
-        engine={key.removeprefix("engine."): value for key, value in _settings(assignments).items()},
-    )
+    """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
+    result = toughen.evaluate(subject, data, norm=norm, eps=eps, save=save, **_options(locals()))
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
+        from toughen.cli.tables import print_result
+
         print_result(result)
+
+
+@app.command()
+def sweep(
+    subject: Subject,
+    threats: Annotated[
+        str | None, Option(help="Such as linf:4/255,16/255,l2:0.5. By default, eight radii up to twice the run's.")
+    ] = None,
+    data: Data = None,
+    attacks: Attacks = "cascade",
+    limit: Limit = None,
+    weights: Weights = None,
+    mean: Mean = None,
+    std: Std = None,
+    sources: Sources = None,
+    seed: int = 0,
+    device: Device = None,
+    model: OwnModel = None,
+    checkpoint: Checkpoint = "best",
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Measure robust accuracy over several norms and radii."""
+    results = toughen.sweep(subject, data, threats=threats, **_options(locals()))
+    if as_json:
+        print(json.dumps({"results": [result.to_dict() for result in results]}))
+    else:
+        from toughen.cli.tables import print_sweep
+
+        print_sweep(results)
 
 
 @app.command("list")

@@ -36,8 +36,25 @@ def print_result(result: Result) -> None:
         f"Robust accuracy {result.robust_accuracy:.2%} against {result.threat}, on {result.n:,} images "
         f"(95% interval {low:.1%} to {high:.1%})."
     )
-    for warning in result.warnings:
+    _print_warnings(result.warnings)
+
+
+def _print_warnings(warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
         print(f"Warning: {warning}")
+
+
+def print_sweep(results: Sequence[Result]) -> None:
+    rows = (
+        (str(it.threat), f"{it.robust_accuracy:.2%}", "{:.1%} to {:.1%}".format(*it.interval), f"{it.seconds:.1f}")
+        for it in results
+    )
+    _print_table(
+        ("Threat", "Accuracy", "95% interval", "Seconds"),
+        [("none (clean)", f"{results[0].clean_accuracy:.2%}"), *rows],
+    )
+    print(f"{results[0].n:,} images, attacked by {' and '.join(results[0].attacks)}.")
+    _print_warnings(warning for result in results for warning in result.warnings)
 
 
 def print_demo(rows: Sequence[Row]) -> None:

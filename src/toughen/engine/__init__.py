@@ -1,6 +1,8 @@
 """All device tuning lives here, so that an attack is plain mathematics."""
 
+from toughen.engine.bypass import Bypass
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
+from toughen.engine.ensemble import Ensemble, middle_layer
 from toughen.engine.memory import reusing_memory
 from toughen.engine.modes import BATCH_NORMS, own_autograd
 from toughen.engine.reader import LAST_FEATURES, Output
@@ -10,13 +12,16 @@ from toughen.engine.update import UpdatePass
 __all__ = [
     "BATCH_NORMS",
     "LAST_FEATURES",
+    "Bypass",
     "Engine",
     "EngineSettings",
+    "Ensemble",
     "Gradient",
     "Loss",
     "Output",
     "Passes",
     "UpdatePass",
+    "middle_layer",
     "own_autograd",
     "resolve_device",
     "reusing_memory",

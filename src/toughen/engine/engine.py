@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from toughen.engine.bypass import Bypass, BypassPath
 from toughen.engine.check import checked_path, report_fallback
 from toughen.engine.modes import frozen, full_precision, own_autograd, untracked
 from toughen.engine.paths import Path
@@ -41,8 +42,20 @@ class Passes:
 @dataclass(frozen=True)
 class _View:
     float32: bool = False
-    batch_statistics: bool = False
-    layer: str | None = None
+    batch_statistics: bool = False  # train mode, but running statistics are left alone
+    layer: str | None = None  # its features take the place of the logits
+    plain: bool = False
+    bypass: Bypass | None = None
+    draws: int = 1  # the search's answers are means over this many passes, for a random model
+
+
+class _Changes(TypedDict, total=False):
+    float32: bool
+    batch_statistics: bool
+    layer: str | None
+    plain: bool
+    bypass: Bypass | None
+    draws: int
 
 
 @dataclass
@@ -86,10 +99,14 @@ class Engine:
         """If true, each image's answer depends on the others, so none may leave the batch."""
         return self._view.batch_statistics
 
-    def using(self, *, float32: bool = False, batch_statistics: bool = False, layer: str | None = None) -> Self:
-        """The same engine in float32, in train mode, or with a layer's features in place of the logits."""
+    @property
+    def draws(self) -> int:
+        return self._view.draws
+
+    def using(self, **changes: Unpack[_Changes]) -> Self:
+        """The same engine, with the same count of passes, answering in another way. See `_View`."""
         other = copy.copy(self)
-        other._view = _View(float32, batch_statistics, layer)
+        other._view = replace(self._view, **changes)
         return other
 
     @contextmanager
@@ -116,14 +133,14 @@ class Engine:
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits for the search. They may be in low precision; see `scores` for a verdict."""
-        self.passes.forward += len(x)
+        self.passes.forward += len(x) * self.draws
         with torch.no_grad():
             return self._map(lambda path, part: (self._answer(path, part).clone(),), x)[0]
 
     def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
         """Each image's loss, and its gradient for that image."""
-        self.passes.forward += len(x)
-        self.passes.backward += len(x)
+        self.passes.forward += len(x) * self.draws
+        self.passes.backward += len(x) * self.draws
 
         def differentiate(path: Path, part: Tensor, part_target: Tensor) -> tuple[Tensor, ...]:
             part = part.detach().requires_grad_()
@@ -149,12 +166,15 @@ class Engine:
     def _path(self) -> Path:
         view, paths = self._view, self._shared.paths
         if view not in paths:
-            reader, tuning = self.reader, self.tuning
+            reader, tuning = self.reader, None if view.plain else self.tuning
             if view.layer:
                 reader = reader.tapping(view.layer, self.module, self.probe.clone())
             if tuning and view.float32:
                 tuning = replace(tuning, dtype=torch.float32)
-            paths[view] = checked_path(self.module, reader, tuning, self.probe, not view.batch_statistics)
+            if view.bypass:
+                paths[view] = BypassPath(self.module, reader, view.bypass)
+            else:
+                paths[view] = checked_path(self.module, reader, tuning, self.probe, not view.batch_statistics)
         return paths[view]
 
     def _answer(self, path: Path, x: Tensor) -> Tensor:
@@ -167,9 +187,16 @@ class Engine:
         return (output.logits if output.features is None else output.features.to(x.dtype))[:count]
 
     def _map(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
+        with self.pinned():
+            totals = self._map_once(function, *batches)
+            for _ in range(self.draws - 1):
+                totals = list(map(torch.add, totals, self._map_once(function, *batches)))
+        return totals if self.draws == 1 else [total / self.draws for total in totals]
+
+    def _map_once(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
         size = len(batches[0]) if self.batch_statistics else self.chunk
         parts = list(zip(*(batch.split(size) for batch in batches), strict=True))
-        with self.pinned(), untracked(self.module) if self.batch_statistics else nullcontext():
+        with untracked(self.module) if self.batch_statistics else nullcontext():
             path = self._path()
             try:
                 answers = [function(path, *part) for part in parts]

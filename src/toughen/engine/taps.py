@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from toughen.engine.trace import Call, Trace
 from toughen.errors import ToughenError, unknown
 
+LAYER_SEPARATOR = "+"
 _HEADS = {"linear", "conv2d", "matmul", "mm", "__matmul__"}
 _POOLS_AND_RESHAPES = {
     *("adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "mean"),
@@ -20,7 +22,7 @@ _POOLS_AND_RESHAPES = {
 
 class Tap(Protocol):
     def listen(self, module: nn.Module, caught: list[Tensor]) -> AbstractContextManager[Any]:
-        """While the context is open, the wanted tensor is the first in `caught`."""
+        """Once the context has closed, the wanted tensor is the first in `caught`."""
 
 
 class _Listener(TorchFunctionMode):
@@ -59,25 +61,34 @@ class ArgumentTap:
 
 @dataclass(frozen=True)
 class LayerTap:
-    """The output of a submodule; its last one, if it runs several times."""
+    """The output of a submodule; its last one, if it runs several times. Several are joined into one vector."""
 
-    name: str
+    names: tuple[str, ...]
 
     @classmethod
-    def named(cls, name: str, module: nn.Module) -> "LayerTap":
+    def named(cls, names: str, module: nn.Module) -> "LayerTap":
         layers = [layer for layer, _ in module.named_modules() if layer]
-        if name not in layers:
-            raise unknown("layer", name, layers)
-        return cls(name)
+        for name in names.split(LAYER_SEPARATOR):
+            if name not in layers:
+                raise unknown("layer", name, layers)
+        return cls(tuple(names.split(LAYER_SEPARATOR)))
 
     @contextmanager
     def listen(self, module: nn.Module, caught: list[Tensor]) -> Iterator[None]:
-        def keep(_layer: nn.Module, _inputs: Any, output: Any) -> None:
-            # Cloned, because an in-place activation may come next.
-            caught[:] = [(output if isinstance(output, Tensor) else output[0]).clone()]
+        outputs: dict[int, Tensor] = {}
 
-        with module.get_submodule(self.name).register_forward_hook(keep):
+        def keep(layer: nn.Module, _inputs: Any, output: Any) -> None:
+            # Cloned, because an in-place activation may come next.
+            outputs[id(layer)] = (output if isinstance(output, Tensor) else output[0]).clone()
+
+        hooks = [module.get_submodule(name).register_forward_hook(keep) for name in self.names]
+        try:
             yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        kept = list(outputs.values())
+        caught += [torch.cat([output.flatten(1) for output in kept], 1)] if kept[1:] else kept
 
 
 def find_head(trace: Trace) -> Call | None:

@@ -1,11 +1,15 @@
 import math
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from toughen.threats import Threat
+
+CLEAN = "clean"  # broke an image that was misclassified from the start
 
 
 def wilson_interval(share: float, n: int) -> tuple[float, float]:
@@ -19,10 +23,23 @@ def wilson_interval(share: float, n: int) -> tuple[float, float]:
 class AttackScore:
     """One attack on its own. Passes are totals over the images."""
 
-    robust_accuracy: float = 0.0
+    robust: Tensor = field(repr=False)
     seconds: float = 0.0
     forward_passes: int = 0
     backward_passes: int = 0
+
+    @property
+    def robust_accuracy(self) -> float:
+        return int(self.robust.sum()) / len(self.robust)
+
+    def add(self, seconds: float, forward: float, backward: float) -> None:
+        self.seconds += seconds
+        self.forward_passes += int(forward)
+        self.backward_passes += int(backward)
+
+    def to_dict(self) -> dict[str, float]:
+        names = ("robust_accuracy", "seconds", "forward_passes", "backward_passes")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass
@@ -30,16 +47,21 @@ class Result:
     threat: Threat
     attacks: dict[str, AttackScore]
     clean: Tensor = field(repr=False)  # one bool an image, in input order
-    robust: Tensor = field(repr=False)  # right when clean and under every attack
+    broken_by: list[str | None] = field(repr=False)  # the first attack or stage that broke it, `CLEAN`, or None
     seed: int
     seconds: float
     path: str  # how the engine searched
     versions: dict[str, str]
     warnings: list[str]
 
+    @cached_property
+    def robust(self) -> Tensor:
+        """One bool an image: right when clean and under every attack."""
+        return torch.tensor([name is None for name in self.broken_by])
+
     @property
     def n(self) -> int:
-        return len(self.robust)
+        return len(self.clean)
 
     @property
     def clean_accuracy(self) -> float:
@@ -68,10 +90,11 @@ class Result:
             "robust_accuracy": self.robust_accuracy,
             "interval": self.interval,
             "threat": asdict(self.threat),
-            "attacks": {name: asdict(score) for name, score in self.attacks.items()},
+            "attacks": {name: score.to_dict() for name, score in self.attacks.items()},
             "warnings": self.warnings,
             "seed": self.seed,
             "seconds": self.seconds,
             "path": self.path,
             "versions": self.versions,
+            "broken_by": self.broken_by,
         }

@@ -27,11 +27,16 @@ MODELS = {
     "smallcnn": "the MNIST network of TRADES",
     "smallcnn-cifar": "the small CIFAR-10 network of FAT",
 }
+_WIDE = re.compile(r"wrn-(\d{1,9})-(\d{1,9})")
 _MOST_PARAMETERS = 4e9
 
 
+def is_architecture(name: str) -> bool:
+    return name.lower() in _FIXED or bool(_WIDE.fullmatch(name.lower()))
+
+
 def builder(name: str) -> Builder:
-    if match := re.fullmatch(r"wrn-(\d{1,9})-(\d{1,9})", name.lower()):
+    if match := _WIDE.fullmatch(name.lower()):
         depth, widen = int(match[1]), int(match[2])
         if depth < 8 or widen < 1:
             raise ToughenError(f"{name} has no blocks; the smallest Wide ResNet is wrn-10-1.")

@@ -1,24 +1,88 @@
-"""Put stored weights into a module, all of them or none."""
+"""Other people's weight files: read without running their code, and loaded whole or not at all."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from pickle import UnpicklingError
 
+import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from toughen.errors import ToughenError
+from toughen.models.catalog import build
+from toughen.models.normalize import Normalize
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DataParallel and torch.compile
+# From the Wide ResNet of TRADES, which most published checkpoints use, to ours.
+_WIDE_RESNET_NAMES = {
+    r"^block(\d)\.layer\.": r"layer\1.",
+    "convShortcut": "shortcut.0",
+    r"^bn1\.": "bn.",
+    r"^fc\.": "linear.",
+}
+
+
+def read_weights(file: str | PathLike[str]) -> dict[str, Tensor]:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise ToughenError(f"The weight file {file} does not exist; check the path.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if isinstance(error, UnpicklingError) and "GLOBAL" in str(error):
+            raise ToughenError(
+                f"{file} holds pickled objects, and loading them could run code; save only model.state_dict()."
+            ) from None
+        raise ToughenError(f"{file} is not a weight file, or is cut short; download or save it again.") from None
+    while isinstance(stored, Mapping) and (
+        inner := [key for key in _CONTAINERS if isinstance(stored.get(key), Mapping)]
+    ):
+        stored = stored[inner[0]]
+    if not (isinstance(stored, Mapping) and stored and all(isinstance(value, Tensor) for value in stored.values())):
+        raise ToughenError(
+            f"{file} holds no state dict, at its top or under {', '.join(_CONTAINERS)}; save one there."
+        )
+    return dict(stored)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    wanted = module.state_dict()
-    problems = [f"it has no {name}" for name in wanted if name not in weights]
-    problems += [f"the model has no {name}" for name in weights if name not in wanted]
+    state = module.state_dict()
+    wanted = {_WRAPPERS.sub("", name): name for name in state}
+    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
+    # Old files lack BatchNorm's counter, which plays no part in the model's answers.
+    stored = {name: state[own] for name, own in wanted.items() if name.endswith("num_batches_tracked")} | stored
+    problems = [f"it has no {name}" for name in wanted if name not in stored]
+    problems += [f"the model has no {name}" for name in stored if name not in wanted]
     problems += [
-        f"{name} is {tuple(weights[name].shape)} there but {tuple(tensor.shape)} in the model"
-        for name, tensor in wanted.items()
-        if name in weights and not nn.parameter.is_lazy(tensor) and weights[name].shape != tensor.shape
+        f"{name} is {tuple(stored[name].shape)} there but {tuple(state[own].shape)} in the model"
+        for name, own in wanted.items()
+        if name in stored and isinstance(state[own], Tensor) and not nn.parameter.is_lazy(state[own])
+        if stored[name].shape != state[own].shape
     ]
     if problems:
         more = f", and {len(problems) - 1} more differences" if problems[1:] else ""
         raise ToughenError(
-            f"{origin} does not fit the model ({problems[0]}{more}); pass the architecture that it was saved from."
+            f"{origin} does not fit the model ({problems[0]}{more}); pass the architecture it came from."
         )
-    module.load_state_dict(weights)
+    module.load_state_dict({own: stored[name] for name, own in wanted.items()})
+
+
+def build_from_weights(name: str, shape: Sequence[int], weights: Mapping[str, Tensor], origin: str) -> nn.Module:
+    """A named architecture with as many classes as the weights have, and their normalisation if they hold one."""
+    stored = {_WRAPPERS.sub("", key): tensor for key, tensor in weights.items()}
+    if any(key.startswith("block1.layer.") for key in stored):
+        stored = {key: tensor for key, tensor in stored.items() if not key.startswith("sub_block1.")}  # never run
+        for pattern, ours in _WIDE_RESNET_NAMES.items():
+            stored = {re.sub(pattern, ours, key): tensor for key, tensor in stored.items()}
+    with torch.device("meta"):
+        head = list(build(name, shape, 2).state_dict())[-1]
+    neutral = Normalize([0.0] * shape[0], [1.0] * shape[0]) if "normalize.mean" in stored else None
+    with torch.random.fork_rng(devices=[]):
+        module = build(name, shape, stored[head].numel() if head in stored else 2, neutral)
+    load_weights(module, stored, origin)
+    return module

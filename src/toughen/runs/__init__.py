@@ -2,5 +2,6 @@
 
 from toughen.runs.files import require_known_format, versions
 from toughen.runs.folder import Facts, RunFolder, Weights
+from toughen.runs.restore import restore
 
-__all__ = ["Facts", "RunFolder", "Weights", "require_known_format", "versions"]
+__all__ = ["Facts", "RunFolder", "Weights", "require_known_format", "restore", "versions"]

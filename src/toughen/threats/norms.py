@@ -54,6 +54,16 @@ class Norm(ABC):
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
         """The point nearest to `candidate`, in Euclidean distance, inside the ball around `x` and [0, 1]."""
 
+    def to_plane(self, x: Tensor, normal: Tensor, height: Tensor) -> Tensor:
+        """The least move inside [0, 1] with height + <normal, move> = 0, or the one that comes closest."""
+        heading = (normal * per_image(-height.sign(), x)).flatten(1)
+        weight, space = heading.abs(), room(x.flatten(1), heading)
+        return self._spread(weight, space, height.abs()[:, None]).mul_(heading.sign_()).view(x.shape)
+
+    @abstractmethod
+    def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
+        """The sizes, each within its `space`, of least norm with sum(weight * size) = needed."""
+
     def _at_random_length(self, delta: Tensor, generator: torch.Generator) -> Tensor:
         length = delta.new_empty(len(delta)).uniform_(generator=generator)
         return self.unit(delta) * per_image(length, delta)
@@ -75,6 +85,9 @@ class Linf(Norm):
         reach = per_image(radius, x) if isinstance(radius, Tensor) else radius
         return candidate.clamp(x - reach, x + reach).clamp_(0, 1)
 
+    def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
+        return space.clamp_(max=fill_level(weight, weight * space, needed))
+
 
 class L2(Norm):
     order = 2
@@ -94,6 +107,9 @@ class L2(Norm):
         fits = self.measure(clipped - x)[:, None] <= _column(radius, x)
         scale = level.sqrt().clamp(max=1).where(~fits, 1)
         return (x + (scale * delta).view(x.shape)).clamp_(0, 1)
+
+    def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
+        return space.clamp_(max=weight * fill_level(weight.square(), weight * space, needed))
 
 
 class L1(Norm):
@@ -120,6 +136,17 @@ class L1(Norm):
         total = kept.sum(1, keepdim=True)
         kept *= (budget / total).where(total > budget, 1)  # takes up the threshold's rounding
         return (x + kept.copysign_(delta).view(x.shape)).clamp_(0, 1)
+
+    def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
+        # Pixels are used up in order of weight. A few usually suffice, so only those are sorted at first.
+        for count in (max(1, weight.shape[1] // 16), weight.shape[1]):
+            heaviest, order = weight.topk(count)
+            offered = heaviest * space.gather(1, order)
+            missing = needed - (offered.cumsum(1) - offered)
+            if (missing[:, -1] <= offered[:, -1]).all():
+                break
+        sizes = (missing / heaviest.clamp(min=torch.finfo(weight.dtype).tiny)).clamp_(min=0)
+        return torch.zeros_like(weight).scatter_(1, order, sizes).clamp_(max=space)
 
 
 NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from toughen.errors import ToughenError, unknown
 from toughen.settings import format_number, parse_number
-from toughen.threats.norms import NORMS, Norm
+from toughen.threats.norms import NORMS, Norm, per_image
 
 
 def norm_name(spelling: str) -> str:
@@ -46,6 +46,11 @@ class Threat:
     def scaled(self, factor: float) -> "Threat":
         return Threat(self.norm, self.eps * factor)
 
+    def curve(self) -> list["Threat"]:
+        """Up to twice this radius, in eight even steps."""
+        radii = [self.eps * quarters / 4 for quarters in range(1, 9)]
+        return [Threat(self.norm, eps) for eps in radii if eps < 1 or self.norm != "linf"]
+
     def measure(self, delta: Tensor) -> Tensor:
         """The length of each image's perturbation."""
         return self.geometry.measure(delta)
@@ -62,6 +67,17 @@ class Threat:
         """The allowed image that is nearest to `candidate`: exact, for ball and box together."""
         return self.geometry.project(x, candidate, self.eps)
 
+    def round_to_eight_bits(self, x: Tensor, candidate: Tensor) -> Tensor:
+        """The nearest 8-bit image, or where that leaves the ball, one rounded further towards `x`."""
+        outward, levels = (candidate - x).sign(), 255 * candidate
+        rounded = candidate
+        for bias in (0.499, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02, 0):  # the least that fits wins
+            attempt = (levels - bias * outward).round().clamp_(0, 255) / 255
+            rounded = (
+                attempt if rounded is candidate else attempt.where(per_image(self.allows(x, attempt), x), rounded)
+            )
+        return rounded
+
     def allows(self, x: Tensor, candidate: Tensor) -> Tensor:
         """Whether each candidate is inside the ball and [0, 1], up to rounding. NaN is not."""
         rounding = torch.finfo(candidate.dtype).eps
@@ -69,3 +85,14 @@ class Threat:
         limit = self.eps * (1 + 16 * rounding) + rounding * self.measure(delta.sign())
         pixels = candidate.flatten(1)
         return (self.measure(delta) <= limit) & (pixels.amin(1) >= 0) & (pixels.amax(1) <= 1)
+
+
+def parse_threats(text: str) -> list[Threat]:
+    """From a list such as "linf:4/255,16/255,l2:0.5". A norm holds until the next one is named."""
+    threats, norm = [], ""
+    for item in text.split(","):
+        named, _, eps = item.strip().rpartition(":")
+        if not (norm := named or norm):
+            raise ToughenError(f"The threats {text!r} do not start with a norm; write them like linf:4/255,l2:0.5.")
+        threats.append(Threat(norm, eps))
+    return threats

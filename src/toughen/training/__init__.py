@@ -2,7 +2,6 @@
 
 from toughen.training.config import setting_names
 from toughen.training.recipes import RECIPES, recipe_summary
-from toughen.training.restore import restore
 from toughen.training.run import Run, train
 
-__all__ = ["RECIPES", "Run", "recipe_summary", "restore", "setting_names", "train"]
+__all__ = ["RECIPES", "Run", "recipe_summary", "setting_names", "train"]

@@ -1,0 +1,111 @@
+"""`cascade` and `autoattack` beside the reference AutoAttack, and PGD-20 beside adv-lib and torchattacks.
+
+    python benchmarks/evaluation.py [CASE ...] [--pgd] [--rounds 3] [--device cuda]
+
+A case is MODEL,NORM,RADIUS,IMAGES. MODEL is trades, resnet2b, resnet20, or a run's folder. Each side's
+whole call is timed, on the first test images.
+"""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+import harness
+import networks
+import torch
+from networks import FOREIGN
+
+import toughen
+from toughen.data import open_split
+from toughen.evaluation import Subject
+
+CASES = [
+    "resnet2b,linf,2/255,500",
+    "resnet2b,l2,0.25,200",
+    "resnet2b,l1,2,200",
+    "resnet20,linf,0.5/255,60",
+    "trades,linf,0.3,150",
+]
+
+
+def open_case(name, count):
+    if name in FOREIGN:
+        model, file, data, normalization = FOREIGN[name]
+        images = open_split(harness.data_folder() / data, "test", count)
+        weights = harness.data_folder() / "checkpoints" / file
+        return Subject.named(model()).module(images.shape, weights, **normalization).eval(), images
+    folder, _, own = name.partition("=")  # RUN=CLASS for a run of a module in networks.py
+    subject = Subject.named(folder, getattr(networks, own)() if own else None)
+    return subject.model, subject.test_images(None, count)
+
+
+def peer(side, threat, device):
+    """A function from model, images and labels to adversarial images."""
+    if side == "pyautoattack":
+        from pyautoattack import AutoAttack
+
+        logging.disable(logging.WARNING)
+        settings = {"norm": threat.norm.capitalize(), "eps": threat.eps, "seed": 0, "device": device}
+        return lambda model, x, y: AutoAttack(model, **settings).run_standard_evaluation(x, y, batch_size=250)[0]
+    if side == "torchattacks":
+        from torchattacks import PGD
+
+        one = lambda model, x, y: PGD(model, threat.eps, threat.eps / 4, 20)(x, y)  # noqa: E731
+    else:
+        pgd_linf = harness.import_without("visdom", "adv_lib.attacks").pgd_linf
+        one = lambda model, x, y: pgd_linf(model, x, y, threat.eps, steps=20, relative_step_size=0.25)  # noqa: E731
+    return lambda model, x, y: torch.cat(
+        [one(model, *part) for part in zip(x.split(128), y.split(128), strict=True)]
+    )
+
+
+def child(case, side, device):
+    name, norm, eps, count = case.split(",")
+    (model, images), threat = open_case(name, int(count)), toughen.Threat(norm, eps)
+    model, x, y = model.to(device), images.pixels().to(device), images.labels.to(device)
+
+    def ours():
+        result = toughen.evaluate(model, (x, y), attacks=side, threat=threat, progress=False)
+        return {"clean": int(result.clean.sum()), "standing": result.robust.tolist()}
+
+    def theirs():
+        adversarial = attack(model, x, y)
+        with torch.no_grad():
+            clean, attacked = (model(images).argmax(1) == y for images in (x, adversarial))
+        return {"clean": int(clean.sum()), "standing": (clean & attacked).tolist()}
+
+    attack = peer(side, threat, device) if side in ("pyautoattack", "torchattacks", "adv-lib") else None
+    harness.report(theirs if attack else ours, device)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--pgd", action="store_true", help="compare PGD-20 under l-inf instead")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        return child(**json.loads(args.child))
+    sides = ["adv-lib", "torchattacks", "pgd-20"] if args.pgd else ["pyautoattack", "autoattack", "cascade"]
+    print(harness.describe_machine(args.device))
+    print("\n| Case | Side | Clean | Standing | Only here | Seconds | Speed |\n" + "| --- " * 7 + "|")
+    for case in args.cases:
+        jobs = {side: {"case": case, "side": side, "device": args.device} for side in sides}
+        results = harness.alternate(__file__, jobs, args.rounds)
+        first = results[sides[0]]
+        for side, it in results.items():
+            only_here = sum(mine > other for mine, other in zip(it["standing"], first["standing"], strict=True))
+            name, rest = case.split(",", 1)
+            print(
+                f"| {Path(name).name},{rest} | {side} | {it['clean']} | {sum(it['standing'])} | {only_here} "
+                f"| {it['seconds']:.1f} | {first['seconds'] / it['seconds']:.1f}x |",
+                flush=True,
+            )
+    return None
+
+
+if __name__ == "__main__":
+    main()

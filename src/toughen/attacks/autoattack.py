@@ -1,0 +1,24 @@
+"""The standard AutoAttack (Croce and Hein 2020), at its full budget."""
+
+from toughen.attacks.apgd import ApgdOptions, TargetedOptions, apgd_ce, apgd_targeted
+from toughen.attacks.fab import fab_targeted
+from toughen.attacks.search import Search
+from toughen.attacks.square import SquareOptions, square
+from toughen.settings import Settings
+
+MASKED = "A search without gradients broke images that gradients did not, so the gradients mislead here."
+
+
+def autoattack(search: Search, options: Settings) -> None:
+    search.stage = "apgd-ce"
+    apgd_ce(search, ApgdOptions())
+    search.stage = "apgd-t"
+    apgd_targeted(search, TargetedOptions())
+    if search.engine.draws > 1:  # FAB and Square would chase the noise; the authors drop them too
+        return
+    search.stage = "fab-t"
+    fab_targeted(search, TargetedOptions())
+    search.stage = "square"
+    square(search, SquareOptions())
+    if "square" in search.credits.values():
+        search.warnings.append(MASKED)

@@ -1,0 +1,101 @@
+"""The model under test, from whatever names it: a module, a run, or an architecture with a weight file."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from toughen.data import Data, ImageSet, Profile, open_split
+from toughen.errors import ToughenError
+from toughen.models import (
+    Normalize,
+    build_from_weights,
+    call_factory,
+    is_architecture,
+    is_factory,
+    load_weights,
+    read_weights,
+)
+from toughen.runs import RunFolder, restore
+from toughen.threats import Threat, norm_name
+
+Channels = float | Sequence[float] | None
+
+
+@dataclass
+class Subject:
+    model: nn.Module | str  # a name, until the images' shape is known
+    config: dict[str, Any] = field(default_factory=dict)  # of its run, if it has one
+    class_names: tuple[str, ...] | None = None
+    shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def named(cls, name: object, model: nn.Module | str | None = None, checkpoint: str = "best") -> "Subject":
+        if isinstance(name, nn.Module):
+            return cls(name)
+        if not isinstance(name, str | PathLike):
+            raise ToughenError(f"The model is a {type(name).__name__}; pass a torch.nn.Module or a run's folder.")
+        if not RunFolder(name).is_run() and is_factory(str(name)):
+            return cls(call_factory(str(name)))
+        if not RunFolder(name).is_run() and is_architecture(str(name)):
+            return cls(str(name))
+        if Path(name).is_file():
+            raise ToughenError(f"{name} is a file; name its architecture, and pass the file as --weights.")
+        folder = RunFolder.existing(name)
+        facts = folder.facts()
+        return cls(
+            restore(folder, model, checkpoint), folder.config(), tuple(facts.class_names or ()), tuple(facts.shape)
+        )
+
+    def test_images(self, data: Data | None, limit: int | None) -> ImageSet:
+        if limit is not None and limit < 1:
+            raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
+        if data is None and "data" not in self.config:
+            raise ToughenError("The model does not know where its test images are; name them with --data.")
+        images = open_split(
+            self.config["data"] if data is None else data, "test", limit, self.config.get("image_size")
+        )
+        if self.shape and images.shape != self.shape:
+            trained, given = ("x".join(map(str, shape)) for shape in (self.shape, images.shape))
+            raise ToughenError(
+                f"The run was trained on {trained} images, but these are {given}; pass data like its own."
+            )
+        return images.relabelled(self.class_names)
+
+    def threat(self, norm: str | None, eps: float | str | None, images: ImageSet) -> Threat:
+        """Whatever is left out comes from the run, or else suits the images."""
+        norm = norm_name(norm or self.config.get("norm", "linf"))
+        if eps is None and norm == self.config.get("norm"):
+            eps = self.config["eps"]
+        return Profile.of(images).threat(norm) if eps is None else Threat(norm, eps)
+
+    def module(
+        self,
+        shape: Sequence[int],
+        weights: str | PathLike[str] | None = None,
+        mean: Channels = None,
+        std: Channels = None,
+    ) -> nn.Module:
+        if self.config and not (weights is None and mean is None and std is None):
+            raise ToughenError("A run holds its own weights and normalisation; drop --weights, --mean and --std.")
+        if isinstance(self.model, nn.Module):
+            module = self.model
+            if weights is not None:
+                load_weights(module := deepcopy(module), read_weights(weights), str(weights))
+        elif weights is None:
+            raise ToughenError(f"{self.model} is an untrained architecture; add --weights FILE, or name a run.")
+        else:
+            module = build_from_weights(self.model, shape, read_weights(weights), str(weights))
+        if mean is None and std is None:
+            return module
+        if any(isinstance(layer, Normalize) for layer in module.modules()):
+            raise ToughenError(
+                "The model normalises its input itself, so it would happen twice; drop --mean and --std."
+            )
+        wrapped = nn.Sequential(Normalize.checked(mean, std, shape[0]), module)
+        wrapped.training = module.training
+        return wrapped.to(next(module.parameters(), wrapped.get_buffer("0.mean")).device)
