@@ -25,10 +25,10 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def _short_random_search(monkeypatch):
-    from toughen.attacks import autoattack, cascade, square
+    from toughen.attacks import autoattack, masking, square
 
     monkeypatch.setattr(autoattack, "SquareOptions", lambda: square.SquareOptions(steps=30))
-    monkeypatch.setattr(cascade, "_SQUARE_ROUNDS", (range(10), range(10, 20), range(20, 30)))
+    monkeypatch.setattr(masking, "_SQUARE_ROUNDS", (range(10), range(10, 20), range(20, 30)))
 
 
 @pytest.mark.parametrize(("shape", "classes"), [((1, 5, 13), 2), ((2, 2, 4), 3), ((3, 9, 8), 5)])
@@ -65,14 +65,15 @@ def exact_distances(model, x, y, norm):
         *((name, "l1", 1.1) for name in ("cascade", "autoattack", "apgd-t")),
         *(("fab-t", norm, 1.03) for norm in ("linf", "l2", "l1")),
         ("square-1000", "linf", 1.4),
-        ("square-1000", "l2", 2),
-        ("square-1000", "l1", 3),
+        ("square-1000", "l2", 1.6),
+        ("square-1000", "l1", 2),
         ("cw-l2:steps=150:rounds=7:lr=0.003", "l2", 1.3),
         ("cw-min-inf:steps=60:lr=0.002:constant=0.1", "linf", 1.5),
     ],
 )
 def test_verdicts_match_a_linear_models_exact_distances(name, norm, slack):
     model, x = linear_net((1, 6, 6), 5), 0.45 + 0.1 * torch.rand(80, 1, 6, 6, dtype=torch.float64)
+    model[1].bias.data -= model(torch.full_like(x[:1], 0.5))[0].detach()  # all boundaries meet in the middle
     distances = exact_distances(model, x, y := model(x).argmax(1), norm)
     eps = float(distances.quantile(0.6))
     robust = toughen.evaluate(model, (x, y), attacks=name, threat=Threat(norm, eps), progress=False).robust

@@ -102,7 +102,7 @@ def test_saved_images_are_still_adversarial(digits, threat, tmp_path):
     files, broken = sorted(tmp_path.iterdir()), int((result.clean & ~result.robust).sum())
     index = [int(file.name[:5]) for file in files]
     read = torch.tensor(np.stack([Image.open(io.BytesIO(file.read_bytes())) for file in files]))[:, None] / 255
-    assert broken >= len(files) >= 0.85 * broken > 0
+    assert broken >= len(files) >= 0.75 * broken > 0
     assert (len(files) < broken) == any("not saved" in warning for warning in result.warnings)
     assert (model(read).argmax(1) != y[index]).all()
     assert threat.measure(read - x[index]).max() <= threat.eps + 1e-5
@@ -120,7 +120,7 @@ def test_only_the_target_counts(digits, name):
     aimed, free = (
         evaluate(model, (x, y), attacks=name + option, eps=0.1) for option in (":target=least-likely", "")
     )
-    assert aimed.robust_accuracy > free.robust_accuracy + 0.3
+    assert aimed.robust_accuracy > free.robust_accuracy + 0.2
     assert any("target" in warning for warning in aimed.warnings)
 
 

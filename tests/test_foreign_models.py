@@ -103,9 +103,10 @@ def score(name, real_data, **options):
 
 
 def test_resnet2b_has_its_published_figures(real_data):
-    result = score("resnet2b", real_data, attacks="pgd-20", eps="1/255")
+    result = score("resnet2b", real_data, eps="1/255")
     assert result.clean_accuracy == pytest.approx(0.6925, abs=0.0003)
-    assert result.robust_accuracy == pytest.approx(0.6224, abs=0.002)
+    assert result.robust_accuracy == pytest.approx(0.6224, abs=0.001)
+    assert result.robust_accuracy >= 0.5716, "that much is proved robust"
 
 
 def test_a_wrong_normalisation_is_flagged(real_data):

@@ -6,7 +6,7 @@ from toughen.attacks.search import Search
 from toughen.attacks.square import SquareOptions, square
 from toughen.settings import Settings
 
-MASKED = "A search without gradients broke images that gradients did not, so the gradients mislead here."
+MASKED = "The gradients mislead on some images: a search without them got further, and was run at length."
 
 
 def autoattack(search: Search, options: Settings) -> None:

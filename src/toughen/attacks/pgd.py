@@ -1,9 +1,9 @@
 """FGSM (Goodfellow et al. 2015) and PGD (Madry et al. 2018), on the cross-entropy or the margin."""
 
+from functools import partial
 from typing import Literal
 
 from pydantic import PositiveInt
-from torch import Tensor
 
 from toughen.attacks.ascent import ascend, step_size
 from toughen.attacks.losses import log_odds
@@ -25,10 +25,6 @@ def pgd(search: Search, options: PgdOptions, loss: Loss = log_odds) -> None:
         if len(index := search.standing()) == 0:
             return
         x = search.x[index]
-
-        def stop(rows: Tensor, points: Tensor, logits: Tensor, index: Tensor = index) -> Tensor:
-            return search.offer(index[rows], points, logits)
-
         ascent = ascend(
             search.engine,
             x,
@@ -38,7 +34,7 @@ def pgd(search: Search, options: PgdOptions, loss: Loss = log_odds) -> None:
             search.threat,
             steps=options.steps,
             step=step,
-            stop=stop if search.stop_early else None,
+            stop=partial(search.offer_rows, index) if search.stop_early else None,
         )
         search.judge(index, ascent.points)
 

@@ -67,6 +67,10 @@ class Search:
             self.judge(index[promising], candidates[promising])
         return self.broken[index]
 
+    def offer_rows(self, index: Tensor, rows: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
+        """With `index` bound, this is the `Stop` of an ascent on those images."""
+        return self.offer(index[rows], candidates, logits)
+
     def conclude(self) -> None:
         """A random model answers each image's best attempt once more, as it would in use."""
         if self.engine.draws > 1 and len(index := self.standing()):

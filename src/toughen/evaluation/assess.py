@@ -72,7 +72,7 @@ def assess(
     started, counted = time.perf_counter(), [it.passes for it in (engine, source) if it]
     clean, predicted = torch.zeros(len(data), dtype=torch.bool), torch.zeros(len(data), dtype=torch.long)
     scores = {attack.name: AttackScore(clean.clone()) for attack in attacks}
-    broken_by = list(smaller.broken_by) if smaller else [None for _ in range(len(data))]
+    broken_by: list[str | None] = list(smaller.broken_by) if smaller else [None] * len(data)
 
     def tally() -> Tensor:
         figures = [time.perf_counter(), sum(it.forward for it in counted), sum(it.backward for it in counted)]

@@ -25,10 +25,9 @@ def _useful_bypass(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> tupl
     """The bypass whose gradient raises the loss clearly more than the model's own, and whether any is not zero."""
     start, plain = threat.sample(x, generator(x.device, "diagnose")), engine.using(plain=True)
     gradients: dict[Bypass | None, Tensor] = {}
-    losses = None
     for bypass in (None, "steps", "preprocessing"):
         try:
-            _, losses, gradient = plain.using(bypass=bypass).gradient(start, log_odds, y)
+            gradient = plain.using(bypass=bypass).gradient(start, log_odds, y).gradient
         except RuntimeError:  # such as a call to NumPy, which refuses a tensor that needs a gradient
             if bypass == "preprocessing" and not gradients:
                 raise
@@ -37,7 +36,7 @@ def _useful_bypass(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> tupl
             gradients[bypass] = gradient
     if len(gradients) < 2:
         return next(iter(gradients), "steps"), bool(gradients)
-    gains = {}
+    gains, losses = {}, log_odds(plain.logits(start), y)
     for bypass, gradient in gradients.items():
         moved = threat.project(x, threat.step(start, gradient, threat.eps))
         gain = float((log_odds(plain.logits(moved), y) - losses).sum())
