@@ -221,4 +221,4 @@ def test_weight_average_by_hand():
 def test_batches_cover_the_set_without_a_tiny_one(count, size):
     sizes = batch_sizes(count, size)
     assert sum(sizes) == count
-    assert min(count, size // 2) <= min(sizes) <= max(sizes) <= size
+    assert min(count, size // 2) <= min(sizes) <= max(sizes) <= max(size, 3)

@@ -1,6 +1,5 @@
 """The public functions. Pixels are (n, channels, height, width) in [0, 1], and radii are in those units."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from os import PathLike
@@ -12,7 +11,15 @@ from torch import Tensor, nn
 from toughen import training
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.data import Data, ImageSet, Profile, from_arrays
-from toughen.engine import Engine, EngineSettings, Ensemble, own_autograd, resolve_device, reusing_memory
+from toughen.engine import (
+    Engine,
+    EngineSettings,
+    Ensemble,
+    copy_module,
+    own_autograd,
+    resolve_device,
+    reusing_memory,
+)
 from toughen.errors import ToughenError, unknown
 from toughen.evaluation import Channels, Gallery, Result, Subject, assess, block_size, craft
 from toughen.runs import RunFolder, restore
@@ -67,20 +74,27 @@ def train(
     flags = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     flags |= {"validation": validation, "device": None if device is None else str(device)}
     if threat is not None:
+        if more.get("norm") is not None or more.get("eps") is not None:
+            raise ToughenError("A threat already has a norm and a radius; pass either it, or norm and eps.")
         flags |= {"norm": _checked(threat).norm, "eps": threat.eps}
-    overrides = flags | flatten(more) | flatten(settings or {})
+    overrides = (
+        flags | {key: value for key, value in flatten(more).items() if value is not None} | flatten(settings or {})
+    )
     return training.train(model, data, overrides, recipe, out, progress)
 
 
 def load(
-    run: Location, model: nn.Module | str | None = None, *, checkpoint: str = "best", device: str = "cpu"
+    run: Run | Location, model: nn.Module | str | None = None, *, checkpoint: str = "best", device: str = "cpu"
 ) -> nn.Module:
     """A run's model, in eval mode: pixels in, logits out.
 
     A run of the user's own module needs `model`: that module, which is copied, or "file.py:factory".
     """
+    path = run.path if isinstance(run, Run) else run
+    if path is None:
+        raise ToughenError("That run was not stored, as it had no `out`; its model is run.model.")
     with own_autograd():
-        return restore(RunFolder.existing(run), model, checkpoint).to(resolve_device(device))
+        return restore(RunFolder.existing(path), model, checkpoint).to(resolve_device(device))
 
 
 def evaluate(
@@ -214,7 +228,7 @@ def _home(module: nn.Module, default: torch.device) -> torch.device:
 
 def _on(device: torch.device, module: nn.Module) -> nn.Module:
     """The caller's module is never moved."""
-    return module if _home(module, device) == device else copy.deepcopy(module).to(device)
+    return module if _home(module, device) == device else copy_module(module).to(device)
 
 
 def _engine(

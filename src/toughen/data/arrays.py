@@ -36,6 +36,8 @@ def _checked_images(images: Tensor) -> Tensor:
             f"The images of shape {shape} have their channels last; move the axes to (n, channels, height, width)."
         )
     if images.dtype == torch.uint8:
+        if images.max() == 1:
+            raise ToughenError("The uint8 images hold only 0 and 1, where 255 is white; pass them as floats.")
         return images
     if not images.is_floating_point():
         raise ToughenError(f"The images are {images.dtype}; pass uint8, or floats in [0, 1].")

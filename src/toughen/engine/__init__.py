@@ -1,10 +1,11 @@
 """All device tuning lives here, so that an attack is plain mathematics."""
 
 from toughen.engine.bypass import Bypass
+from toughen.engine.copying import copy_module
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
 from toughen.engine.ensemble import Ensemble, middle_layer
 from toughen.engine.memory import reusing_memory
-from toughen.engine.modes import BATCH_NORMS, own_autograd
+from toughen.engine.modes import BATCH_NORMS, own_autograd, start_training
 from toughen.engine.reader import LAST_FEATURES, Output
 from toughen.engine.tuning import EngineSettings, resolve_device
 from toughen.engine.update import UpdatePass
@@ -21,8 +22,10 @@ __all__ = [
     "Output",
     "Passes",
     "UpdatePass",
+    "copy_module",
     "middle_layer",
     "own_autograd",
     "resolve_device",
     "reusing_memory",
+    "start_training",
 ]

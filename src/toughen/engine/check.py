@@ -1,6 +1,5 @@
 """No fast path is trusted until it has agreed with the plain module."""
 
-import copy
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from toughen.engine.copying import copy_module
 from toughen.engine.modes import frozen, own_autograd, untracked
 from toughen.engine.paths import Path, TunedPath
 from toughen.engine.reader import Reader
@@ -25,7 +25,7 @@ _TOLERANCES = {torch.float32: (0.01, 0.1), torch.bfloat16: (0.15, 0.6)}
 
 def randomized_copy(module: nn.Module, device: torch.device) -> nn.Module:
     """A fresh network with a zero head or identity statistics agrees with anything; this one does not."""
-    twin, source = copy.deepcopy(module), generator(device, "check")
+    twin, source = copy_module(module), generator(device, "check")
     with torch.no_grad():
         statistics = [item for item in twin.named_buffers() if "running_" in item[0]]
         for name, tensor in [*twin.named_parameters(), *statistics]:
@@ -65,14 +65,17 @@ def checked_path(module: nn.Module, reader: Reader, tuning: Tuning | None, probe
         try:
             # The check runs the operations that are then compiled, without paying for a compilation.
             eager = replace(candidate, compiled=False)
+            # Batch statistics of a few images magnify rounding until it hides any fault, so train mode is
+            # checked in float32. Whether low precision suits the module shows in eval mode.
+            exact = eager if fold else replace(eager, dtype=torch.float32)
             for subject in (randomized_copy(module, probe.device), module):
                 with mode(subject), seeded(probe.device, "check"):
-                    path = TunedPath(subject, reader, eager, probe, fold and not candidate.compiled)
-                    _require_agreement(path, probe, candidate.dtype)
+                    path = TunedPath(subject, reader, exact, probe, fold and not candidate.compiled)
+                    _require_agreement(path, probe, exact.dtype)
         except Exception as error:  # whatever a user's module raises on the fast path, the plain one may work
             failure = failure or error
             continue
-        path.tuning = candidate
+        path.retune(candidate)
         chosen = path
         break
     if failure:

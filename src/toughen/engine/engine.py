@@ -16,7 +16,7 @@ from toughen.engine.modes import frozen, full_precision, own_autograd, untracked
 from toughen.engine.paths import Path
 from toughen.engine.reader import Reader, scores_of
 from toughen.engine.splitting import chunk_size, padded_size
-from toughen.engine.tuning import EngineSettings, choose_tuning
+from toughen.engine.tuning import EngineSettings, Tuning, choose_tuning
 from toughen.randomness import generator, seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -78,6 +78,7 @@ class Engine:
         expected_passes: int = 0,
     ) -> None:
         settings = settings or EngineSettings()
+        module = module.module if isinstance(module, nn.DataParallel) else module  # its threads would not be tuned
         floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
         self.module, self.device, self.dtype = module, images.device, next(floats, images).dtype
         fast = settings.fast and self.dtype == torch.float32
@@ -126,6 +127,11 @@ class Engine:
             self._shared.pinned = False
             for path in self._shared.paths.values():
                 path.forget()
+
+    def checked_tuning(self) -> Tuning | None:
+        """The tuning that this module has been found to bear."""
+        with self.pinned():
+            return self._path().tuning
 
     def describe(self) -> str:
         with self.pinned():

@@ -1,7 +1,7 @@
 """Borrow a module, or torch's global switches, and give them back as they were."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,16 +39,35 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Eval mode, and no gradient for the weights."""
-    with in_mode(module, training=False), _setting(module.parameters(), "requires_grad", False):
+    # cuDNN's recurrent layers have no backward pass in eval mode.
+    cudnn = [torch.backends.cudnn] if any(isinstance(layer, nn.RNNBase) for layer in module.modules()) else []
+    with (
+        in_mode(module, training=False),
+        _setting(module.parameters(), "requires_grad", False),
+        _setting(cudnn, "enabled", False),
+    ):
         yield
 
 
 @contextmanager
-def untracked(module: nn.Module) -> Iterator[None]:
-    """Train mode, but BatchNorm leaves its running statistics alone."""
-    norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
-    with in_mode(module, training=True), _setting(norms, "track_running_stats", False):
+def untracked(module: nn.Module, switch: bool = True) -> Iterator[None]:
+    """Running statistics are left alone. With `switch`, every layer is put in train mode too."""
+    batch_norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
+    instance_norms = (layer for layer in module.modules() if isinstance(layer, nn.InstanceNorm2d))
+    with (
+        in_mode(module, training=True) if switch else nullcontext(),
+        _setting(batch_norms, "track_running_stats", False),
+        _setting(instance_norms, "momentum", 0.0),
+    ):
         yield
+
+
+def start_training(module: nn.Module) -> nn.Module:
+    """Train mode, except for a BatchNorm whose parameters the user has frozen: its statistics stay too."""
+    for layer in module.train().modules():
+        if isinstance(layer, BATCH_NORMS) and layer.affine and not layer.weight.requires_grad:
+            layer.eval()
+    return module
 
 
 @contextmanager

@@ -53,14 +53,18 @@ class TunedPath(Path):
         super().__init__(module, reader)
         self.tuning = tuning
         with torch.no_grad(), Trace(probe) as trace:
-            reader(module, probe)
-        head = find_head(trace)
+            logits = reader(module, probe).logits
+        head = find_head(trace, logits)
         head_weight = head.args[1] if head and head.func is functional.linear and head.args[1:] else None
         if fold and not tuning.compiled:  # the compiler fuses BatchNorm by itself
             self._ops: LiveOps = FoldedOps(tuning.dtype, tuning.winograd, head_weight, module, trace)
         else:
             self._ops = LiveOps(tuning.dtype, tuning.winograd, head_weight)
         self._graphs: dict[object, Callable[..., Output]] = {}
+
+    def retune(self, tuning: Tuning) -> None:
+        self.tuning, self._ops.dtype = tuning, tuning.dtype
+        self.forget()
 
     def __call__(self, x: Tensor) -> Output:
         if not self.compiled:

@@ -73,7 +73,7 @@ class Reader:
     def tapping(self, layer: str, module: nn.Module, x: Tensor) -> Self:
         """A reader that also returns the output of `layer`, or the last features for `LAST_FEATURES`."""
         if layer == LAST_FEATURES:
-            return replace(self, features=find_features(_trace(module, x)[0]))
+            return replace(self, features=find_features(*_trace(module, x)))
         reader = replace(self, features=LayerTap.named(layer, module))
         with torch.no_grad():
             if reader(module, x).features is None:

@@ -91,14 +91,14 @@ class LayerTap:
         caught += [torch.cat([output.flatten(1) for output in kept], 1)] if kept[1:] else kept
 
 
-def find_head(trace: Trace) -> Call | None:
-    """The last weighted layer."""
-    return next((call for call in reversed(trace.calls) if call.name in _HEADS and call.args), None)
+def find_head(trace: Trace, logits: Tensor) -> Call | None:
+    """The last weighted layer on the way to the logits, so never an auxiliary head."""
+    return next((call for call in trace.leading_to(logits) if call.name in _HEADS and call.args), None)
 
 
-def find_features(trace: Trace) -> ArgumentTap:
+def find_features(trace: Trace, logits: Tensor) -> ArgumentTap:
     """The map that is pooled or flattened into the head or, without one, the vector that enters it."""
-    head = find_head(trace)
+    head = find_head(trace, logits)
     if head is None:
         raise ToughenError("The model has no linear or convolutional head to take features from; name a layer.")
     reader = head

@@ -44,6 +44,14 @@ class Trace(TorchFunctionMode):
     def maker(self, tensor: Tensor) -> Call | None:
         return self._makers.get(id(tensor))
 
+    def leading_to(self, tensor: Tensor) -> list[Call]:
+        """The calls that `tensor` depends on, last first."""
+        needed = {self.maker(tensor)}
+        for call in reversed(self.calls):
+            if not needed.isdisjoint(call.readers):
+                needed.add(call)
+        return [call for call in reversed(self.calls) if call in needed]
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

@@ -11,19 +11,31 @@ from toughen.engine.engine import Engine
 from toughen.engine.modes import untracked
 from toughen.engine.paths import Path
 from toughen.engine.reader import Output
+from toughen.errors import ToughenError, brief
 from toughen.randomness import seeded
 
 
+def _in_train_mode(plain: Path, x: Tensor) -> Output:
+    try:
+        return plain(x)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ToughenError(
+            f"The model fails in train mode on a batch of {len(x)} ({brief(error)}); change the model or the batch size."
+        ) from error
+
+
 class UpdatePass:
-    """Runs the engine's module, which must be in train mode. With `layer` it also returns features."""
+    """Runs the engine's module, which must be in train mode. With `layer` it also returns features,
+    and `features` holds an example of them.
+    """
 
     def __init__(self, engine: Engine, layer: str | None) -> None:
-        self._module, reader, tuning = engine.module, engine.reader, engine.tuning
-        self.features: Tensor | None = None  # of the probe, to show their shape
-        if layer:
-            with untracked(self._module), seeded(engine.device, "probe"), torch.no_grad():
-                reader = reader.tapping(layer, self._module, engine.probe.clone())
-                self.features = reader(self._module, engine.probe).features
+        self._module, reader, tuning = engine.module, engine.reader, engine.checked_tuning()
+        with untracked(self._module), seeded(engine.device, "probe"), torch.no_grad():
+            reader = reader.tapping(layer, self._module, engine.probe.clone()) if layer else reader
+            self.features = _in_train_mode(Path(self._module, reader), engine.probe).features
         if tuning and tuning.dtype != torch.float32:
             # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
             tuning = replace(tuning, winograd=False)
@@ -38,13 +50,13 @@ class UpdatePass:
             torch.compiler.cudagraph_mark_step_begin()
 
     def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
-        with nullcontext() if track_statistics else untracked(self._module):
+        with nullcontext() if track_statistics else untracked(self._module, switch=False):
             try:
                 return self._path(x)
             except Exception as error:  # as in the engine: the plain module may still work
-                if self._path.tuning is None or isinstance(error, torch.OutOfMemoryError):
+                if isinstance(error, torch.OutOfMemoryError):
                     raise
                 plain = Path(self._module, self._path.reader)
-                output, self._path = plain(x), plain
+                output, self._path = _in_train_mode(plain, x), plain
                 report_fallback(error, plain)
                 return output

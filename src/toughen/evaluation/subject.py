@@ -1,7 +1,6 @@
 """The model under test, from whatever names it: a module, a run, or an architecture with a weight file."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from toughen.data import Data, ImageSet, Profile, open_split
+from toughen.engine import copy_module
 from toughen.errors import ToughenError
 from toughen.models import (
     Normalize,
@@ -85,7 +85,7 @@ class Subject:
         if isinstance(self.model, nn.Module):
             module = self.model
             if weights is not None:
-                load_weights(module := deepcopy(module), read_weights(weights), str(weights))
+                load_weights(module := copy_module(module), read_weights(weights), str(weights))
         elif weights is None:
             raise ToughenError(f"{self.model} is an untrained architecture; add --weights FILE, or name a run.")
         else:

@@ -35,7 +35,8 @@ class Facts:
     classes: int
     class_names: list[str] | None
     data_fingerprint: str
-    model_fingerprint: str
+    model_fingerprint: str  # of its layout
+    start_fingerprint: str  # of its initial weights
     versions: dict[str, str]
     paths: dict[str, str] = field(default_factory=dict)
     best_epoch: int | None = None

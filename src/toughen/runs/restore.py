@@ -1,9 +1,8 @@
 """From a run folder back to a model."""
 
-import copy
-
 from torch import nn
 
+from toughen.engine import copy_module
 from toughen.errors import ToughenError
 from toughen.models import build_from_weights, call_factory, is_factory, load_weights
 from toughen.runs.folder import RunFolder
@@ -18,7 +17,7 @@ def restore(folder: RunFolder, model: nn.Module | str | None, checkpoint: str) -
             f"load(run, model=module) in Python, or --model {name or 'file.py:factory'}."
         )
     if isinstance(model, nn.Module) or (model and is_factory(model)):
-        module = copy.deepcopy(model) if isinstance(model, nn.Module) else call_factory(model)
+        module = copy_module(model) if isinstance(model, nn.Module) else call_factory(model)
         load_weights(module, weights, str(folder.path))
         return module.eval()
     return build_from_weights(str(model or name), folder.facts().shape, weights, str(folder.path)).eval()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.data import ImageSet, View, to_pixels
-from toughen.engine import Engine, UpdatePass
+from toughen.engine import Engine, UpdatePass, start_training
 from toughen.errors import ToughenError
 from toughen.methods import Batch, Context, Meter, Method, Step
 from toughen.randomness import derive_seed, generator, seeded
@@ -21,6 +21,8 @@ _UPDATES_BETWEEN_CHECKS = 50  # reading the loss makes the host wait for a GPU
 def batch_sizes(count: int, size: int) -> list[int]:
     """Full batches, then the rest. A short rest is evened out with the one before, for BatchNorm's sake."""
     full, rest = divmod(count, size)
+    if full and rest == 1 and size == 2:
+        return [2] * (full - 1) + [3]
     if full and 0 < rest < size / 2:
         return [size] * (full - 1) + [(size + rest + 1) // 2, (size + rest) // 2]
     return [size] * full + [rest] * (rest > 0)
@@ -30,7 +32,7 @@ class Trainer:
     """Trains `model` in place. Model and data are already on the device."""
 
     def __init__(self, model: nn.Module, method: Method, data: ImageSet, config: Config) -> None:
-        self.model, self.method, self.data, self.config = model.train(), method, data, config
+        self.model, self.method, self.data, self.config = start_training(model), method, data, config
         self.sizes = batch_sizes(len(data), config.batch_size)
         self.updates, self.updates_done = config.epochs * len(self.sizes), 0
         self.optimizer = make_optimizer(model, config)

@@ -1,12 +1,12 @@
 """The optimiser, its schedule and the moving average of the weights."""
 
-import copy
 import math
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from toughen.engine import copy_module
 from toughen.errors import ToughenError
 from toughen.training.config import Config, ScheduleSettings
 
@@ -39,7 +39,7 @@ class WeightAverage:
     """An exponential moving average of parameters and BatchNorm statistics."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self._live, self._decay = copy.deepcopy(model), model, decay
+        self.model, self._live, self._decay = copy_module(model), model, decay
 
     @torch.no_grad()
     def update(self, updates_done: int) -> None:

@@ -1,7 +1,8 @@
 """From what the user asked for to a finished run."""
 
-import copy
 import hashlib
+import logging
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from toughen.data import Data, ImageSet, Profile, open_split, source_name
-from toughen.engine import own_autograd, resolve_device, reusing_memory
+from toughen.engine import copy_module, own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError, brief
 from toughen.methods import Method
 from toughen.models import Normalize, build, builder, call_factory, is_factory
@@ -26,6 +27,8 @@ from toughen.training.defaults import complete, default_model
 from toughen.training.fit import fit
 from toughen.training.loop import Trainer
 from toughen.training.recipes import read_recipe
+
+log = logging.getLogger("toughen")
 
 _MOST_CLASSES = 100_000
 
@@ -59,7 +62,7 @@ def _make_model(model: nn.Module | str, images: ImageSet, profile: Profile) -> n
     if isinstance(model, str) and not is_factory(model):
         return build(model, images.shape, images.classes, Normalize(profile.mean, profile.std))
     try:
-        module = call_factory(model) if isinstance(model, str) else copy.deepcopy(model)
+        module = call_factory(model) if isinstance(model, str) else copy_module(model)
     except (TypeError, RuntimeError) as error:
         raise ToughenError(
             f"Training works on a copy of the module, which cannot be made ({brief(error)}); "
@@ -68,17 +71,23 @@ def _make_model(model: nn.Module | str, images: ImageSet, profile: Profile) -> n
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
         with torch.no_grad():
             module.eval()(images[:2].pixels(torch.float32))
+    if not all(isinstance(value, torch.Tensor) for value in module.state_dict().values()):
+        raise ToughenError("The model's state_dict holds more than tensors, which a run cannot store; use buffers.")
     module.zero_grad()
     return module if any(p.dtype == torch.float64 for p in module.parameters()) else module.float()
 
 
 def _facts(images: ImageSet, model: nn.Module) -> Facts:
-    # Initial weights are left out, so that a script that builds its module unseeded can still resume.
-    layout = [type(layer).__name__ for layer in model.modules()]
+    layout = [re.sub(r"0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})") for layer in model.modules()]
     layout += [f"{name} {tuple(tensor.shape)}" for name, tensor in model.state_dict().items()]
     names = list(images.class_names) if images.class_names else None
     fingerprint = hashlib.sha256("\n".join(layout).encode()).hexdigest()
-    return Facts(list(images.shape), images.classes, names, images.fingerprint(), fingerprint, versions())
+    start = hashlib.sha256()
+    for tensor in model.parameters():
+        start.update(repr(tensor.detach().flatten()[:16].tolist()).encode())
+    return Facts(
+        list(images.shape), images.classes, names, images.fingerprint(), fingerprint, start.hexdigest(), versions()
+    )
 
 
 def _describe(trainer: Trainer, held_out: int) -> str:
@@ -102,6 +111,8 @@ def _choices(
     tables = read_recipe(recipe)
     if model is None and "model" not in overrides and is_factory(str(tables.get("model"))):
         raise ToughenError(f"A recipe never makes toughen run code; to run it, add --model {tables['model']}.")
+    if tables.pop("format", None) and model is None and "model" not in tables | dict(overrides):
+        raise ToughenError(f"{recipe} is from a run of your own module; pass that model too.")
     chosen = merge(tables, named | dict(overrides))
     for name, given in (("model", model), ("data", data)):
         if given is not None and named[name] is None:  # an object stands in for the recipe's name
@@ -143,7 +154,12 @@ def train(
         config = config.model_copy(update={"parts": parts})
         facts = _facts(images, module)
 
-        if folder and folder.has_finished(config.tables(), facts):
+        finished = folder is not None and folder.has_finished(config.tables(), facts)
+        # Not refused, or a script that builds its module without a seed could never resume.
+        if folder and folder.is_run() and folder.facts().start_fingerprint != facts.start_fingerprint:
+            log.warning("%s began from other weights than this module's; the stored run is used.", folder.path)
+            facts.start_fingerprint = folder.facts().start_fingerprint
+        if folder and finished:
             say(f"{folder.path} is already finished; nothing was changed.", progress)
             weights, history, best_epoch = folder.weights(), folder.metrics(), folder.facts().best_epoch or 0
         else:

@@ -28,5 +28,5 @@ def read_recipe(recipe: str | PathLike[str] | None) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise ToughenError(f"The recipe {recipe} is not TOML in UTF-8 ({brief(error)}); correct it.") from None
     if "format" in tables:
-        require_known_format(tables.pop("format"), path)
+        require_known_format(tables["format"], path)
     return tables

@@ -1,0 +1,19 @@
+import copy
+
+import torch
+from torch import Tensor, nn
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """`copy.deepcopy`, which also copes with TorchScript and with weights that a hook computes."""
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with torch.no_grad():
+        twin = copy.deepcopy(module, computed)
+    for mine, theirs in zip(twin.parameters(), module.parameters(), strict=True):
+        mine.requires_grad = theirs.requires_grad
+    return twin
