@@ -98,4 +98,5 @@ class Subject:
             )
         wrapped = nn.Sequential(Normalize.checked(mean, std, shape[0]), module)
         wrapped.training = module.training
-        return wrapped.to(next(module.parameters(), wrapped.get_buffer("0.mean")).device)
+        wrapped[0].to(next(module.parameters(), wrapped.get_buffer("0.mean")))
+        return wrapped

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toughen.data import ImageSet, View, to_pixels
+from toughen.data import Feed, Raw, View, to_pixels
 from toughen.engine import Engine, UpdatePass, start_training
 from toughen.errors import ToughenError
 from toughen.methods import Batch, Context, Meter, Method, Step
@@ -31,20 +31,20 @@ def batch_sizes(count: int, size: int) -> list[int]:
 class Trainer:
     """Trains `model` in place. Model and data are already on the device."""
 
-    def __init__(self, model: nn.Module, method: Method, data: ImageSet, config: Config) -> None:
+    def __init__(self, model: nn.Module, method: Method, data: Feed, config: Config) -> None:
         self.model, self.method, self.data, self.config = start_training(model), method, data, config
         self.sizes = batch_sizes(len(data), config.batch_size)
         self.updates, self.updates_done = config.epochs * len(self.sizes), 0
         self.optimizer = make_optimizer(model, config)
         passes = config.epochs * len(data) * (method.adversary.gradient_steps + 1)
-        self.engine = Engine(model, data[: config.batch_size].pixels(), config.engine, passes)
+        self.engine = Engine(model, data.first(config.batch_size).pixels(), config.engine, passes)
         data.require_labels_below(self.engine.classes)
         self.update_pass = UpdatePass(self.engine, method.feature_layer)
         self.average = WeightAverage(model, config.average) if config.average else None
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
-        streams = ["views", "adversary", "objective", *(addon.name for addon in method.addons)]
+        streams = ["order", "views", "adversary", "objective", *(addon.name for addon in method.addons)]
         self._generators = {name: generator(self.engine.device, config.seed, name) for name in streams}
-        for part, stream in zip(method.parts, streams[1:], strict=True):
+        for part, stream in zip(method.parts, streams[2:], strict=True):
             source = self._generators[stream]
             part.setup(Context(model, self.engine.classes, config.threat, self.update_pass.features, source))
 
@@ -56,20 +56,20 @@ class Trainer:
         """Returns the means of what the loop and the parts logged."""
         for name, source in self._generators.items():
             source.manual_seed(derive_seed(self.config.seed, name, self.epochs_done))
-        meter, views = Meter(), self._generators["views"]
-        for index in torch.randperm(len(self.data), generator=views, device=views.device).split(self.sizes):
-            self.update(index, meter)
+        meter = Meter()
+        for raw in self.data.epoch(self.sizes, self._generators["order"]):
+            self.update(raw, meter)
             if self.updates_done % _UPDATES_BETWEEN_CHECKS == 0:
                 self._require_finite(meter)
             advance(1)
         self._require_finite(meter, *self.model.parameters())
         return meter.means() | {"lr": self.optimizer.param_groups[0]["lr"]}
 
-    def update(self, index: Tensor, meter: Meter) -> None:
+    def update(self, raw: Raw, meter: Meter) -> None:
         config, method, key = self.config, self.method, (self.config.seed, self.updates_done)
-        view = View.draw(config.augment, len(index), self._generators["views"])
-        clean = to_pixels(view.apply(self.data.images[index]), self.engine.dtype)
-        batch = Batch(index, view, clean, self.data.labels[index], self.updates_done / self.updates, meter)
+        view = View.draw(config.augment, len(raw.index), self._generators["views"])
+        clean = to_pixels(view.apply(raw.images), self.engine.dtype)
+        batch = Batch(raw.index, view, clean, raw.labels, self.updates_done / self.updates, meter)
         threat = config.threat.scaled(min(1, (self.updates_done + 1) / (config.eps_warmup * self.updates or 1)))
 
         with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import Data, ImageSet, Profile, open_split, source_name
+from toughen.data import Data, Feed, ImageSet, Profile, open_split, source_name
 from toughen.engine import copy_module, own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError, brief
 from toughen.methods import Method
@@ -95,7 +95,7 @@ def _describe(trainer: Trainer, held_out: int) -> str:
     return (
         f"Training {config.model or type(trainer.model).__name__} ({parameters:,} parameters) with "
         f"{config.method} against {config.threat}.\n"
-        f"{len(trainer.data):,} images of {'x'.join(map(str, trainer.data.shape))}, {held_out:,} more held out; "
+        f"{len(trainer.data):,} images of {'x'.join(map(str, trainer.data.first(1).shape))}, {held_out:,} more held out; "
         f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.\n"
         f"{config.epochs} epochs, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
         f"({config.schedule.name}), on {trainer.engine.device}."
@@ -167,7 +167,7 @@ def train(
             if len(images) - count < 2:
                 raise ToughenError(f"A validation share of {config.validation:g} leaves too few images; lower it.")
             train_set, held_out = images.hold_out(count, config.seed) if count else (images, images[:0])
-            trainer = Trainer(module, method, train_set.to(device), config)
+            trainer = Trainer(module, method, Feed(train_set, device), config)
             facts.classes = trainer.engine.classes
             facts.paths = {"update": trainer.update_pass.describe()}
             if method.adversary.attacks:
