@@ -1,3 +1,4 @@
+import copy
 import io
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 from helpers import blobs, linear_net, quick_train, tiny_net
 from PIL import Image
 from torch import nn
+from torch.nn.functional import pad
 
 import toughen
 from toughen import Threat, ToughenError
@@ -52,8 +54,23 @@ def steep_steps(x):
     return ((255 * x).floor() + torch.sigmoid(1e4 * ((255 * x).frac() - 0.5))) / 255
 
 
+def softmax_by_hand(z):
+    powers = (1000 * (z - z.amax(1, keepdim=True))).exp()
+    return powers / powers.sum(1, keepdim=True)
+
+
 DISGUISES = {
     "probabilities": ({"after": lambda z: (1000 * z).softmax(1)}, "probabilities"),
+    "clamped probabilities": ({"after": lambda z: (1000 * z).softmax(1).clamp(min=1e-7)}, "probabilities"),
+    "their logarithm": ({"after": lambda z: ((1000 * z).softmax(1) + 1e-9).log()}, "saturate"),
+    "a mean of two": ({"after": lambda z: ((500 * z).softmax(1) + (900 * z).softmax(1)) / 2}, "probabilities"),
+    "a softmax by hand": ({"after": softmax_by_hand}, "probabilities"),
+    "one-hot": ({"after": lambda z: nn.functional.one_hot(z.argmax(1), 10).float()}, "probabilities"),
+    "a cast and a border": (
+        {"before": lambda x: pad((255 * x + 0.5).byte(), [1] * 4)[..., 1:-1, 1:-1] / 255},
+        "masked",
+    ),
+    "inference mode": ({"before": torch.inference_mode()(lambda x: x * 1)}, "masked"),
     "huge logits": ({"after": lambda z: 1e4 * z}, "huge"),
     "rounding": ({"before": lambda x: (255 * x).round() / 255}, "masked"),
     "a cast": ({"before": lambda x: (255 * x + 0.5).byte() / 255}, "masked"),
@@ -79,6 +96,35 @@ def test_without_any_gradient_random_search_takes_over(digits):
     assert result.robust.sum() <= truth.robust[:40].sum() + 1
     assert "square" in result.broken_by
     assert any("zero" in warning for warning in result.warnings)
+
+
+def test_a_random_model_without_gradients_is_still_attacked(digits):
+    model, (x, y), _ = digits
+    result = evaluate(
+        Around(model, lambda x: x + 0.003 * torch.randn_like(x), torch.Tensor.detach), (x[:12], y[:12]), eps=0.2
+    )
+    assert result.robust_accuracy < 0.2 < 0.8 < result.clean_accuracy
+
+
+def test_more_attacks_are_not_more_chances_for_a_random_model_to_fail(digits):
+    model, data, _ = digits
+    noisy = Around(model, lambda x: x + 0.3 * torch.randn_like(x))
+    result = evaluate(noisy, data, attacks="fgsm,pgd-1,pgd-2,cw-1,cw-2", eps=1e-6)
+    assert result.robust_accuracy == result.clean_accuracy < 0.9
+
+
+def test_odd_but_valid_models(digits):
+    model, (x, y), truth = digits
+    squeezed = evaluate(Around(model, after=torch.Tensor.squeeze), (x[:1], y[:1]), attacks="pgd-5,square-5")
+    assert squeezed.clean[0] == truth.clean[0]
+    double = evaluate(copy.deepcopy(model).double(), (x, y), attacks="fab-t-10", mean=0, std=1)
+    assert truth.robust_accuracy <= double.robust_accuracy < truth.clean_accuracy
+
+
+def test_a_useless_source_and_a_radius_past_the_image_are_named(digits):
+    assert any("chance" in line for line in evaluate(*digits[:2], attacks="fgsm", sources=tiny_net(10, 1)).warnings)
+    with pytest.raises(ToughenError, match="128/255"):
+        evaluate(*digits[:2], threat=Threat("l2", 128))
 
 
 def test_a_constant_model_is_named(digits):

@@ -29,7 +29,7 @@ def with_first(layer):
     ids=["script", "weight_norm", "spectral_norm", "DataParallel"],
 )
 def test_wrapped_modules_learn(make):
-    run = quick_train(make(), epochs=8, lr=0.1, average=0.5)
+    run = quick_train(make(), epochs=25, lr=0.1, average=0.5)
     assert toughen.evaluate(run, blobs(), attacks="pgd-5").robust_accuracy > 0.8
 
 

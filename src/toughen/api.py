@@ -146,7 +146,7 @@ def sweep(
     results: dict[Threat, Result] = {}
     with own_autograd(), reusing_memory():
         opened, images, engine, source = _open(subject, data, options)
-        listed = listed or opened.threat(None, None, images).curve()
+        listed = listed or opened.threat(None, None, images).curve(images.shape)
         latest: dict[str, Result] = {}
         for threat in sorted(set(listed), key=lambda threat: (threat.norm, threat.eps)):
             result = assess(

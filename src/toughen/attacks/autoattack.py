@@ -14,10 +14,11 @@ def autoattack(search: Search, options: Settings) -> None:
     apgd_ce(search, ApgdOptions())
     search.stage = "apgd-t"
     apgd_targeted(search, TargetedOptions())
-    if search.engine.draws > 1:  # FAB and Square would chase the noise; the authors drop them too
+    if search.engine.draws == 1:
+        search.stage = "fab-t"
+        fab_targeted(search, TargetedOptions())
+    elif search.has_gradient():  # FAB and Square would chase the noise; the authors drop them too
         return
-    search.stage = "fab-t"
-    fab_targeted(search, TargetedOptions())
     search.stage = "square"
     square(search, SquareOptions())
     if "square" in search.credits.values():

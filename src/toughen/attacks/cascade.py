@@ -11,6 +11,7 @@ from toughen.attacks.leads import HAIR, GradientLeads, Round
 from toughen.attacks.losses import lead, log_odds, margin, targeted_ratio
 from toughen.attacks.masking import is_curved, random_search_pays, search_at_random
 from toughen.attacks.search import Search
+from toughen.attacks.square import SquareOptions, square
 from toughen.settings import Settings
 
 _OPENING_STEPS = 6
@@ -55,6 +56,10 @@ def cascade(search: Search, options: Settings) -> None:
         return
     engine, search.stage = search.engine, "apgd-ce"
     if engine.draws > 1:  # the gaps of a random model are mostly noise
+        if not search.has_gradient():
+            search.stage = "square"
+            square(search, SquareOptions(steps=1000))
+            return
         for loss in (log_odds, margin):
             apgd_ce(search, ApgdOptions(steps=50, restarts=1), loss)
         return

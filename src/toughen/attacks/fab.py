@@ -32,6 +32,7 @@ def fab_targeted(search: Search, options: TargetedOptions) -> None:
                 break
             x, point = state.x, state.point
             _, height, normal = engine.gradient(point, lead, state.pairs)
+            height = height.to(x.dtype)
             height_at_x = height + torch.linalg.vecdot(normal.flatten(1), (x - point).flatten(1))
             from_point, from_x = geometry.to_plane(point, normal, height), geometry.to_plane(x, normal, height_at_x)
             near, far = (geometry.measure(move).clamp(min=1e-8) for move in (from_point, from_x))

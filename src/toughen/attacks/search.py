@@ -1,5 +1,6 @@
 """The state of an attack on one batch, and the only place where an attack's success is decided."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -71,10 +72,13 @@ class Search:
         """With `index` bound, this is the `Stop` of an ascent on those images."""
         return self.offer(index[rows], candidates, logits)
 
-    def conclude(self) -> None:
-        """A random model answers each image's best attempt once more, as it would in use."""
+    def conclude(self, ask: Callable[[Tensor], Tensor]) -> None:
+        """A random model answers each image's best attempt once more, through `ask`, as it would in use."""
         if self.engine.draws > 1 and len(index := self.standing()):
-            self._break(index[self._fooled(self.engine.scores(self.found[index]), index)])
+            self._break(index[self._fooled(ask(self.found)[index], index)])
+
+    def has_gradient(self) -> bool:
+        return bool(self.engine.gradient(self.x[:8], margin, self.y[:8]).gradient.any())
 
     def _fooled(self, scores: Tensor, index: Tensor) -> Tensor:
         return misclassified(scores, self.y[index]) != self.targeted

@@ -1,18 +1,41 @@
-"""Useful gradients for models that hide theirs (BPDA, Athalye et al. 2018). The logits stay the same."""
+"""Useful gradients for models that hide theirs (BPDA, Athalye et al. 2018)."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
+from toughen.engine.modes import own_autograd
 from toughen.engine.paths import Path
-from toughen.engine.reader import Output, Reader
+from toughen.engine.reader import SQUASHES, Output, Reader
 
 Bypass = Literal["steps", "preprocessing"]
 
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "fix"}
+_CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
+_UNSATURATED = 8.0  # exp(-8) is far from rounding to zero, and above the usual floor under a logarithm
+
+
+class _Cooling(TorchFunctionMode):
+    """Scales down what goes into a softmax or the like over the classes, if it would saturate there."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in SQUASHES and args and args[0].shape[:2] == self.shape and args[0][0].numel() == self.shape[1]:
+            values = args[0].detach()
+            values = values - values.amax(1, keepdim=True) if name == "softmax" else values
+            args = (args[0] / (values.abs().amax(1, keepdim=True) / _UNSATURATED).clamp(min=1), *args[1:])
+        return func(*args, **(kwargs or {}))
 
 
 class _StraightThrough(TorchFunctionMode):
@@ -28,15 +51,25 @@ class _StraightThrough(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("numpy", "__array__"):
             return func(first.detach(), *args[1:], **kwargs)
-        with torch.enable_grad():  # a no_grad block inside the model hides gradients too
+        with own_autograd():  # a no_grad block inside the model hides gradients too
             if name.removesuffix("_") in _STEP_FUNCTIONS and first.requires_grad:
                 jump = func(first.detach().clone(), *args[1:], **kwargs) - first.detach()
                 return first.add_(jump) if name.endswith("_") else first + jump
             if name in ("conv2d", "linear") and self.before_first_layer:
                 self.before_first_layer = False
-                if first.numel() == self.x.numel() and (self.bypass == "preprocessing" or not first.requires_grad):
-                    args = (first.detach() + (self.x - self.x.detach()).reshape(first.shape), *args[1:])
-            return func(*args, **kwargs)
+                if self.bypass == "preprocessing" or not first.requires_grad:
+                    args = (self._joined_to_image(first), *args[1:])
+            result = func(*args, **kwargs)
+            is_cast = name in _CASTS and isinstance(result, Tensor) and not result.is_floating_point()
+            if is_cast and first.requires_grad and self.bypass == "steps":
+                return first + (result.to(first.dtype) - first).detach()
+            return result
+
+    def _joined_to_image(self, value: Tensor) -> Tensor:
+        zero = self.x - self.x.detach()
+        if value.dim() == 4 and value.shape[:2] == zero.shape[:2]:
+            zero = interpolate(zero, value.shape[2:], mode="bilinear")
+        return value.detach() + zero.reshape(value.shape) if value.numel() == zero.numel() else value
 
 
 class BypassPath(Path):
@@ -52,7 +85,8 @@ class BypassPath(Path):
         return f"plain, straight through {self.bypass}"
 
     def __call__(self, x: Tensor) -> Output:
-        if not x.requires_grad:
-            return super().__call__(x)
-        with _StraightThrough(x, self.bypass):
+        with (
+            _StraightThrough(x, self.bypass) if x.requires_grad else nullcontext(),
+            _Cooling((len(x), self.reader.classes)) if self.reader.squashed else nullcontext(),
+        ):
             return super().__call__(x)

@@ -167,7 +167,7 @@ class Engine:
         self.passes.forward += len(x)
         with self.pinned(), torch.no_grad(), full_precision(self.device):
             parts = [scores_of(self.module(part.to(self.dtype, copy=True))) for part in x.split(self.chunk)]
-        return torch.cat(parts)
+        return torch.vstack(parts)
 
     def _path(self) -> Path:
         view, paths = self._view, self._shared.paths

@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.taps import ArgumentTap, LayerTap, Tap, find_features
+from toughen.engine.taps import ArgumentTap, LayerTap, Tap, find_features, find_head
 from toughen.engine.trace import Trace
 from toughen.errors import ToughenError, brief
 
 LAST_FEATURES = "auto"
+SQUASHES = {"softmax", "exp", "sigmoid", "tanh"}
 
 
 class Output(NamedTuple):
@@ -58,17 +60,25 @@ def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Tensor]:
 class Reader:
     classes: int
     probabilities: bool
-    softmax: Tap | None  # its input is the logits, also where the probabilities underflow
+    softmax: Tap | None  # or argmax. Its input is the logits, also where the probabilities underflow
+    squashed: bool  # the logits go through something that saturates, and cannot be had from before it
     features: Tap | None = None
 
     @classmethod
     def of(cls, module: nn.Module, x: Tensor) -> Self:
         """Look at one forward pass, in the module's present mode."""
         trace, scores = _trace(module, x)
-        last = trace.maker(scores)
+        head = find_head(trace, scores)
+        after_head = [
+            call for call in takewhile(lambda call: call is not head, trace.leading_to(scores)) if call.args
+        ]
         sums_to_one = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
-        is_softmax = sums_to_one and last is not None and last.name == "softmax" and bool(last.args)
-        return cls(scores.shape[1], sums_to_one, ArgumentTap.at(last, trace) if last and is_softmax else None)
+        for call in after_head if sums_to_one else ():
+            is_last = call.name == "argmax" or (call.name == "softmax" and call.result is scores)
+            if is_last and call.args[0].shape == scores.shape:
+                return cls(scores.shape[1], True, ArgumentTap.at(call, trace), squashed=False)
+        squashed = any(call.name in SQUASHES and call.result.numel() == scores.numel() for call in after_head)
+        return cls(scores.shape[1], sums_to_one, None, squashed)
 
     def tapping(self, layer: str, module: nn.Module, x: Tensor) -> Self:
         """A reader that also returns the output of `layer`, or the last features for `LAST_FEATURES`."""
@@ -90,6 +100,7 @@ class Reader:
             logits = scores_of(module(x.clone()))  # cloned, as some modules normalise in place
         if before_softmax:
             logits = before_softmax[0]
+        logits = torch.atleast_2d(logits)  # a module that ends in squeeze() drops a batch of one
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.probabilities and not before_softmax:
             logits = (logits + torch.finfo(logits.dtype).tiny).log()

@@ -23,6 +23,7 @@ from toughen.threats import Threat
 
 _BLOCK_VALUES = 512 * 3 * 32 * 32
 _TRANSFER = "The images were crafted on other models, so this figure overstates robustness to a direct attack."
+_POOR_SOURCE = "The source is no better than chance, so its images show little; a factory must load its weights."
 _TARGETED = "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
 
 
@@ -42,13 +43,17 @@ def _prepared(
     engine: Engine, source: Engine | None, data: ImageSet, threat: Threat, seed: int
 ) -> Iterator[tuple[Attacker, list[str]]]:
     data.require_labels_below(engine.classes)
+    threat.require_smaller_than(data.shape)
     if source and source.classes != engine.classes:
         raise ToughenError(f"The source has {source.classes} classes but the model {engine.classes}; use one task.")
     sample = data[:: -(-len(data) // PROBE_IMAGES)].to(engine.device)
     with engine.pinned(), source.pinned() if source else nullcontext(), seeded(engine.device, seed, "evaluate"):
         engine, warnings = diagnose(engine, sample.pixels(), sample.labels, threat)
         source = source and diagnose(source, sample.pixels(), sample.labels, threat).engine
-        yield Attacker(engine, source, threat), warnings
+        if source:
+            _, x, y = next(_blocks(data, engine.device))
+            warnings += [_POOR_SOURCE] * bool(accuracy_warnings(source.scores(x).argmax(1), y))
+        yield Attacker(engine, source, threat, seed), warnings
 
 
 def assess(
@@ -83,7 +88,7 @@ def assess(
         progress_bar(f"Attacking at {threat}", len(data), progress) as advance,
     ):
         for where, x, y in _blocks(data, engine.device):
-            answers = engine.scores(x)
+            answers = attacker.ask(x, y)
             right = smaller.clean[where].to(x.device) if smaller else ~misclassified(answers, y)
             predicted[where], clean[where], unbroken = answers.argmax(1), right, right
             for position in (~right).nonzero()[:, 0].tolist():

@@ -1,6 +1,7 @@
 """One attack on one block of images, with all that can go around it: a target, a source model, ILA."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from toughen.attacks import Attack, Search, intermediate_level
 from toughen.engine import Engine
 from toughen.errors import ToughenError
+from toughen.randomness import seeded
 from toughen.threats import Threat
 
 
@@ -16,6 +18,14 @@ class Attacker:
     engine: Engine  # gives the verdicts
     source: Engine | None  # if set, the attack sees this model alone
     threat: Threat
+    seed: int
+
+    def ask(self, x: Tensor, y: Tensor) -> Tensor:
+        """The model's scores. A random model makes the same draw whenever a block with these labels comes, or
+        each further attack would be another chance to lose by luck.
+        """
+        with seeded(x.device, self.seed, "verdict", y.tolist()):
+            return self.engine.scores(x)
 
     def search(
         self,
@@ -49,7 +59,7 @@ class Attacker:
             verdict.judge(
                 index, found if attack.ila is None else intermediate_level(blind, index, found, attack.ila)
             )
-        verdict.conclude()
+        verdict.conclude(partial(self.ask, y=y))
         verdict.broken &= ~exempt
         return verdict
 

@@ -25,10 +25,11 @@ def _useful_bypass(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> tupl
     """The bypass whose gradient raises the loss clearly more than the model's own, and whether any is not zero."""
     start, plain = threat.sample(x, generator(x.device, "diagnose")), engine.using(plain=True)
     gradients: dict[Bypass | None, Tensor] = {}
-    for bypass in (None, "steps", "preprocessing"):
+    bypasses: list[Bypass | None] = [None, "steps", "preprocessing"]
+    for bypass in bypasses[engine.reader.squashed :]:  # only a bypass undoes the saturation
         try:
             gradient = plain.using(bypass=bypass).gradient(start, log_odds, y).gradient
-        except RuntimeError:  # such as a call to NumPy, which refuses a tensor that needs a gradient
+        except (RuntimeError, IndexError):  # such as a call to NumPy, which refuses a tensor that needs a gradient
             if bypass == "preprocessing" and not gradients:
                 raise
             continue
@@ -40,7 +41,7 @@ def _useful_bypass(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> tupl
     for bypass, gradient in gradients.items():
         moved = threat.project(x, threat.step(start, gradient, threat.eps))
         gain = float((log_odds(plain.logits(moved), y) - losses).sum())
-        gains[bypass] = gain + (bypass is None) * (_CLEARLY_BETTER - 1) * abs(gain)
+        gains[bypass] = gain + (bypass == next(iter(gradients))) * (_CLEARLY_BETTER - 1) * abs(gain)
     return max(gains, key=lambda bypass: gains[bypass]), True
 
 
@@ -49,7 +50,9 @@ def diagnose(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> Diagnosis:
     if not first.isfinite().all():
         warnings.append("The model's outputs hold NaN or infinity; an image with NaN counts as misclassified.")
     if engine.reader.probabilities:
-        warnings.append("The model returns probabilities, which flatten gradients, so its logits were attacked.")
+        warnings.append("The model returns probabilities, which flatten gradients, so the attacks undid that.")
+    elif engine.reader.squashed:
+        warnings.append("The model's outputs can saturate, which flattens gradients, so the attacks undid that.")
     elif float((first.amax(1) - first.amin(1)).median()) > _HUGE_SPREAD:
         warnings.append(
             "The model's logits are huge, which can zero the gradient, so a loss without that flaw was used."
@@ -62,8 +65,11 @@ def diagnose(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> Diagnosis:
         )
     bypass, has_gradient = _useful_bypass(engine, x, y, threat)
     if not has_gradient:
-        warnings.append("The model's gradients are zero, so only cascade, autoattack and square can break it.")
-    elif bypass:
+        warnings.append(
+            "The model's gradients are zero, so only the random search of cascade, autoattack and square can "
+            "break it, and the figure may be too high; evaluate the network without what hides them."
+        )
+    elif bypass and not (engine.reader.squashed and bypass == "steps"):
         warnings.append(
             "The model's gradients are zero or masked, as by rounding, so attacks went straight through that step."
         )

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,17 @@ def norm_name(spelling: str) -> str:
     return name
 
 
+def _diameter(norm: str, shape: Sequence[int]) -> float:
+    return math.pow(math.prod(shape), 1 / NORMS[norm].order)
+
+
+def _too_large(norm: str, radius: float) -> ToughenError:
+    return ToughenError(
+        f"An {norm} radius of {radius:g} lets an attacker replace the whole image, because pixels "
+        f"lie in [0, 1]; did you mean {radius:g}/255?"
+    )
+
+
 @dataclass(frozen=True, init=False)
 class Threat:
     """The attacker may move an image by `eps` in `norm`, in pixel units, and must stay in [0, 1]."""
@@ -29,10 +41,7 @@ class Threat:
         if not (math.isfinite(radius) and radius >= 0):
             raise ToughenError(f"The radius must be a finite number of 0 or more, not {radius:g}.")
         if norm == "linf" and radius >= 1:
-            raise ToughenError(
-                f"An l-inf radius of {radius:g} lets an attacker replace the whole image, because pixels "
-                f"lie in [0, 1]; did you mean {radius:g}/255?"
-            )
+            raise _too_large(norm, radius)
         object.__setattr__(self, "norm", norm)
         object.__setattr__(self, "eps", radius)
 
@@ -46,10 +55,14 @@ class Threat:
     def scaled(self, factor: float) -> "Threat":
         return Threat(self.norm, self.eps * factor)
 
-    def curve(self) -> list["Threat"]:
+    def require_smaller_than(self, shape: Sequence[int]) -> None:
+        if self.eps >= _diameter(self.norm, shape):
+            raise _too_large(self.norm, self.eps)
+
+    def curve(self, shape: Sequence[int]) -> list["Threat"]:
         """Up to twice this radius, in eight even steps."""
         radii = [self.eps * quarters / 4 for quarters in range(1, 9)]
-        return [Threat(self.norm, eps) for eps in radii if eps < 1 or self.norm != "linf"]
+        return [Threat(self.norm, eps) for eps in radii if eps < _diameter(self.norm, shape)]
 
     def measure(self, delta: Tensor) -> Tensor:
         """The length of each image's perturbation."""

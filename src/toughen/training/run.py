@@ -149,6 +149,7 @@ def train(
         with seeded(device, asked.seed, "model"):
             module = _make_model(model, images, profile).to(device)
         config = complete(chosen, profile, len(images), module)
+        config.threat.require_smaller_than(images.shape)
         method = Method.build(config.method, config.parts, config.threat)
         parts = {part.name: part.settings.model_dump(exclude_none=True) for part in method.parts}
         config = config.model_copy(update={"parts": parts})
