@@ -227,10 +227,8 @@ def test_a_sweep_agrees_with_single_runs_and_reuses_its_work(digits):
     for ours, single in zip(results, alone, strict=True):
         assert ours.robust_accuracy == pytest.approx(single.robust_accuracy, abs=0.011)
     assert (results[0].robust <= results[2].robust).all()
-    one_step = [
-        toughen.sweep(model, data, threats=threats, attacks="fgsm")[-1] for threats in ("linf:0.1,0.2", "linf:0.2")
-    ]
-    assert one_step[0].attacks["fgsm"].backward_passes < one_step[1].attacks["fgsm"].backward_passes / 1.5
+    near, far = toughen.sweep(model, data, threats="linf:0.1,0.2", attacks="fgsm")
+    assert far.attacks["fgsm"].backward_passes == near.robust.sum() < near.clean.sum()
 
 
 def test_passes_do_not_grow_with_the_class_count():
