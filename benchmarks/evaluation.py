@@ -3,7 +3,7 @@
     python benchmarks/evaluation.py [CASE ...] [--pgd] [--rounds 3] [--device cuda]
 
 A case is MODEL,NORM,RADIUS,IMAGES. MODEL is trades, resnet2b, resnet20, or a run's folder. Each side's
-whole call is timed, on the first test images.
+whole call is timed, on the test images from number 5,000: the cascade was tuned on earlier ones.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import toughen
 from toughen.data import open_split
 from toughen.evaluation import Subject
 
+FIRST = 5000
 CASES = [
     "resnet2b,linf,2/255,500",
     "resnet2b,l2,0.25,200",
@@ -32,12 +33,12 @@ CASES = [
 def open_case(name, count):
     if name in FOREIGN:
         model, file, data, normalization = FOREIGN[name]
-        images = open_split(harness.data_folder() / data, "test", count)
+        images = open_split(harness.data_folder() / data, "test", FIRST + count)[FIRST:]
         weights = harness.data_folder() / "checkpoints" / file
         return Subject.named(model()).module(images.shape, weights, **normalization).eval(), images
     folder, _, own = name.partition("=")  # RUN=CLASS for a run of a module in networks.py
     subject = Subject.named(folder, getattr(networks, own)() if own else None)
-    return subject.model, subject.test_images(None, count)
+    return subject.model, subject.test_images(None, FIRST + count)[FIRST:]
 
 
 def peer(side, threat, device):
@@ -75,6 +76,7 @@ def child(case, side, device):
             clean, attacked = (model(images).argmax(1) == y for images in (x, adversarial))
         return {"clean": int(clean.sum()), "standing": (clean & attacked).tolist()}
 
+    _ = toughen.evaluate  # neither side pays for importing its library
     attack = peer(side, threat, device) if side in ("pyautoattack", "torchattacks", "adv-lib") else None
     harness.report(theirs if attack else ours, device)
 

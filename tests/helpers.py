@@ -10,6 +10,7 @@ from PIL import Image
 from torch import nn
 
 import toughen
+from toughen.methods import Batch, Context, Meter, Method
 
 THREAT = toughen.Threat("linf", 0.05)
 THREATS = [THREAT, toughen.Threat("l2", 0.4), toughen.Threat("l1", 2.0)]
@@ -46,6 +47,20 @@ def linear_net(shape=(3, 8, 8), classes=2):
 def quick_train(model=None, data=None, **settings):
     defaults = {"threat": THREAT, "epochs": 2, "batch_size": 16, "progress": False, "device": "cpu"}
     return toughen.train(tiny_net() if model is None else model, data or blobs(), **defaults | settings)
+
+
+def set_up(spec, settings, features=None, y=None, clean=None, progress=0.0, padding=0):
+    """A method outside the loop, and a batch for it."""
+    method, model, example = (
+        Method.build(spec, settings, THREAT),
+        tiny_net().double(),
+        blobs(4, dtype=torch.float64)[0],
+    )
+    for part in method.parts:
+        source = torch.Generator().manual_seed(0)
+        part.context = Context(model, 3, THREAT, example, features, 48, padding, lambda module: module, source)
+        part.setup(part.context)
+    return method, Batch(None, None, clean, y, progress, Meter())
 
 
 def same_weights(first, second):

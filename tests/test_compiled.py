@@ -41,7 +41,7 @@ def test_compiled_gradients_match_and_follow_updates(device, notices):
     assert not notices()
 
 
-@pytest.mark.parametrize("method", ["fat+faat", "trades+faat"])
+@pytest.mark.parametrize("method", ["fat+faat", "trades+faat", "free+alp+dial", "cat+awp+ccg"])
 def test_training_has_no_graph_break_and_few_graphs(method, graphs, device, notices):
     settings = {"method": method, "epochs": 6, "eps_warmup": 0.5, "device": device}
     compiled = quick_train(engine={"compile": True, "precision": "bfloat16"}, **settings)
@@ -75,8 +75,19 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
-@pytest.mark.parametrize(("method", "most"), [("trades+faat", 0), ("fat", 10)])
-def test_the_host_never_waits_in_an_update_except_to_size_fats_batch(method, most, threat, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "most"),
+    [
+        ("trades+faat", 0),
+        ("atta+ikl+awp+ccg", 0),
+        ("free+lbgat+dial", 0),
+        ("cat+mart+afd", 0),
+        ("nfgsm+alp", 0),
+        ("fat", 10),
+        ("dat", 10),
+    ],
+)
+def test_the_host_never_waits_in_an_update_except_to_size_a_batch(method, most, threat, monkeypatch):
     counts, update = [], Trainer.update
 
     def watched(*args):
@@ -86,5 +97,5 @@ def test_the_host_never_waits_in_an_update_except_to_size_fats_batch(method, mos
 
     monkeypatch.setattr(Trainer, "update", watched)
     monkeypatch.setattr("toughen.threats.levels._settled", lambda *_: False)  # as on a GPU
-    quick_train(method=method, threat=threat, epochs=1, average=0.9, augment={"crop": 1, "flip": True})
-    assert max(counts[1:]) <= most
+    quick_train(method=method, threat=threat, epochs=2, average=0.9, augment={"crop": 1, "flip": True})
+    assert max(counts[1:-1]) <= most  # the last update checks for NaN

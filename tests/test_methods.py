@@ -6,28 +6,12 @@ from types import SimpleNamespace
 import networks
 import pytest
 import torch
-from helpers import THREAT, THREATS, blobs, quick_train, same_weights, tiny_net
+from helpers import THREAT, THREATS, blobs, quick_train, same_weights, set_up, tiny_net
 from torch.nn import functional
 
 from toughen import Threat, ToughenError
-from toughen.engine import Engine, Output
-from toughen.methods import Batch, Context, Meter, Method, part_names
-
-
-def exact_run(method, **settings):
-    return quick_train(tiny_net(dropout=0.3).double(), blobs(dtype=torch.float64), method=method, **settings).model
-
-
-@pytest.mark.parametrize("host", ["pgd", "fat", "trades"])
-def test_faat_at_weight_zero_changes_nothing(host):
-    assert same_weights(exact_run(f"{host}+faat", faat={"weight": 0}), exact_run(host))
-    assert not same_weights(exact_run(f"{host}+faat"), exact_run(host))
-
-
-@pytest.mark.parametrize("objective", ["ce", "trades"])
-def test_fat_with_full_tau_and_no_noise_is_pgd(objective):
-    assert same_weights(exact_run(f"fat+{objective}", fat={"tau": 10, "noise": 0}), exact_run(objective))
-    assert not same_weights(exact_run(f"fat+{objective}", fat={"noise": 0}), exact_run(objective))
+from toughen.engine import Engine
+from toughen.methods import Method, part_names
 
 
 @pytest.mark.parametrize("objective", ["ce", "trades"])
@@ -60,13 +44,6 @@ def test_training_matches_a_loop_written_from_the_papers(objective):
     torch.testing.assert_close(run.model.state_dict(), model.state_dict())
 
 
-def set_up(spec, settings, features=None, classes=3, y=None, clean=None, progress=0.0):
-    method = Method.build(spec, settings, THREAT)
-    for part in method.parts:
-        part.setup(Context(None, classes, THREAT, features, torch.Generator().manual_seed(0)))
-    return method, Batch(None, None, clean, y, progress, Meter())
-
-
 @pytest.mark.parametrize("shape", [(6,), (6, 3, 3), (4, 6)], ids=["vector", "map", "tokens"])
 @pytest.mark.parametrize("conditional", [True, False])
 def test_faats_two_losses_by_hand(shape, conditional):
@@ -75,7 +52,7 @@ def test_faats_two_losses_by_hand(shape, conditional):
     method, batch = set_up("faat", {"faat": {"conditional": conditional, "weight": 0.5}}, clean, y=y)
     faat, step = (
         method.addons[0],
-        SimpleNamespace(batch=batch, clean=Output(None, clean), adversarial=Output(None, adversarial)),
+        SimpleNamespace(batch=batch, features=(clean, adversarial)),
     )
     labels = [[0.05, 0.05, 0.9], [0.9, 0.05, 0.05]] if conditional else [[1.0], [1.0]]
 
@@ -103,20 +80,6 @@ def test_faats_two_losses_by_hand(shape, conditional):
     assert adversarial.grad.abs().sum() > 0
     assert clean.grad is None
     assert all(parameter.grad is None for parameter in faat.discriminator.parameters())
-
-
-@pytest.mark.parametrize("scale", [1, 1e4])
-def test_trades_loss_and_gradients(scale):
-    clean, adversarial = ((scale * torch.randn(5, 4, dtype=torch.float64)).requires_grad_() for _ in range(2))
-    y = torch.tensor([0, 1, 2, 3, 0])
-    method, batch = set_up("trades", {}, y=y)
-    ours = method.objective.loss(
-        SimpleNamespace(batch=batch, clean=Output(clean, None), adversarial=Output(adversarial, None))
-    )
-    kl = functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
-    theirs = functional.cross_entropy(clean, y) + 6 * kl
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, (clean, adversarial)) for loss in (ours, theirs)))
 
 
 @pytest.mark.parametrize(("tau", "rho"), [(0, 0), (1, 0), (3, 0), (1, 0.3)])

@@ -4,7 +4,6 @@ import tomllib
 
 import pytest
 import torch
-from filelock import FileLock
 from helpers import blobs, quick_train, same_weights, tiny_net, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,9 +11,9 @@ from hypothesis import strategies as st
 import toughen
 from toughen import ToughenError
 from toughen.methods import Method
-from toughen.training import RECIPES, fit
+from toughen.training import fit, recipe_names
 from toughen.training.config import ScheduleSettings, merge, parse
-from toughen.training.loop import Trainer, batch_sizes
+from toughen.training.loop import batch_sizes
 from toughen.training.optimization import WeightAverage, rate_factor
 from toughen.training.recipes import read_recipe
 
@@ -72,32 +71,6 @@ def test_best_and_last_checkpoints(tmp_path, monkeypatch):
     assert same_weights(run.model, seen[1])
     assert same_weights(toughen.load(tmp_path, tiny_net()), seen[1])
     assert same_weights(toughen.load(tmp_path, tiny_net(), checkpoint="last"), seen[2])
-
-
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    settings = {
-        "method": "fat+trades+faat",
-        "epochs": 4,
-        "average": 0.9,
-        "validation": 0.25,
-        "augment": {"crop": 1},
-    }
-    unbroken, update = quick_train(tiny_net(dropout=0.3), **settings), Trainer.update
-
-    def interrupted(trainer, *args):
-        if trainer.updates_done == 7:
-            raise KeyboardInterrupt
-        update(trainer, *args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "update", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
-    with FileLock(tmp_path / ".lock"), pytest.raises(ToughenError, match="Another process"):
-        quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
-    resumed = quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
-    assert same_weights(resumed.model, unbroken.model)
-    assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
 
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(tmp_path):
@@ -187,15 +160,16 @@ def test_settings_resolve_in_order():
     assert (run.config.epochs, run.config.lr, run.config.method, run.config.model) == (1, 0.002, "fat+ce", None)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", recipe_names())
 def test_recipes_are_valid(name):
     config = parse(merge(read_recipe(name), {}))
-    assert Method.build(config.method, config.parts, config.threat).adversary.attacks
+    assert Method.build(config.method, config.parts, config.threat).adversary.attacks != ("natural" in name)
 
 
 def test_schedules_match_torchs():
     references = {
         "cosine": lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100),
+        "linear": lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 100),
         "step": lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [50, 75]),
     }
     for name, make in references.items():

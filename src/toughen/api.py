@@ -22,6 +22,7 @@ from toughen.engine import (
 )
 from toughen.errors import ToughenError, unknown
 from toughen.evaluation import Channels, Gallery, Result, Subject, assess, block_size, craft
+from toughen.methods import Spec
 from toughen.runs import RunFolder, restore
 from toughen.settings import flatten
 from toughen.threats import Threat, parse_threats
@@ -51,7 +52,7 @@ def train(
     model: nn.Module | str | None = None,
     data: Data | None = None,
     *,
-    method: str | None = None,
+    method: Spec | None = None,
     threat: Threat | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -69,9 +70,10 @@ def train(
 
     Whatever is left out comes from the recipe, or else suits the data. Any other setting is a keyword
     (`limit=1000`, `faat={"weight": 0.003}`) or goes in `settings` under its dotted name, as with `--set`.
+    `method` may be a list of names and of your own parts' classes.
     With `out`, the run is stored there, and the same call resumes it.
     """
-    flags = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
+    flags: dict[str, Any] = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     flags |= {"validation": validation, "device": None if device is None else str(device)}
     if threat is not None:
         if more.get("norm") is not None or more.get("eps") is not None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from toughen.engine import Engine, Loss
+from toughen.engine import Engine, Gradient, Loss
 from toughen.errors import ToughenError
 from toughen.settings import format_number
 from toughen.threats import Threat, per_image
 
-Stop = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Gets the positions in the batch, present points and logits of the moving images; marks the finished."""
+Stop = Callable[[Tensor, Tensor, Gradient], Tensor]
+"""Gets the positions in the batch, present points and answers of the moving images; marks the finished."""
 
 
 class Ascent(NamedTuple):
@@ -41,14 +41,14 @@ def ascend(
     threat: Threat,
     *,
     steps: int,
-    step: float,
+    step: float | Tensor,
     stop: Stop | None = None,
     adjust: Callable[[Tensor], Tensor] | None = None,
     steer: Callable[[Tensor], Tensor] | None = None,
 ) -> Ascent:
     """Repeat x' = project(adjust(x' + step * direction(gradient))). Finished images leave the batch.
 
-    `steer` gives what to follow in place of the gradient; no image stops then.
+    `steer` gives what to follow in place of the gradient; no image stops then, nor with a `step` for each image.
     """
     points, taken = start.clone(), torch.zeros(len(x), dtype=torch.long, device=x.device)
     rows, point = torch.arange(len(x), device=x.device), start
@@ -58,8 +58,8 @@ def ascend(
             if steer is not None:
                 gradient = steer(point)
             else:
-                logits, _, gradient = engine.gradient(point, loss, target)
-                going = going if stop is None else going & ~stop(rows, point, logits)
+                gradient = (answer := engine.gradient(point, loss, target)).gradient
+                going = going if stop is None else going & ~stop(rows, point, answer)
             if stop is not None and not engine.batch_statistics:
                 kept = going.nonzero()[:, 0]  # the one value that the host waits for, to size the batch
                 if len(kept) < len(rows):

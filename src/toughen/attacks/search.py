@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from toughen.attacks.losses import margin
-from toughen.engine import Engine, Loss
+from toughen.engine import Engine, Gradient, Loss
 from toughen.threats import Threat
 
 # Low-precision logits this close to the boundary, as a share of their range, get an exact look too.
@@ -68,9 +68,9 @@ class Search:
             self.judge(index[promising], candidates[promising])
         return self.broken[index]
 
-    def offer_rows(self, index: Tensor, rows: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
+    def offer_rows(self, index: Tensor, rows: Tensor, candidates: Tensor, answer: Gradient) -> Tensor:
         """With `index` bound, this is the `Stop` of an ascent on those images."""
-        return self.offer(index[rows], candidates, logits)
+        return self.offer(index[rows], candidates, answer.logits)
 
     def conclude(self, ask: Callable[[Tensor], Tensor]) -> None:
         """A random model answers each image's best attempt once more, through `ask`, as it would in use."""

@@ -66,7 +66,9 @@ def train(
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
     data: Data = None,
     model: Annotated[str | None, Option(help="A name such as wrn-34-10, or file.py:factory.")] = None,
-    method: Annotated[str | None, Option(help="Parts joined by +, such as fat+trades+faat.")] = None,
+    method: Annotated[
+        str | None, Option(help="Parts joined by +, such as fat+trades+faat. Your own is file.py:Class.")
+    ] = None,
     norm: Norm = None,
     eps: Eps = None,
     epochs: int | None = None,

@@ -14,7 +14,7 @@ from toughen.evaluation import Result
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODELS
 from toughen.studies.demo import Row
-from toughen.training import RECIPES, recipe_summary, setting_names
+from toughen.training import recipe_names, recipe_summary, setting_names
 
 _console = Console(markup=False, highlight=False, emoji=False)
 
@@ -93,7 +93,7 @@ def print_catalog() -> None:
         _print_names(f"Method parts: {kind}", parts)
     _print_names("Models", MODELS)
     _print_names("Attacks", {name + "-N" * kind.has_steps: kind.summary for name, kind in ATTACKS.items()})
-    _print_names("Recipes", {name: recipe_summary(name) for name in RECIPES})
+    _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
     _print_names("Data sets", NAMED_SETS)
     groups = groupby((name.rpartition(".") for name in setting_names()), key=lambda name: name[0] + name[1])
     _print_names("Settings", {group: ", ".join(name[2] for name in names) for group, names in groups})

@@ -30,11 +30,24 @@ class View(NamedTuple):
         return cls(settings.crop, corners, mirrored)
 
     def apply(self, images: Tensor) -> Tensor:
+        return self.read(pad(images, [self.padding] * 4) if self.padding else images)
+
+    def read(self, canvases: Tensor) -> Tensor:
+        """The view of images that are already padded."""
         if self.padding:
-            height, width = images.shape[2:]
-            windows = pad(images, [self.padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
-            each = torch.arange(len(images), device=images.device)
-            images = windows[each, :, self.corners[0], self.corners[1]]
-        if self.mirrored is not None:
-            images = images.flip(3).where(self.mirrored[:, None, None, None], images)
-        return images
+            windows, where = self._windows(canvases)
+            canvases = windows[where]
+        return self._mirror(canvases)
+
+    def write(self, canvases: Tensor, images: Tensor) -> None:
+        """The inverse of `read`, in place. What lies outside the view stays."""
+        windows, where = self._windows(canvases)
+        windows[where] = self._mirror(images)
+
+    def _windows(self, canvases: Tensor) -> tuple[Tensor, tuple[Tensor | slice, ...]]:
+        height, width = (side - 2 * self.padding for side in canvases.shape[2:])
+        each = torch.arange(len(canvases), device=canvases.device)
+        return canvases.unfold(2, height, 1).unfold(3, width, 1), (each, slice(None), *self.corners)
+
+    def _mirror(self, images: Tensor) -> Tensor:
+        return images if self.mirrored is None else images.flip(3).where(self.mirrored[:, None, None, None], images)

@@ -10,7 +10,7 @@ from toughen.data.imageset import ImageSet
 
 
 class Raw(NamedTuple):
-    index: Tensor  # of each image, below `Feed.distinct`
+    rows: Tensor  # the number of each image, below `Feed.distinct`
     images: Tensor  # as they are stored, before augmentation
     labels: Tensor
 

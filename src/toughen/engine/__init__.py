@@ -1,7 +1,7 @@
 """All device tuning lives here, so that an attack is plain mathematics."""
 
 from toughen.engine.bypass import Bypass
-from toughen.engine.copying import copy_module
+from toughen.engine.copying import copy_module, snapshot
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
 from toughen.engine.ensemble import Ensemble, middle_layer
 from toughen.engine.memory import reusing_memory
@@ -27,5 +27,6 @@ __all__ = [
     "own_autograd",
     "resolve_device",
     "reusing_memory",
+    "snapshot",
     "start_training",
 ]

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor, nn
 
 
+def snapshot(module: nn.Module) -> dict[str, Tensor]:
+    """The present weights and statistics, on the CPU."""
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in module.state_dict().items()}
+
+
 def copy_module(module: nn.Module) -> nn.Module:
     """`copy.deepcopy`, which also copes with TorchScript and with weights that a hook computes."""
     computed = {

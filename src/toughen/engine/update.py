@@ -22,7 +22,8 @@ def _in_train_mode(plain: Path, x: Tensor) -> Output:
         raise
     except Exception as error:
         raise ToughenError(
-            f"The model fails in train mode on a batch of {len(x)} ({brief(error)}); change the model or the batch size."
+            f"The model fails in train mode on a batch of {len(x)} ({brief(error)}); "
+            "change the model or the batch size."
         ) from error
 
 

@@ -1,36 +1,15 @@
-"""From a spec such as "fat+trades+faat" to its parts."""
+"""From a spec such as "fat+trades+faat" to its parts, and what they need together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from toughen.errors import ToughenError, unknown
-from toughen.methods.addons.faat import Faat
-from toughen.methods.adversaries.fat import Fat
-from toughen.methods.adversaries.natural import Natural
-from toughen.methods.adversaries.pgd import Pgd
-from toughen.methods.objectives.ce import CrossEntropy
-from toughen.methods.objectives.trades import Trades
+from toughen.engine import LAST_FEATURES
+from toughen.errors import ToughenError
+from toughen.methods.catalog import PARTS, Catalog, part_names
 from toughen.methods.parts import Addon, Adversary, Objective, Part
+from toughen.methods.step import Needs
 from toughen.threats import Threat
-
-_BUILT_IN: list[type[Part[Any]]] = [Natural, Pgd, Fat, CrossEntropy, Trades, Faat]
-PARTS = {part.name: part for part in _BUILT_IN}
-KINDS: dict[str, type[Part[Any]]] = {"adversary": Adversary, "objective": Objective, "add-on": Addon}
-
-
-def part_names(spec: str) -> list[str]:
-    """The adversary, the objective, then the add-ons, with the defaults filled in."""
-    names = [name.strip().lower() for name in spec.split("+")]
-    for name in names:
-        if name not in PARTS:
-            raise unknown("method", name, PARTS)
-    chosen = {kind: sorted({name for name in names if issubclass(PARTS[name], KINDS[kind])}) for kind in KINDS}
-    for kind, default in (("adversary", Pgd), ("objective", CrossEntropy)):
-        if len(chosen[kind]) > 1:
-            raise ToughenError(f"A method has one {kind}, but {spec} names {' and '.join(chosen[kind])}; keep one.")
-        chosen[kind] = chosen[kind] or [default.name]
-    return [name for group in chosen.values() for name in group]
 
 
 @dataclass(frozen=True)
@@ -38,30 +17,35 @@ class Method:
     adversary: Adversary[Any]
     objective: Objective[Any]
     addons: list[Addon[Any]]
+    needs: Needs
 
     @classmethod
-    def build(cls, spec: str, settings: Mapping[str, Mapping[str, Any]], threat: Threat) -> "Method":
+    def build(
+        cls, spec: str, settings: Mapping[str, Mapping[str, Any]], threat: Threat, catalog: Catalog = PARTS
+    ) -> "Method":
         parts: list[Any] = [
-            PARTS[name](PARTS[name].settings_type.parse(settings.get(name, {}), f"{name}.").completed(threat))
-            for name in part_names(spec)
+            catalog[name](catalog[name].settings_type.parse(settings.get(name, {}), f"{name}.").completed(threat))
+            for name in part_names(spec, catalog)
         ]
         adversary, objective, *addons = parts
         for part in parts:
             if part.needs.adversarial_images and not adversary.attacks:
                 raise ToughenError(
                     f"{part.name} compares clean and adversarial images, but {adversary.name} makes none; "
-                    f"use {Pgd.name}+{part.name}."
+                    f"use pgd+{part.name}."
                 )
-        return cls(adversary, objective, addons)
+        return cls(adversary, objective, addons, _together([part.needs for part in parts]))
 
     @property
     def parts(self) -> list[Part[Any]]:
         return [self.adversary, self.objective, *self.addons]
 
-    @property
-    def feature_layer(self) -> str | None:
-        return next((part.needs.features for part in self.parts if part.needs.features), None)
 
-    @property
-    def learns_from_clean(self) -> bool:
-        return any(part.needs.clean_gradient for part in self.parts)
+def _together(needs: list[Needs]) -> Needs:
+    most = {name: max(getattr(it, name) for it in needs) for name in asdict(Needs())}
+    named = sorted({it.features for it in needs} - {"", LAST_FEATURES})
+    if named[1:]:
+        raise ToughenError(
+            f"The parts of a method share their features, but name {' and '.join(named)}; name one layer."
+        )
+    return replace(Needs(**most), features=named[0] if named else most["features"])

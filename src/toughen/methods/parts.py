@@ -1,17 +1,24 @@
 """A method is a sum of parts: one adversary, one objective and any number of add-ons."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from toughen.attacks import log_odds
-from toughen.engine import Engine, Loss
-from toughen.methods.step import Batch, Step
+from toughen.engine import Engine, Loss, UpdatePass
+from toughen.errors import ToughenError
+from toughen.methods.step import Batch, Needs, Step
+from toughen.randomness import seeded
 from toughen.settings import Settings
 from toughen.threats import Threat
+
+_MOST_STORED_BYTES = 16 << 30
 
 
 class PartSettings(Settings):
@@ -21,13 +28,7 @@ class PartSettings(Settings):
 
 
 S = TypeVar("S", bound=PartSettings)
-
-
-@dataclass(frozen=True)
-class Needs:
-    adversarial_images: bool = False  # the part has no meaning with `natural`
-    clean_gradient: bool = False  # its loss learns from the clean pass, which then updates BatchNorm too
-    features: str | None = None  # a layer's name, or `LAST_FEATURES`
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,44 @@ class Context:
     model: nn.Module
     classes: int
     threat: Threat  # at the full radius
-    features: Tensor | None  # an example, if any part needs them
+    example: Tensor  # a few images, on the device and in the model's precision
+    features: Tensor | None  # theirs, if any part needs features
+    images: int  # every `Batch.index` is below this
+    padding: int  # of the random crop
+    tune: Callable[[nn.Module], UpdatePass]  # puts another classifier on the fast path
     generator: torch.Generator  # this part's alone
+
+    def build(self, make: Callable[[], M]) -> M:
+        """A network of the part's own, initialised from its seed, on the device."""
+        with seeded(self.example.device, self.generator.initial_seed()):
+            return make().to(self.example)
+
+    def store(self, shape: tuple[int, ...], dtype: torch.dtype, refusal: str) -> Tensor:
+        """Zeros on the device, for a table that grows with the data."""
+        if (size := torch.Size(shape).numel() * dtype.itemsize) > _MOST_STORED_BYTES:
+            raise ToughenError(
+                f"A store of {size >> 30:,} GiB is past the limit of {_MOST_STORED_BYTES >> 30}; {refusal}."
+            )
+        return self.example.new_zeros(shape, dtype=dtype)
+
+
+class EpochEnd(NamedTuple):
+    epoch: int  # counted from 1
+    means: dict[str, float]  # of what was logged
+    accuracy: Callable[[str], float]  # of the live model on the validation images, under these attacks or ""
 
 
 class Part(Generic[S]):
     """A part implements only what it uses. Its docstring's first line is its summary in `toughen list`."""
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # by default the class's, in lower case
     settings_type: ClassVar[type[PartSettings]] = PartSettings
+    stored: ClassVar[tuple[str, ...]] = ()  # attributes that resuming needs: tensors, numbers, modules, optimisers
     context: Context
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = vars(cls).get("name", cls.__name__.lower())
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
@@ -56,7 +85,19 @@ class Part(Generic[S]):
         return Needs()
 
     def setup(self, context: Context) -> None:
-        self.context = context
+        """Runs once before training, with `self.context` already set."""
+
+    def parameters(self) -> Iterable[nn.Parameter]:
+        """Those that the model's optimiser should train too."""
+        return ()
+
+    def augment(self, batch: Batch) -> Tensor:
+        """The clean images, after the loop's crop and mirror."""
+        return batch.clean
+
+    def around_update(self, batch: Batch, objective_loss: Callable[[], Tensor]) -> AbstractContextManager[None]:
+        """Encloses the losses and the optimiser's step. `objective_loss` runs a pass that leaves no trace."""
+        return nullcontext()
 
     def prepare(self, step: Step) -> None:
         """Runs once an update, before any loss. The place to step an optimiser of the part's own."""
@@ -65,11 +106,22 @@ class Part(Generic[S]):
         """This part's term of the model's loss. It must change no state."""
         return None
 
+    def after_update(self, step: Step) -> None:
+        pass
+
+    def end_epoch(self, end: EpochEnd) -> None:
+        pass
+
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        values = {name: getattr(self, name) for name in self.stored}
+        return {name: it.state_dict() if hasattr(it, "state_dict") else it for name, it in values.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        for name, value in state.items():
+            if hasattr(holder := getattr(self, name), "load_state_dict"):
+                holder.load_state_dict(value)
+            else:
+                setattr(self, name, value.to(self.context.example.device) if isinstance(value, Tensor) else value)
 
 
 class Climb(NamedTuple):
@@ -77,14 +129,21 @@ class Climb(NamedTuple):
 
     loss: Loss
     target: Tensor
-    near_clean: bool = False  # start just beside the clean image, not anywhere in the ball
+
+    @classmethod
+    def cross_entropy(cls, batch: Batch, engine: Engine) -> "Climb":
+        if engine.batch_statistics:  # the images' gradients mix, so their sizes matter too
+            return cls(lambda logits, y: softplus(log_odds(logits, y)), batch.y)
+        return cls(log_odds, batch.y)
 
 
 class Objective(Part[S]):
     """What loss is taken on the adversarial images?"""
 
+    near_clean: ClassVar[bool] = False  # its attack starts just beside the clean image, not anywhere in the ball
+
     def climb(self, batch: Batch, engine: Engine) -> Climb:
-        return Climb(log_odds, batch.y)
+        return Climb.cross_entropy(batch, engine)
 
 
 class Adversary(Part[S], ABC):
@@ -94,12 +153,17 @@ class Adversary(Part[S], ABC):
 
     @property
     def gradient_steps(self) -> int:
-        """The most that an image takes."""
+        """The most that an image takes for one update."""
         return 0
+
+    @property
+    def replays(self) -> int:
+        """The updates that each batch serves."""
+        return 1
 
     @abstractmethod
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
-        """The images to learn from. It logs `backward_passes`. `threat` grows during a radius warm-up."""
+        """The images to learn from. `threat` grows during a radius warm-up."""
 
 
 class Addon(Part[S]):

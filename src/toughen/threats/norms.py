@@ -26,6 +26,7 @@ def _column(radius: Radius, like: Tensor) -> Tensor:
 
 class Norm(ABC):
     order: float
+    dual_order: float
 
     def measure(self, delta: Tensor) -> Tensor:
         length: Tensor = torch.linalg.vector_norm(delta.flatten(1), self.order, dim=1)
@@ -46,9 +47,9 @@ class Norm(ABC):
     def direction(self, gradient: Tensor) -> Tensor:
         """Which way to move in order to climb `gradient`."""
 
-    def stride(self, size: float, radius: float) -> float:
-        """The multiple of `direction` that makes a step of `size`."""
-        return size
+    def stride(self, radius: float) -> float:
+        """The multiple of `direction` that makes a step of 1."""
+        return 1.0
 
     @abstractmethod
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
@@ -70,7 +71,7 @@ class Norm(ABC):
 
 
 class Linf(Norm):
-    order = float("inf")
+    order, dual_order = float("inf"), 1
 
     def measure(self, delta: Tensor) -> Tensor:
         return delta.flatten(1).abs().amax(1)
@@ -90,7 +91,7 @@ class Linf(Norm):
 
 
 class L2(Norm):
-    order = 2
+    order, dual_order = 2, 2
 
     def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         return self._at_random_length(x.new_empty(x.shape).normal_(generator=generator), generator)
@@ -113,7 +114,7 @@ class L2(Norm):
 
 
 class L1(Norm):
-    order = 1
+    order, dual_order = 1, float("inf")
 
     def noise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         exponential = x.new_empty(2, *x.shape).exponential_(generator=generator)
@@ -124,9 +125,9 @@ class L1(Norm):
         # This one follows the whole gradient, and the projection makes it sparse.
         return Linf().unit(gradient)
 
-    def stride(self, size: float, radius: float) -> float:
+    def stride(self, radius: float) -> float:
         # The steepest pixel moves by the same share of its range as the step is of the radius.
-        return size / max(radius, 1)
+        return 1 / max(radius, 1)
 
     def project(self, x: Tensor, candidate: Tensor, radius: Radius) -> Tensor:
         # Soft thresholding, with each pixel capped by its room (Croce and Hein 2021).

@@ -9,6 +9,8 @@ from toughen.errors import ToughenError, unknown
 from toughen.settings import format_number, parse_number
 from toughen.threats.norms import NORMS, Norm, per_image
 
+PHOTO_RADII = {"linf": 8 / 255, "l2": 0.5, "l1": 12.0}  # those that the literature uses on CIFAR-10
+
 
 def norm_name(spelling: str) -> str:
     """ "linf", "l2" or "l1", from any usual spelling such as "L-inf" or "2"."""
@@ -72,9 +74,18 @@ class Threat:
         """A random allowed image near each of `x`."""
         return (x + self.eps * self.geometry.noise(x, generator)).clamp_(0, 1)
 
-    def step(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
+    def step(self, point: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
         """`point` moved up `gradient` by a step of `size`. It is not projected."""
-        return point.add(self.geometry.direction(gradient), alpha=self.geometry.stride(size, self.eps))
+        direction, stride = self.geometry.direction(gradient), self.geometry.stride(self.eps)
+        if isinstance(size, Tensor):
+            return point.addcmul(direction, per_image(size, point), value=stride)
+        return point.add(direction, alpha=size * stride)
+
+    def shrink(self, delta: Tensor) -> Tensor:
+        """The nearest perturbation inside the ball, whatever the image."""
+        # At half scale around mid-grey, [0, 1] holds every change that any image allows.
+        grey = torch.full_like(delta, 0.5)
+        return 2 * (self.geometry.project(grey, grey + delta / 2, self.eps / 2) - grey)
 
     def project(self, x: Tensor, candidate: Tensor) -> Tensor:
         """The allowed image that is nearest to `candidate`: exact, for ball and box together."""

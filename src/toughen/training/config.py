@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PositiveInt
 from toughen.data import AugmentSettings
 from toughen.engine import EngineSettings
 from toughen.errors import ToughenError, unknown
-from toughen.methods import PARTS, part_names
+from toughen.methods import PARTS, Catalog, part_names
 from toughen.settings import NonNegative, Number, Positive, Settings, Share, flatten, nest
 from toughen.threats import Threat, norm_name
 
@@ -23,7 +23,7 @@ class OptimizerSettings(Settings):
 
 
 class ScheduleSettings(Settings):
-    name: Literal["cosine", "step"] = "cosine"
+    name: Literal["cosine", "linear", "step"] = "cosine"
     warmup: BelowOne = 0.05  # like `drops`, a share of the run
     drops: list[Share] = Field(default=[0.5, 0.75])
     factors: list[Positive] = Field(default=[0.1])  # one for each drop; the last one repeats
@@ -63,25 +63,25 @@ class Config(Settings):
         return tables | {name: table for name, table in self.parts.items() if table}
 
 
-def setting_names() -> list[str]:
-    of_parts = (key for name, part in PARTS.items() for key in part.settings_type.names(f"{name}."))
+def setting_names(catalog: Catalog = PARTS) -> list[str]:
+    of_parts = (key for name, part in catalog.items() for key in part.settings_type.names(f"{name}."))
     return [*(name for name in Config.names() if name != "parts"), *of_parts]
 
 
-def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Catalog = PARTS) -> dict[str, Any]:
     """The settings that the user chose, by dotted name. Overrides win; None means not chosen."""
-    valid, layers = setting_names(), []
+    valid, layers = setting_names(catalog), []
     for layer in (recipe, overrides):
         flat = {key.lower().replace("-", "_"): value for key, value in flatten(layer).items() if value is not None}
         # `optimizer = "adamw"` is short for `optimizer.name`.
         layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
     chosen = layers[0] | layers[1]
+    method = str(chosen.get("method", Config().method))
+    absent = catalog.keys() - part_names(method, catalog)
     for key in chosen:
         if key not in valid:
             same_leaf = [name for name in valid if name.endswith(f".{key}")]
             raise unknown("setting", key, same_leaf or valid)
-    method = str(chosen.get("method", Config().method))
-    absent = PARTS.keys() - part_names(method)
     for key in layers[1]:
         if (part := key.split(".")[0]) in absent:
             raise ToughenError(
@@ -94,12 +94,12 @@ def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     return {key: value for key, value in chosen.items() if key.split(".")[0] not in absent}
 
 
-def parse(settings: Mapping[str, Any]) -> Config:
+def parse(settings: Mapping[str, Any], catalog: Catalog = PARTS) -> Config:
     """From dotted names. The parts' tables are checked here, and completed when the method is built."""
     tables = nest(settings)
-    parts = {name: tables.pop(name) for name in PARTS if name in tables}
+    parts = {name: tables.pop(name) for name in catalog if name in tables}
     for name, table in parts.items():
-        PARTS[name].settings_type.parse(table, f"{name}.")
+        catalog[name].settings_type.parse(table, f"{name}.")
     config = Config.parse(tables | {"parts": parts})
     _ = config.threat
-    return config.model_copy(update={"method": "+".join(part_names(config.method))})
+    return config.model_copy(update={"method": "+".join(part_names(config.method, catalog))})

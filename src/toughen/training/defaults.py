@@ -7,6 +7,7 @@ from torch import nn
 
 from toughen.data import Profile
 from toughen.engine import BATCH_NORMS
+from toughen.methods import Catalog
 from toughen.settings import flatten
 from toughen.training.config import Config, parse
 
@@ -18,9 +19,9 @@ def default_model(profile: Profile) -> str:
     return "smallcnn" if max(sides) < 24 or (channels == 1 and max(sides) <= 32) else "preactresnet18"
 
 
-def complete(chosen: Mapping[str, Any], profile: Profile, count: int, model: nn.Module) -> Config:
+def complete(chosen: Mapping[str, Any], profile: Profile, count: int, model: nn.Module, catalog: Catalog) -> Config:
     """`chosen`, over defaults that suit `count` such images and this model."""
-    given = parse(chosen)
+    given = parse(chosen, catalog)
     eps = given.eps if "eps" in chosen else profile.threat(given.norm).eps
     # SGD at the papers' 0.1 needs BatchNorm. A user who sets a rate of that order means SGD, though.
     normalized = any(isinstance(layer, BATCH_NORMS) for layer in model.modules())
@@ -37,4 +38,4 @@ def complete(chosen: Mapping[str, Any], profile: Profile, count: int, model: nn.
         "validation": validation if validation <= 0.1 else 0.0,
         **flatten(profile.augmentation().model_dump(), "augment."),
     }
-    return parse(defaults | dict(chosen))
+    return parse(defaults | dict(chosen), catalog)

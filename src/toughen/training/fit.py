@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
-
-from torch import nn
+from functools import partial
+from typing import Any
 
 from toughen.attacks import parse_attacks
 from toughen.data import ImageSet
-from toughen.engine import Engine
+from toughen.engine import Engine, snapshot
 from toughen.evaluation import assess
+from toughen.methods import EpochEnd
 from toughen.progress import progress_bar, say
 from toughen.runs import Facts, RunFolder, Weights
 from toughen.training.loop import Trainer
@@ -26,17 +27,18 @@ _SHOWN = {
 
 @dataclass
 class Record:
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: Weights = field(default_factory=dict)
 
 
-def _snapshot(model: nn.Module) -> Weights:
-    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
-
-
 def _merit(line: dict[str, float]) -> float:
     return line.get("validation_robust", line.get("validation_clean", 0.0))
+
+
+def _live_accuracy(trainer: Trainer, held_out: ImageSet, attacks: str) -> float:
+    chosen = parse_attacks(attacks) if attacks else []
+    return assess(trainer.engine, held_out, chosen, trainer.config.threat, trainer.config.seed).robust_accuracy
 
 
 def _validate(trainer: Trainer, engine: Engine, held_out: ImageSet) -> dict[str, float]:
@@ -60,16 +62,22 @@ def fit(trainer: Trainer, held_out: ImageSet, folder: RunFolder | None, facts: F
     with progress_bar("Training", trainer.updates - trainer.updates_done, progress) as advance:
         for epoch in range(trainer.epochs_done + 1, config.epochs + 1):
             started = time.perf_counter()
-            line = {"epoch": epoch, **trainer.train_epoch(advance), "seconds": time.perf_counter() - started}
+            means = trainer.train_epoch(advance)
+            line: dict[str, Any] = {"epoch": epoch, **means, "seconds": time.perf_counter() - started}
             if len(held_out):
                 line |= _validate(trainer, engine, held_out)
+            if trainer.guard.warning:
+                line["warning"] = trainer.guard.warning
             record.history.append(line)
-            weights = _snapshot(kept)
+            weights = snapshot(kept)
             if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch
                 record.best_epoch, record.best_weights = epoch, weights
+            last = epoch == config.epochs or "warning" in line
+            for part in () if last else trainer.method.parts:
+                part.end_epoch(EpochEnd(epoch, means, partial(_live_accuracy, trainer, held_out)))
             if folder:
                 # The state goes first: every other file can be written again from it.
-                if epoch < config.epochs:
+                if not last:
                     folder.write_state(trainer.state_dict() | {"record": vars(record)})
                 if stored_epoch != record.best_epoch:
                     folder.write_weights("best", record.best_weights)
@@ -79,4 +87,6 @@ def fit(trainer: Trainer, held_out: ImageSet, folder: RunFolder | None, facts: F
                 folder.write_facts(facts)
             figures = ", ".join(form.format(line[name]) for name, form in _SHOWN.items() if name in line)
             say(f"Epoch {epoch}/{config.epochs}: {figures}", progress)
+            if last:
+                break
     return record

@@ -1,7 +1,8 @@
 """The one training loop. It knows no part by name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from toughen.data import Feed, Raw, View, to_pixels
 from toughen.engine import Engine, UpdatePass, start_training
 from toughen.errors import ToughenError
-from toughen.methods import Batch, Context, Meter, Method, Step
+from toughen.methods import Batch, Context, Meter, Method, Part, Step
 from toughen.randomness import derive_seed, generator, seeded
 from toughen.training.config import Config
+from toughen.training.guards import Guard
 from toughen.training.optimization import WeightAverage, make_optimizer, rate_factor
 
 _UPDATES_BETWEEN_CHECKS = 50  # reading the loss makes the host wait for a GPU
@@ -28,69 +30,118 @@ def batch_sizes(count: int, size: int) -> list[int]:
     return [size] * full + [rest] * (rest > 0)
 
 
+def _total(parts: Iterable[Part[Any]], step: Step) -> Tensor:
+    terms = {part.name: term for part in parts if (term := part.loss(step)) is not None}
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.dim():
+            raise ToughenError(f"The loss of {name} is not a tensor of one number; return its mean over the batch.")
+    if not any(term.requires_grad for term in terms.values()):
+        raise ToughenError("The method has no loss to learn from; give its objective a `loss` of the logits.")
+    return torch.stack(list(terms.values())).sum()
+
+
 class Trainer:
-    """Trains `model` in place. Model and data are already on the device."""
+    """Trains `model` in place. It is already on the data's device."""
 
     def __init__(self, model: nn.Module, method: Method, data: Feed, config: Config) -> None:
         self.model, self.method, self.data, self.config = start_training(model), method, data, config
-        self.sizes = batch_sizes(len(data), config.batch_size)
-        self.updates, self.updates_done = config.epochs * len(self.sizes), 0
-        self.optimizer = make_optimizer(model, config)
-        passes = config.epochs * len(data) * (method.adversary.gradient_steps + 1)
-        self.engine = Engine(model, data.first(config.batch_size).pixels(), config.engine, passes)
+        self.sizes, adversary = batch_sizes(len(data), config.batch_size), method.adversary
+        self.updates, self.updates_done = config.epochs * len(self.sizes) * adversary.replays, 0
+        self.engine = self._engine(model, adversary.gradient_steps + 1)
         data.require_labels_below(self.engine.classes)
-        self.update_pass = UpdatePass(self.engine, method.feature_layer)
+        self.update_pass = UpdatePass(self.engine, method.needs.features)
         self.average = WeightAverage(model, config.average) if config.average else None
+        models = [model, self.average.model] if self.average else [model]
+        self.guard = Guard(self.engine, models, config.threat, adversary.attacks and adversary.gradient_steps <= 2)
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
-        streams = ["order", "views", "adversary", "objective", *(addon.name for addon in method.addons)]
+        streams = ["order", "views", "adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
         self._generators = {name: generator(self.engine.device, config.seed, name) for name in streams}
         for part, stream in zip(method.parts, streams[2:], strict=True):
-            source = self._generators[stream]
-            part.setup(Context(model, self.engine.classes, config.threat, self.update_pass.features, source))
+            part.context = self._context(self._generators[stream])
+            part.setup(part.context)
+        self.optimizer = make_optimizer(model, [it for part in method.parts for it in part.parameters()], config)
+
+    def _engine(self, model: nn.Module, passes_an_update: int) -> Engine:
+        images = self.data.first(self.config.batch_size).pixels().repeat(self.method.needs.views, 1, 1, 1)
+        return Engine(model, images, self.config.engine, self.updates * len(images) * passes_an_update)
+
+    def _context(self, source: torch.Generator) -> Context:
+        return Context(
+            self.model,
+            self.engine.classes,
+            self.config.threat,
+            example=self.engine.probe,
+            features=self.update_pass.features,
+            images=self.data.distinct,
+            padding=self.config.augment.crop,
+            tune=lambda module: UpdatePass(self._engine(module, 1), None),
+            generator=source,
+        )
 
     @property
     def epochs_done(self) -> int:
-        return self.updates_done // len(self.sizes)
+        return self.updates_done * self.config.epochs // self.updates
 
     def train_epoch(self, advance: Callable[[float], None]) -> dict[str, float]:
-        """Returns the means of what the loop and the parts logged."""
+        """Returns the means of what the loop and the parts logged. It ends early if the guard has a warning."""
         for name, source in self._generators.items():
             source.manual_seed(derive_seed(self.config.seed, name, self.epochs_done))
         meter = Meter()
-        for raw in self.data.epoch(self.sizes, self._generators["order"]):
-            self.update(raw, meter)
-            if self.updates_done % _UPDATES_BETWEEN_CHECKS == 0:
-                self._require_finite(meter)
+        batches = (self.batch(raw, meter) for raw in self.data.epoch(self.sizes, self._generators["order"]))
+        for batch in (batch for batch in batches for _ in range(self.method.adversary.replays)):
+            self.update(batch)
             advance(1)
+            if self.guard.warning:
+                break
         self._require_finite(meter, *self.model.parameters())
-        return meter.means() | {"lr": self.optimizer.param_groups[0]["lr"]}
+        return {"backward_passes": 0.0} | meter.means() | {"lr": self.optimizer.param_groups[0]["lr"]}
 
-    def update(self, raw: Raw, meter: Meter) -> None:
+    def batch(self, raw: Raw, meter: Meter) -> Batch:
+        views = self.method.needs.views
+        index, images, y = (tensor.repeat_interleave(views, 0) for tensor in raw) if views > 1 else raw
+        view = View.draw(self.config.augment, len(index), self._generators["views"])
+        clean = to_pixels(view.apply(images), self.engine.dtype)
+        batch = Batch(index, view, clean, y, self.updates_done / self.updates, meter, views)
+        for part in self.method.parts:
+            batch.clean = part.augment(batch)
+        return batch
+
+    def update(self, batch: Batch) -> None:
         config, method, key = self.config, self.method, (self.config.seed, self.updates_done)
-        view = View.draw(config.augment, len(raw.index), self._generators["views"])
-        clean = to_pixels(view.apply(raw.images), self.engine.dtype)
-        batch = Batch(raw.index, view, clean, raw.labels, self.updates_done / self.updates, meter)
         threat = config.threat.scaled(min(1, (self.updates_done + 1) / (config.eps_warmup * self.updates or 1)))
-
         with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):
             adversarial = method.adversary.perturb(batch, self.engine, method.objective, threat)
 
-        self.update_pass.begin()
-        step = Step(batch, adversarial, self.update_pass, method.learns_from_clean, key)
+        def new_step(tracks: bool) -> Step:
+            self.update_pass.begin()
+            return Step(batch, adversarial, self.update_pass, method.needs, (*key, tracks), tracks)
+
+        with ExitStack() as stack:
+            for part in method.parts:
+                stack.enter_context(part.around_update(batch, lambda: _total([method.objective], new_step(False))))
+            step = new_step(True)
+            for part in method.parts:
+                part.prepare(step)
+            loss = _total(method.parts, step)
+            loss.backward()
+            for group in self.optimizer.param_groups:
+                group["lr"] = config.lr * rate_factor(config.schedule, self.updates_done, self.updates)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         for part in method.parts:
-            part.prepare(step)
-        loss = torch.stack([term for part in method.parts if (term := part.loss(step)) is not None]).sum()
-        loss.backward()
-        for group in self.optimizer.param_groups:
-            group["lr"] = config.lr * rate_factor(config.schedule, self.updates_done, self.updates)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+            part.after_update(step)
         if self.average:
             self.average.update(self.updates_done)
         self.updates_done += 1
 
+        right = step.adversarial.logits.argmax(1) == batch.y
         batch.log("loss", loss)
-        batch.log("train_accuracy", (step.adversarial.logits.argmax(1) == batch.y).float().mean())
+        batch.log("train_accuracy", right.float().mean())
+        last = self.updates_done == self.updates
+        if last or self.updates_done % _UPDATES_BETWEEN_CHECKS == 0:
+            self._require_finite(batch.meter)
+        with seeded(self.engine.device, *key, "guard"):
+            self.guard.watch(step, right, threat, self.updates_done, last)
 
     def _require_finite(self, meter: Meter, *weights: Tensor) -> None:
         broken = [name for name, mean in meter.means().items() if not math.isfinite(mean)]
@@ -104,7 +155,7 @@ class Trainer:
     def _stateful(self) -> dict[str, Any]:
         average = {"average": self.average.model} if self.average else {}
         parts = {f"part.{part.name}": part for part in self.method.parts}
-        return {"model": self.model, "optimizer": self.optimizer, **average, **parts}
+        return {"model": self.model, "optimizer": self.optimizer, "guard": self.guard, **average, **parts}
 
     def state_dict(self) -> dict[str, Any]:
         """Between epochs. Generators have no state to store, as each epoch seeds them."""

@@ -11,10 +11,11 @@ from toughen.errors import ToughenError
 from toughen.training.config import Config, ScheduleSettings
 
 
-def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, more: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ToughenError("The model has no parameter that requires a gradient; unfreeze some to train it.")
+    parameters += [parameter for parameter in more if parameter.requires_grad]
     settings = config.optimizer
     momentum, decay = settings.momentum, settings.weight_decay
     if settings.name == "adamw":
@@ -31,6 +32,8 @@ def rate_factor(schedule: ScheduleSettings, update: int, updates: int) -> float:
         return (update + 1) / (warmup + 1)
     if schedule.name == "cosine":
         return (1 + math.cos(math.pi * (update - warmup) / (updates - warmup))) / 2
+    if schedule.name == "linear":
+        return (updates - update) / (updates - warmup)
     drops = sum(update / updates >= drop for drop in schedule.drops)
     return math.prod((schedule.factors + schedule.factors[-1:] * drops)[:drops])
 

@@ -16,7 +16,7 @@ from torch import nn
 from toughen.data import Data, Feed, ImageSet, Profile, open_split, source_name
 from toughen.engine import copy_module, own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError, brief
-from toughen.methods import Method
+from toughen.methods import PARTS, Catalog, Method, with_own_parts
 from toughen.models import Normalize, build, builder, call_factory, is_factory
 from toughen.progress import say
 from toughen.randomness import seeded
@@ -26,7 +26,7 @@ from toughen.training.config import Config, merge, parse
 from toughen.training.defaults import complete, default_model
 from toughen.training.fit import fit
 from toughen.training.loop import Trainer
-from toughen.training.recipes import read_recipe
+from toughen.training.recipes import DESCRIBING_KEYS, read_recipe
 
 log = logging.getLogger("toughen")
 
@@ -37,7 +37,7 @@ _MOST_CLASSES = 100_000
 class Run:
     model: nn.Module = field(repr=False)  # the chosen checkpoint, in eval mode, on the training device
     config: Config = field(repr=False)
-    history: list[dict[str, float]] = field(repr=False)  # the lines of metrics.jsonl
+    history: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
     best_epoch: int
     class_names: tuple[str, ...] | None = field(repr=False)
     path: Path | None
@@ -45,6 +45,11 @@ class Run:
     @property
     def threat(self) -> Threat:
         return self.config.threat
+
+    @property
+    def warnings(self) -> list[str]:
+        """How training failed, if it did."""
+        return [line["warning"] for line in self.history if "warning" in line]
 
 
 def _require_trainable(images: ImageSet) -> None:
@@ -92,10 +97,11 @@ def _facts(images: ImageSet, model: nn.Module) -> Facts:
 
 def _describe(trainer: Trainer, held_out: int) -> str:
     config, parameters = trainer.config, sum(parameter.numel() for parameter in trainer.model.parameters())
+    shape = "x".join(map(str, trainer.engine.probe.shape[1:]))
     return (
         f"Training {config.model or type(trainer.model).__name__} ({parameters:,} parameters) with "
         f"{config.method} against {config.threat}.\n"
-        f"{len(trainer.data):,} images of {'x'.join(map(str, trainer.data.first(1).shape))}, {held_out:,} more held out; "
+        f"{len(trainer.data):,} images of {shape}, {held_out:,} more held out; "
         f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.\n"
         f"{config.epochs} epochs, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
         f"({config.schedule.name}), on {trainer.engine.device}."
@@ -103,7 +109,7 @@ def _describe(trainer: Trainer, held_out: int) -> str:
 
 
 def _choices(
-    model: object, data: object, recipe: str | PathLike[str] | None, overrides: Mapping[str, Any]
+    model: object, data: object, recipe: str | PathLike[str] | None, overrides: Mapping[str, Any], catalog: Catalog
 ) -> dict[str, Any]:
     if not (model is None or isinstance(model, str | nn.Module)):
         raise ToughenError(f"The model is a {type(model).__name__}; pass a name or a torch.nn.Module.")
@@ -113,7 +119,7 @@ def _choices(
         raise ToughenError(f"A recipe never makes toughen run code; to run it, add --model {tables['model']}.")
     if tables.pop("format", None) and model is None and "model" not in tables | dict(overrides):
         raise ToughenError(f"{recipe} is from a run of your own module; pass that model too.")
-    chosen = merge(tables, named | dict(overrides))
+    chosen = merge(tables, named | dict(overrides), catalog)
     for name, given in (("model", model), ("data", data)):
         if given is not None and named[name] is None:  # an object stands in for the recipe's name
             chosen.pop(name, None)
@@ -131,8 +137,12 @@ def train(
     progress: bool = True,
 ) -> Run:
     # Whatever can be refused without the data is refused before the data is read.
-    chosen = _choices(model, data, recipe, overrides)
-    asked, folder = parse(chosen), None if out is None else RunFolder(out)
+    catalog = PARTS
+    if overrides.get("method") is not None:
+        spec, catalog = with_own_parts(overrides["method"], [*Config.model_fields, "format", *DESCRIBING_KEYS])
+        overrides = {**overrides, "method": spec}
+    chosen = _choices(model, data, recipe, overrides, catalog)
+    asked, folder = parse(chosen, catalog), None if out is None else RunFolder(out)
     device = resolve_device(asked.device)
     if asked.model and not is_factory(asked.model):
         builder(asked.model)
@@ -148,9 +158,11 @@ def train(
             model = chosen.setdefault("model", default_model(profile))
         with seeded(device, asked.seed, "model"):
             module = _make_model(model, images, profile).to(device)
-        config = complete(chosen, profile, len(images), module)
+        config = complete(chosen, profile, len(images), module, catalog)
         config.threat.require_smaller_than(images.shape)
-        method = Method.build(config.method, config.parts, config.threat)
+        method = Method.build(config.method, config.parts, config.threat, catalog)
+        if method.needs.validation and not config.validation:
+            raise ToughenError(f"As it is set, {config.method} needs held-out images; set validation=0.02.")
         parts = {part.name: part.settings.model_dump(exclude_none=True) for part in method.parts}
         config = config.model_copy(update={"parts": parts})
         facts = _facts(images, module)
@@ -180,4 +192,7 @@ def train(
                     folder.finish(facts)
             weights, history, best_epoch = record.best_weights, record.history, record.best_epoch
         module.load_state_dict(weights)
-    return Run(module.eval(), config, history, best_epoch, images.class_names, folder.path if folder else None)
+    run = Run(module.eval(), config, history, best_epoch, images.class_names, folder.path if folder else None)
+    for warning in run.warnings:
+        log.warning("Warning: %s", warning)
+    return run

@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor, nn
 
+from toughen.methods.addons.features import pooled
+
 
 class Discriminator(nn.Module):
     """FADA's design (Wang et al. 2020): two hidden layers, then a clean and an adversarial head.
@@ -27,8 +29,5 @@ class Discriminator(nn.Module):
         # No cache: inside a caller's own autocast it would outlive the update.
         with torch.autocast(features.device.type, torch.bfloat16, enabled=low, cache_enabled=False):
             hidden = self.hidden(features)
-        if hidden.dim() == 4:
-            hidden = hidden.movedim(1, -1)
-        pooled = hidden.reshape(len(hidden), -1, hidden.shape[-1]).mean(1, dtype=self.heads.weight.dtype)
-        logits: Tensor = self.heads(pooled)
+        logits: Tensor = self.heads(pooled(hidden))
         return logits.log_softmax(1).view(len(logits), 2, -1)

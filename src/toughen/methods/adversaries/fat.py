@@ -5,7 +5,9 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from toughen.attacks import Stop, margin
+from toughen.engine import Gradient
 from toughen.methods.adversaries.pgd import Pgd, PgdSettings
+from toughen.methods.parts import Climb
 from toughen.methods.step import Batch
 from toughen.settings import NonNegative, Share
 from toughen.threats import Threat
@@ -31,16 +33,15 @@ class Fat(Pgd[FatSettings]):
     This is their PGD-K-tau. The test comes before the step and always uses the true label.
     """
 
-    name = "fat"
     settings_type = FatSettings
 
-    def stop(self, batch: Batch) -> Stop:
+    def stop(self, batch: Batch, climb: Climb, threat: Threat) -> Stop:
         tau = self.settings.tau + sum(batch.progress >= share for share in self.settings.tau_rises or ())
-        batch.log("tau", batch.y.new_full((), tau))
+        batch.log("tau", tau)
         rounds_left = torch.full_like(batch.y, tau)
 
-        def is_finished(rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
-            y, rho = batch.y[rows], self.settings.rho
+        def is_finished(rows: Tensor, points: Tensor, answer: Gradient) -> Tensor:
+            y, logits, rho = batch.y[rows], answer.logits, self.settings.rho
             wrong = margin(logits, y) > rho if rho else logits.argmax(1) != y
             rounds_left.index_add_(0, rows, wrong.long(), alpha=-1)
             return rounds_left[rows] < 0

@@ -11,9 +11,7 @@ from toughen.threats import Threat
 class Natural(Adversary[PartSettings]):
     """No attack: ordinary training, as a baseline."""
 
-    name = "natural"
     attacks = False
 
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
-        batch.log("backward_passes", batch.clean.new_zeros(()))
         return batch.clean

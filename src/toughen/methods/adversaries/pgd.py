@@ -1,3 +1,4 @@
+from abc import abstractmethod
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -7,38 +8,47 @@ from torch import Tensor
 from toughen.attacks import Stop, ascend, step_size
 from toughen.engine import Engine
 from toughen.errors import ToughenError
-from toughen.methods.parts import Adversary, Objective, PartSettings
+from toughen.methods.parts import Adversary, Climb, Objective, PartSettings
 from toughen.methods.step import Batch
 from toughen.settings import NonNegative, format_number
 from toughen.threats import Threat
 
-_NEAR_CLEAN_STD = 0.001
+NEAR_CLEAN_STD = 0.001
 
 
-class PgdSettings(PartSettings):
+class AscentSettings(PartSettings):
     steps: PositiveInt = 10
     step: NonNegative | None = None  # in pixel units, at the full radius
-    start: Literal["auto", "uniform", "gaussian", "clean"] = "auto"
+    climb: Literal["objective", "ce"] = "objective"
     batch_statistics: bool = False  # attack in train mode
 
+    def default_step(self, threat: Threat) -> float | None:
+        return None
+
     def completed(self, threat: Threat) -> Self:
-        step = step_size(self.step, self.steps, threat)
-        if 2 * step * self.steps < threat.eps:
+        step = self.default_step(threat) if self.step is None else self.step
+        return self.model_copy(update={"step": step_size(step, self.steps, threat)})
+
+
+class PgdSettings(AscentSettings):
+    start: Literal["auto", "uniform", "gaussian", "clean"] = "auto"
+
+    def completed(self, threat: Threat) -> Self:
+        settings = super().completed(threat)
+        if 2 * (step := settings.step or 0) * self.steps < threat.eps:
             raise ToughenError(
                 f"{self.steps} steps of {format_number(step)} cannot cross half of the radius "
                 f"{format_number(threat.eps)}; set a longer step or more steps."
             )
-        return self.model_copy(update={"step": step})
+        return settings
 
 
+A = TypeVar("A", bound=AscentSettings)
 S = TypeVar("S", bound=PgdSettings)
 
 
-class Pgd(Adversary[S]):
-    """Projected gradient ascent for a fixed number of steps (Madry et al. 2018)."""
-
-    name = "pgd"
-    settings_type = PgdSettings
+class Ascending(Adversary[A]):
+    """Projected gradient ascent. Its kinds differ in where they start and when they stop."""
 
     @property
     def gradient_steps(self) -> int:
@@ -47,34 +57,53 @@ class Pgd(Adversary[S]):
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
         assert self.settings.step is not None
         engine = engine.using(batch_statistics=self.settings.batch_statistics)
-        climb = objective.climb(batch, engine)
+        climb = (
+            Climb.cross_entropy(batch, engine) if self.settings.climb == "ce" else objective.climb(batch, engine)
+        )
+        start = self.start(batch, objective, threat)
         ascent = ascend(
             engine,
-            batch.clean,
-            self._start(batch.clean, threat, climb.near_clean),
-            climb.loss,
-            climb.target,
+            self.centre(batch, start),
+            start,
+            *climb,
             threat,
             steps=self.settings.steps,
-            step=self.settings.step * threat.eps / (self.context.threat.eps or 1),
-            stop=self.stop(batch),
+            step=self.settings.step * self.warmed(threat),
+            stop=self.stop(batch, climb, threat),
             adjust=self.adjust,
         )
         batch.log("backward_passes", ascent.steps.double().mean())
         return ascent.points
 
-    def stop(self, batch: Batch) -> Stop | None:
+    @abstractmethod
+    def start(self, batch: Batch, objective: Objective[Any], threat: Threat) -> Tensor: ...
+
+    def centre(self, batch: Batch, start: Tensor) -> Tensor:
+        """Of the ball that the ascent stays in."""
+        return batch.clean
+
+    def stop(self, batch: Batch, climb: Climb, threat: Threat) -> Stop | None:
         return None
 
     def adjust(self, moved: Tensor) -> Tensor:
         """Applied after each step, before the projection."""
         return moved
 
+    def warmed(self, threat: Threat) -> float:
+        """The share of the full radius that `threat` has reached."""
+        return threat.eps / (self.context.threat.eps or 1)
+
+
+class Pgd(Ascending[S]):
+    """Projected gradient ascent for a fixed number of steps (Madry et al. 2018)."""
+
+    settings_type = PgdSettings
+
+    def start(self, batch: Batch, objective: Objective[Any], threat: Threat) -> Tensor:
+        x, start = batch.clean, self.settings.start
+        if start == "gaussian" or (start == "auto" and objective.near_clean):
+            return threat.project(x, self.jitter(x, NEAR_CLEAN_STD))
+        return x if start == "clean" else threat.sample(x, self.context.generator)
+
     def jitter(self, x: Tensor, std: float) -> Tensor:
         return torch.empty_like(x).normal_(0, std, generator=self.context.generator).add_(x)
-
-    def _start(self, x: Tensor, threat: Threat, near_clean: bool) -> Tensor:
-        start = self.settings.start
-        if start == "gaussian" or (start == "auto" and near_clean):
-            return threat.project(x, self.jitter(x, _NEAR_CLEAN_STD))
-        return x if start == "clean" else threat.sample(x, self.context.generator)

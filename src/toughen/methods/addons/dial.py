@@ -1,0 +1,54 @@
+import math
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from toughen.methods.addons.features import FeatureSettings, pooled
+from toughen.methods.parts import Addon, Context
+from toughen.methods.step import Needs, Step
+from toughen.settings import NonNegative
+
+_WIDTH = 100
+
+
+class DialSettings(FeatureSettings):
+    weight: NonNegative = 6.0
+
+
+class Dial(Addon[DialSettings]):
+    """A head tells clean from adversarial features, and its reversed gradient merges them (Levi et al. 2022).
+
+    L = weight * (CE(head(f), 0) + CE(head(f'), 1)). The model gets that gradient times -(2 / (1 + exp(-10 t)) - 1),
+    where t is the share of the run that is done.
+    """
+
+    settings_type = DialSettings
+    stored = ("head",)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(adversarial_images=True, clean_gradient=True, features=self.settings.layer)
+
+    def setup(self, context: Context) -> None:
+        assert context.features is not None
+        channels = pooled(context.features).shape[1]
+        self.head = context.build(
+            lambda: nn.Sequential(
+                nn.Linear(channels, _WIDTH),
+                nn.BatchNorm1d(_WIDTH, track_running_stats=False),
+                nn.ReLU(),
+                nn.Linear(_WIDTH, 2),
+                nn.LogSoftmax(1),
+            )
+        )
+
+    def parameters(self) -> Iterable[nn.Parameter]:
+        return self.head.parameters()
+
+    def loss(self, step: Step) -> Tensor:
+        reversal = math.tanh(5 * step.batch.progress)
+        clean, adversarial = (
+            self.head(f.detach() - reversal * (f - f.detach())) for f in map(pooled, step.features)
+        )
+        loss: Tensor = -self.settings.weight * (clean[:, 0] + adversarial[:, 1]).mean()
+        return loss

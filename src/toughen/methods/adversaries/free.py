@@ -1,0 +1,47 @@
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from toughen.engine import Engine
+from toughen.methods.adversaries.pgd import NEAR_CLEAN_STD
+from toughen.methods.parts import Adversary, Context, Objective, PartSettings
+from toughen.methods.step import Batch, Step
+from toughen.threats import Threat
+
+
+class FreeSettings(PartSettings):
+    replays: PositiveInt = 8  # m
+
+
+class Free(Adversary[FreeSettings]):
+    """Each batch is replayed, and one backward pass moves both weights and perturbation (Shafahi et al. 2019).
+
+    The perturbation carries over to the next batch's images, so it is kept in the ball but not in [0, 1].
+    """
+
+    settings_type = FreeSettings
+    stored = ("delta",)
+
+    @property
+    def replays(self) -> int:
+        return self.settings.replays
+
+    def setup(self, context: Context) -> None:
+        self.delta = context.example[:0].clone()
+
+    def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
+        x, self._threat = batch.clean, threat
+        if len(x) > len(self.delta):
+            more = torch.zeros_like(x[len(self.delta) :])
+            if objective.near_clean:  # a divergence has no gradient at the clean image
+                more.normal_(0, NEAR_CLEAN_STD, generator=self.context.generator)
+            self.delta = torch.cat([self.delta, threat.shrink(more)])
+        batch.log("backward_passes", self.replays)
+        return (x + self.delta[: len(x)]).clamp_(0, 1).requires_grad_()
+
+    def after_update(self, step: Step) -> None:
+        if (gradient := step.adversarial_images.grad) is not None:
+            delta, threat = self.delta[: len(gradient)], self._threat
+            delta.copy_(threat.shrink(threat.step(delta, gradient.nan_to_num(), threat.eps)))

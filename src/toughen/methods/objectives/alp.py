@@ -1,0 +1,28 @@
+from torch import Tensor
+from torch.nn.functional import cross_entropy, mse_loss
+
+from toughen.methods.parts import Objective, PartSettings
+from toughen.methods.step import Needs, Step
+from toughen.settings import NonNegative
+
+
+class AlpSettings(PartSettings):
+    weight: NonNegative = 0.5
+
+
+class Alp(Objective[AlpSettings]):
+    """Adversarial logit pairing: both cross-entropies, plus the distance of the logits (Kannan et al. 2018).
+
+    L = (CE(z, y) + CE(z', y)) / 2 + weight * mean((z - z')^2), over images and classes
+    """
+
+    settings_type = AlpSettings
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(adversarial_images=True, joined=True)
+
+    def loss(self, step: Step) -> Tensor:
+        y, clean, adversarial = step.batch.y, step.clean.logits, step.adversarial.logits
+        both = (cross_entropy(clean, y) + cross_entropy(adversarial, y)) / 2
+        return both + self.settings.weight * mse_loss(clean, adversarial)

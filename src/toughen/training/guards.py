@@ -1,0 +1,91 @@
+"""Watch for the two ways in which adversarial training fails without an error."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toughen.attacks import ascend, log_odds, step_size
+from toughen.engine import Engine, snapshot
+from toughen.methods import Step
+from toughen.threats import Threat
+
+INTERVAL = 100  # updates
+_IMAGES, _STEPS = 128, 10
+_PATIENCE = 3  # failed checks in a row, since both failures sometimes heal
+_COLLAPSE = "The model collapsed: it gives nearly every image one class"
+_COLLAPSE_FIX = "lower the learning rate or the radius, or lengthen eps_warmup"
+_OVERFITTING = "Catastrophic overfitting: the model resists its training attack ({:.0%}) but not PGD ({:.0%})"
+_OVERFITTING_FIX = "use nfgsm or more attack steps, or lower the learning rate"
+
+
+@dataclass
+class _Findings:
+    weights: list[dict[str, Tensor]] = field(default_factory=list)  # the last good ones
+    weights_update: int = 0
+    best: float = 0.0  # accuracy under PGD at the full radius
+    failures: int = 0
+    problem: tuple[str, str] | None = None  # and its fix
+
+
+class Guard:
+    """Checks on the latest training images every `INTERVAL` updates, and at the last.
+
+    `models` are the live model, then any that follow from it. They are taken back together.
+    """
+
+    def __init__(self, engine: Engine, models: list[nn.Module], threat: Threat, weak_attack: bool) -> None:
+        self._engine, self._models, self._threat, self._weak_attack = engine, models, threat, weak_attack
+        self._recent: deque[tuple[Tensor, Tensor, Tensor]] = deque()
+        self._found = _Findings()
+        self.warning: str | None = None  # once it is set, training must end
+
+    def watch(self, step: Step, right: Tensor, threat: Threat, updates: int, last: bool) -> None:
+        """`right` tells which of the step's adversarial images the model got right."""
+        self._recent.append((step.batch.clean, step.batch.y, right))
+        while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= _IMAGES:
+            self._recent.popleft()
+        if updates < INTERVAL or (updates % INTERVAL and not last):
+            return
+        found = self._found
+        found.problem = self._check(threat, updates)
+        found.failures = found.failures + 1 if found.problem and updates > INTERVAL else 0
+        if found.problem and found.failures and (last or (found.weights and found.failures >= _PATIENCE)):
+            outcome = "No check found better weights"
+            if found.weights:
+                outcome = (
+                    f"Training ended at update {updates:,} with the weights of update {found.weights_update:,}"
+                )
+                for model, weights in zip(self._models, found.weights, strict=True):
+                    model.load_state_dict(weights)
+            self.warning = f"{found.problem[0]}. {outcome}; {found.problem[1]}."
+
+    def _check(self, threat: Threat, updates: int) -> tuple[str, str] | None:
+        x, y, right = (torch.cat(column)[-_IMAGES:] for column in zip(*self._recent, strict=True))
+        engine, found, robust = self._engine, self._found, 1.0
+        with engine.pinned():
+            predicted = engine.scores(x).argmax(1)
+            favourite = predicted.mode().values
+            if (others := int((y != favourite).sum())) >= 8 and int((predicted != favourite).sum()) <= others / 25:
+                return _COLLAPSE, _COLLAPSE_FIX
+            if self._weak_attack:
+                points = ascend(
+                    engine, x, x, log_odds, y, threat, steps=_STEPS, step=step_size(None, _STEPS, threat)
+                ).points
+                own, robust = (float(it.double().mean()) for it in (right, engine.scores(points).argmax(1) == y))
+                if own - robust > 0.25 and robust < max(own / 4, found.best - 0.2):
+                    return _OVERFITTING.format(own, robust), _OVERFITTING_FIX
+        if robust >= found.best - 0.1:  # or the slide may already have begun
+            found.weights, found.weights_update = list(map(snapshot, self._models)), updates
+        found.best = max(found.best, robust) if threat == self._threat else 0.0
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"found": vars(self._found), "recent": list(self._recent)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._found = _Findings(**state["found"])
+        device = self._engine.device
+        self._recent = deque((x.to(device), y.to(device), right.to(device)) for x, y, right in state["recent"])
