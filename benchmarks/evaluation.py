@@ -23,8 +23,8 @@ from toughen.evaluation import Subject
 FIRST = 5000
 CASES = [
     "resnet2b,linf,2/255,500",
-    "resnet2b,l2,0.25,200",
-    "resnet2b,l1,2,200",
+    "resnet2b,l2,0.25,400",
+    "resnet2b,l1,2,400",
     "resnet20,linf,0.5/255,60",
     "trades,linf,0.3,150",
 ]

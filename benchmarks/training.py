@@ -39,13 +39,12 @@ def peer_loop(model, x, y, device, autocast):
     return {"loss": float(torch.stack(losses).mean())}
 
 
-def our_call(model, x, y, device):
+def our_call(model, x, y, device, method="pgd", more=None):
     constant_rate = {"schedule.name": "step", "schedule.drops": [], "schedule.warmup": 0, "augment.crop": 0}
-    run = toughen.train(
-        model, (x, y), method="pgd", threat=toughen.Threat("linf", EPS), epochs=1, batch_size=BATCH, lr=LR,
-        validation=0, device=device, settings=constant_rate, progress=False,
+    return toughen.train(
+        model, (x, y), method=method, threat=toughen.Threat("linf", EPS), epochs=1, batch_size=BATCH, lr=LR,
+        validation=0, device=device, settings=constant_rate | (more or {}), progress=False,
     )  # fmt: skip
-    return {"loss": run.history[0]["loss"]}
 
 
 def child(network, side, images, device):
@@ -59,7 +58,7 @@ def child(network, side, images, device):
         harness.report(lambda: peer_loop(model, x, y, device, side == "autocast"), device)
     else:
         _ = toughen.train
-        harness.report(lambda: our_call(model, x, y, device), device)
+        harness.report(lambda: {"loss": our_call(model, x, y, device).history[0]["loss"]}, device)
 
 
 def main():

@@ -71,9 +71,9 @@ class _Proposer:
             window = self._window(x, min(max(side, 1), height, width))
             patch = (x[window] + self.threat.eps * self._signs(x, channels, 1, 1)).clamp_(0, 1)
             # A query that changes nothing has a known answer. It still counts against the budget.
-            rows = (patch != point[window]).flatten(1).any(1).nonzero()[:, 0]
+            rows = (patch - point[window]).abs_().sum((1, 2, 3)).nonzero()[:, 0]
             proposal = point.index_select(0, rows)
-            proposal[window] = patch[rows]
+            proposal[window] = patch.index_select(0, rows)
             return rows, proposal
         side = min(max(side, 3) | 1, height, width)
         delta, gaining, losing = point - x, self._window(x, side), self._window(x, side)
@@ -102,7 +102,10 @@ class _Proposer:
 
     def _mass(self, delta: Tensor) -> Tensor:
         """Each channel's norm, to the power of the order."""
-        return (delta.square() if self.order == 2 else delta.abs()).sum((2, 3), keepdim=True)
+        if self.order == 1:
+            return delta.abs().sum((2, 3), keepdim=True)
+        lengths: Tensor = torch.linalg.vector_norm(delta, dim=(2, 3), keepdim=True)
+        return lengths.square_()
 
     def _unit(self, delta: Tensor) -> Tensor:
         return delta / (self._mass(delta) ** (1 / self.order) + _TINY)
@@ -131,9 +134,10 @@ def wander(search: Search, index: Tensor, queries: range, start: Tensor | None =
                 break
         rows, proposal = proposer.propose(state.x, state.point, query)
         tried = closeness(engine.logits(proposal), state.y[rows]) if len(rows) else state.margin[rows]
-        better = tried > state.margin[rows]
+        better = (tried > state.margin[rows]).nonzero()[:, 0]
         rows, tried = rows[better], tried[better]
-        state.point[rows], state.margin[rows], crossed = proposal[better], tried, rows[tried >= 0]
+        state.point.index_copy_(0, rows, proposal.index_select(0, better))
+        state.margin[rows], crossed = tried, rows[tried >= 0]
     points[state.row], margins[state.row] = state.point, state.margin
     search.judge(index, points)
     return points, margins

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from toughen.engine.live import Convolution, LiveOps, channels_last
+from toughen.engine.strided import phase_kernel, strided_conv
 from toughen.engine.trace import Call, Trace
 from toughen.engine.winograd import transform_weight, winograd_conv
 
@@ -97,7 +98,14 @@ class FoldedOps(LiveOps):
             self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         weight, bias = self._prepared[key]
         x = channels_last(conv.input, self.dtype)
-        y = torch.conv2d(x, weight, bias, *conv[3:]) if padding is None else winograd_conv(x, weight, bias, padding)
+        if padding is not None:
+            y = winograd_conv(x, weight, bias, padding)
+        elif x.requires_grad and (narrow := conv.narrow_stride(self.dtype)):
+            if (key, narrow) not in self._prepared:
+                self._prepared[key, narrow] = phase_kernel(weight, narrow[0]), None
+            y = strided_conv(x, weight, bias, self._prepared[key, narrow][0], *narrow)
+        else:
+            y = torch.conv2d(x, weight, bias, *conv[3:])
         if norm:
             self._already_normalized[id(y)] = y
         return y

@@ -12,6 +12,7 @@ from toughen.engine.winograd import saved_share, transform_weight, winograd_conv
 
 # Below these widths the transforms cost more than the saved multiplications.
 _WINOGRAD_LEAST_CHANNELS = {torch.bfloat16: 128, torch.float32: 64}
+_NARROW_CHANNELS = {torch.bfloat16: 16, torch.float32: 8}
 
 
 class Convolution(NamedTuple):
@@ -36,6 +37,21 @@ class Convolution(NamedTuple):
         wide = min(self.weight.shape[:2]) >= _WINOGRAD_LEAST_CHANNELS[dtype]
         height, width = (side + 2 * padding - 2 for side in self.input.shape[2:])
         return padding if wide and saved_share(height, width) > 0.6 else None
+
+    def narrow_stride(self, dtype: torch.dtype) -> tuple[int, int] | None:
+        """The stride and padding if `strided_conv` wins on this convolution, else None."""
+        if not self.input.is_cpu or self.input.dim() != 4 or self.weight.shape[1] > _NARROW_CHANNELS[dtype]:
+            return None
+        size, stride, padding, dilation = map(_on_both_axes, (self.weight.shape[2:], *self[3:6]))
+        return (
+            (stride, padding) if size > 0 and stride > 1 and padding >= 0 and dilation == self.groups == 1 else None
+        )
+
+
+def _on_both_axes(value: Any) -> int:
+    """The one number that a setting has, or -1."""
+    first, *rest = {*value} if isinstance(value, tuple | list) else {value}
+    return first if isinstance(first, int) and not rest else -1
 
 
 def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:

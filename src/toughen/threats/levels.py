@@ -20,14 +20,14 @@ def fill_level(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
     `slope` and `cap` are (n, d) and not negative; `budget` and the result are (n, 1).
     The sum is concave in t, so the iterates rise towards the answer and never pass it.
     """
-    level = torch.zeros_like(budget)
+    level, missing, work = torch.zeros_like(budget), budget, torch.empty_like(slope)
+    rate = slope.sum(1, keepdim=True)
     for _ in range(_MOST_ROUNDS):
-        filled = torch.minimum(level * slope, cap)
-        rate = (cap - filled).sign_().mul_(slope).sum(1, keepdim=True)
-        missing = (budget - filled.sum(1, keepdim=True)).where(rate > 0, 0)
-        if _settled(missing, budget):
+        level = (level + (missing / rate).where(rate > 0, 0)).clamp_(max=torch.finfo(level.dtype).max)
+        missing = budget - torch.mul(level, slope, out=work).clamp_(max=cap).sum(1, keepdim=True)
+        if _settled(missing.where(rate > 0, 0), budget):
             break
-        level = (level + missing / rate.where(rate > 0, 1)).clamp(max=torch.finfo(level.dtype).max)
+        rate = torch.lt(work, cap, out=work).mul_(slope).sum(1, keepdim=True)
     return level
 
 

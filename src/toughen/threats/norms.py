@@ -17,7 +17,7 @@ def per_image(values: Tensor, like: Tensor) -> Tensor:
 
 def room(x: Tensor, heading: Tensor) -> Tensor:
     """How far each pixel can move along the sign of `heading` before it leaves [0, 1]."""
-    return (heading.sign().clamp_(min=0) - x).abs_()
+    return torch.gt(heading, 0, out=torch.empty_like(heading)).sub_(x).abs_()
 
 
 def _column(radius: Radius, like: Tensor) -> Tensor:
@@ -57,9 +57,9 @@ class Norm(ABC):
 
     def to_plane(self, x: Tensor, normal: Tensor, height: Tensor) -> Tensor:
         """The least move inside [0, 1] with height + <normal, move> = 0, or the one that comes closest."""
-        heading = (normal * per_image(-height.sign(), x)).flatten(1)
-        weight, space = heading.abs(), room(x.flatten(1), heading)
-        return self._spread(weight, space, height.abs()[:, None]).mul_(heading.sign_()).view(x.shape)
+        heading = normal.flatten(1).sign().mul_(-height.sign()[:, None])
+        sizes = self._spread(normal.flatten(1).abs(), room(x.flatten(1), heading), height.abs()[:, None])
+        return sizes.mul_(heading).view(x.shape)
 
     @abstractmethod
     def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
@@ -104,10 +104,9 @@ class L2(Norm):
         # the sum of min(t^2 * delta^2, room^2).
         delta = (candidate - x).flatten(1)
         level = fill_level(delta.square(), room(x.flatten(1), delta).square_(), _column(radius, x) ** 2)
-        clipped = candidate.clamp(0, 1)
-        fits = self.measure(clipped - x)[:, None] <= _column(radius, x)
+        fits = self.measure(candidate.clamp(0, 1).sub_(x))[:, None] <= _column(radius, x)
         scale = level.sqrt().clamp(max=1).where(~fits, 1)
-        return (x + (scale * delta).view(x.shape)).clamp_(0, 1)
+        return x.addcmul(per_image(scale, x), delta.view(x.shape)).clamp_(0, 1)
 
     def _spread(self, weight: Tensor, space: Tensor, needed: Tensor) -> Tensor:
         return space.clamp_(max=weight * fill_level(weight.square(), weight * space, needed))

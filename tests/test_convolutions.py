@@ -1,7 +1,9 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from toughen.engine.strided import phase_kernel, strided_conv
 from toughen.engine.winograd import transform_weight, winograd_conv
 
 
@@ -22,3 +24,15 @@ def test_error_in_bfloat16():
     direct = torch.conv2d(x, weight, padding=1)
     ours = winograd_conv(x.bfloat16(), transform_weight(weight).bfloat16(), None, 1)
     assert (ours - direct).norm() / direct.norm() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(3, 2, 1), (4, 2, 1), (1, 2, 0), (2, 2, 0), (7, 2, 3), (4, 4, 0), (3, 4, 2)]
+)
+def test_the_gradient_of_a_strided_convolution(size, stride, padding):
+    x = torch.randn(2, 3, 12, 15, dtype=torch.float64, requires_grad=True)
+    weight, bias = torch.randn(5, 3, size, size, dtype=torch.float64), torch.randn(5, dtype=torch.float64)
+    ours = strided_conv(x, weight, bias, phase_kernel(weight, stride), stride, padding)
+    theirs = torch.conv2d(x, weight, bias, stride, padding)
+    grad = torch.randn_like(theirs)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
