@@ -55,7 +55,8 @@ def _on_both_axes(value: Any) -> int:
 
 
 def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype, memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.to(dtype)
+    # Two passes, as a copy that both casts and transposes is not vectorised.
+    return tensor.to(dtype).to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.to(dtype)
 
 
 class LiveOps(TorchFunctionMode):

@@ -61,7 +61,7 @@ def diagnose(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> Diagnosis:
         engine = engine.using(draws=_DRAWS)
         warnings.append(
             f"The model is random, so attacks averaged {_DRAWS} passes, and each image's best attempt was "
-            "judged on one fresh pass."
+            "judged on one pass."
         )
     bypass, has_gradient = _useful_bypass(engine, x, y, threat)
     if not has_gradient:
