@@ -1,6 +1,6 @@
 """What each part adds to one of our own `pgd` updates.
 
-    python benchmarks/costs.py [METHOD ...] [--model preactresnet18] [--rounds 5] [--device cuda]
+    python benchmarks/costs.py [METHOD ...] [--model preactresnet18] [--steps 1] [--rounds 5] [--device cuda]
 
 The unit is one update pass: forward and backward on a batch. The methods take turns, and figures are medians.
 """
@@ -23,11 +23,11 @@ BATCH = 128
 UNIT = "update pass"
 
 
-def one_update(spec, model, feed):
+def one_update(spec, model, steps, feed):
     """A function that runs an update of this method."""
     torch.manual_seed(0)
     warm = {"awp.warmup": 0, "cat.ramp": 0, "ccg.start": 0, "augment.crop": 4, "augment.flip": True}
-    config = parse({"method": "pgd" if spec == UNIT else spec, "lr": 0.01, **warm})
+    config = parse({"method": "pgd" if spec == UNIT else spec, "lr": 0.01, "pgd.steps": steps, **warm})
     method = Method.build(config.method, config.parts, config.threat)
     trainer = Trainer(build(model, (3, 32, 32), 10).to(feed.device), method, feed, config)
     raw = next(feed.epoch([BATCH], torch.Generator(feed.device)))
@@ -43,11 +43,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=["faat", "alp", "trades", "ccg"])
     parser.add_argument("--model", default="preactresnet18")
+    parser.add_argument("--steps", type=int, default=10, help="with 1, the attack's noise hides less of the rest")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     feed = Feed(open_split(harness.data_folder() / "cifar10", "train", BATCH), torch.device(args.device))
-    updates = {spec: one_update(spec, args.model, feed) for spec in (UNIT, "pgd", *args.methods)}
+    updates = {spec: one_update(spec, args.model, args.steps, feed) for spec in (UNIT, "pgd", *args.methods)}
     times = {spec: [] for spec in updates}
     with reusing_memory():
         for _ in range(args.rounds + 1):

@@ -25,7 +25,7 @@ class Pull(Addon):
 
     def distance(self, step):
         clean, adversarial = (features.flatten(1).float() for features in step.features)
-        return 1 - cosine_similarity(clean, adversarial).mean()
+        return 1 - cosine_similarity(clean.detach(), adversarial).mean()
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def test_cat_gives_each_part_its_own_steps(model):
             size = 2 * EPS / steps * (1 + factors[steps] * (10 / steps - 1))
             point = inside(point + size * gradient(model, point, y).sign(), x)
         torch.testing.assert_close(result, point)
-    assert (means["level"], means["backward_passes"], passes.backward) == (3, 1.5, 72)
+    assert (means["level"], passes.backward) == (3, 72)
 
 
 def test_cat_rises_when_validation_stalls_and_takes_the_best_weights():

@@ -44,6 +44,21 @@ def test_silence_in_the_first_hundred_updates_and_after_a_recovery():
     assert train("natural", saboteur(200, 200), updates=300).warnings == []
 
 
+def test_a_collapse_to_the_common_class_is_seen_and_never_the_best_epoch():
+    class Common(Addon):
+        def after_update(self, step):
+            if step.batch.progress > 0.5:
+                self.context.model[-1].weight.data.zero_()
+                self.context.model[-1].bias.data[0] = 9
+
+    x, y = blobs(2000, classes=2)
+    common = (y == 0) | (torch.arange(2000) < 100)
+    run = quick_train(data=(x[common], y[common]), method=["natural", Common], epochs=8, validation=0.2)
+    assert "collapsed" in run.warnings[0]
+    assert any(line.get("validation_collapsed") for line in run.history)
+    assert run.model(x[y == 1]).argmax(1).float().mean() > 0.9
+
+
 def test_a_model_that_resists_only_its_own_attack_is_named():
     class Harmless(Adversary):
         def perturb(self, batch, engine, objective, threat):

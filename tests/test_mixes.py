@@ -58,8 +58,21 @@ def test_fat_and_dat_reduce_to_pgd(objective):
         assert not same_weights(exact_run(f"{name}+{objective}", **{name: {"start": "uniform"}}), plain)
 
 
+class Scale(Addon):
+    stored = ("scale",)
+
+    def setup(self, context):
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def parameters(self):
+        return [self.scale]
+
+    def loss(self, step):
+        return torch.nn.functional.cross_entropy(self.scale * step.clean.logits, step.batch.y)
+
+
 @pytest.mark.parametrize(
-    "method", ["atta+ikl+faat+awp", "free+lbgat+dial", "cat+mart+afd+ccg", "fat+trades+faat", "dat+alp"]
+    "method", [Scale, "atta+ikl+faat+awp", "free+lbgat+dial", "cat+mart+afd+ccg", "fat+trades+faat", "dat+alp"]
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
     monkeypatch.setattr("toughen.training.guards.INTERVAL", 7)
@@ -130,6 +143,7 @@ def test_own_adversary_and_objective():
         (type("Engine", (Addon,), {}), "cannot be called"),
         (type("Empty", (Objective,), {}), "no loss"),
         (type("Rows", (Addon,), {"loss": lambda self, step: step.adversarial.logits}), "mean"),
+        (type("Far", (Adversary,), {"perturb": lambda self, batch, *_: batch.clean + 8}), "threat.project"),
         ("missing.py:Part", "does not exist"),
     ],
 )

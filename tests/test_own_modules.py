@@ -62,6 +62,14 @@ def test_frozen_layers_stay_as_they_are():
     assert not same_weights(trained[4], model[4])
 
 
+def test_an_attack_in_train_mode_sees_frozen_statistics_as_the_update_does():
+    model, x = tiny_net().double(), blobs(dtype=torch.float64)[0]
+    model[:2].requires_grad_(False)
+    seen = Engine(model, x).using(batch_statistics=True).logits(x)
+    model[1].eval()
+    torch.testing.assert_close(seen, model(x))
+
+
 def test_a_failure_in_train_mode_is_named():
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
     with pytest.raises(ToughenError, match="train mode on a batch of 1"):

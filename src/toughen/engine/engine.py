@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from toughen.engine.bypass import Bypass, BypassPath
 from toughen.engine.check import checked_path, report_fallback
-from toughen.engine.modes import frozen, full_precision, own_autograd, untracked
+from toughen.engine.modes import frozen, frozen_norms, full_precision, own_autograd, untracked
 from toughen.engine.paths import Path
 from toughen.engine.reader import Reader, scores_of
 from toughen.engine.splitting import chunk_size, padded_size
@@ -84,6 +84,7 @@ class Engine:
         fast = settings.fast and self.dtype == torch.float32
         self.tuning = choose_tuning(settings, self.device, expected_passes) if fast else None
         self.passes, self._view, self._shared = Passes(), _View(), _Shared()
+        self._frozen_norms = frozen_norms(module)
         picked = images[torch.arange(_PROBE_IMAGES, device=self.device) % len(images)].detach()
         noise = torch.empty_like(picked).uniform_(-0.05, 0.05, generator=generator(self.device, "probe"))
         self.probe = (picked + noise).clamp(0, 1).to(self.dtype)
@@ -202,7 +203,7 @@ class Engine:
     def _map_once(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
         size = len(batches[0]) if self.batch_statistics else self.chunk
         parts = list(zip(*(batch.split(size) for batch in batches), strict=True))
-        with untracked(self.module) if self.batch_statistics else nullcontext():
+        with untracked(self.module, spared=self._frozen_norms) if self.batch_statistics else nullcontext():
             path = self._path()
             try:
                 answers = [function(path, *part) for part in parts]

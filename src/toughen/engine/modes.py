@@ -50,23 +50,29 @@ def frozen(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def untracked(module: nn.Module, switch: bool = True) -> Iterator[None]:
-    """Running statistics are left alone. With `switch`, every layer is put in train mode too."""
+def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module] = ()) -> Iterator[None]:
+    """Running statistics are left alone. With `switch`, every layer but the `spared` is put in train mode too."""
     batch_norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
     instance_norms = (layer for layer in module.modules() if isinstance(layer, nn.InstanceNorm2d))
     with (
         in_mode(module, training=True) if switch else nullcontext(),
+        _setting(spared, "training", False),
         _setting(batch_norms, "track_running_stats", False),
         _setting(instance_norms, "momentum", 0.0),
     ):
         yield
 
 
+def frozen_norms(module: nn.Module) -> list[nn.Module]:
+    return [
+        it for it in module.modules() if isinstance(it, BATCH_NORMS) and it.affine and not it.weight.requires_grad
+    ]
+
+
 def start_training(module: nn.Module) -> nn.Module:
     """Train mode, except for a BatchNorm whose parameters the user has frozen: its statistics stay too."""
-    for layer in module.train().modules():
-        if isinstance(layer, BATCH_NORMS) and layer.affine and not layer.weight.requires_grad:
-            layer.eval()
+    for layer in frozen_norms(module.train()):
+        layer.eval()
     return module
 
 

@@ -114,7 +114,9 @@ def assess(
         attacks and all(attack.target for attack in attacks)
     )
     seconds = time.perf_counter() - started
-    return Result(threat, scores, clean, broken_by, seed, seconds, path, versions(), list(dict.fromkeys(warnings)))
+    return Result(
+        threat, scores, clean, predicted, broken_by, seed, seconds, path, versions(), list(dict.fromkeys(warnings))
+    )
 
 
 def craft(

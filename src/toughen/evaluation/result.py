@@ -47,6 +47,7 @@ class Result:
     threat: Threat
     attacks: dict[str, AttackScore]
     clean: Tensor = field(repr=False)  # one bool an image, in input order
+    predicted: Tensor = field(repr=False)  # the class of each clean image
     broken_by: list[str | None] = field(repr=False)  # the first attack or stage that broke it, `CLEAN`, or None
     seed: int
     seconds: float

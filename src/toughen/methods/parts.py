@@ -120,6 +120,8 @@ class Part(Generic[S]):
         for name, value in state.items():
             if hasattr(holder := getattr(self, name), "load_state_dict"):
                 holder.load_state_dict(value)
+            elif isinstance(holder, nn.Parameter):  # the optimiser holds this very object
+                holder.data.copy_(value)
             else:
                 setattr(self, name, value.to(self.context.example.device) if isinstance(value, Tensor) else value)
 
@@ -150,11 +152,16 @@ class Adversary(Part[S], ABC):
     """How are the adversarial images made?"""
 
     attacks: ClassVar[bool] = True
+    counts_steps: ClassVar[bool] = False  # it logs `backward_passes` itself, in place of the engine's count
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(clean_gradient=False)
 
     @property
     def gradient_steps(self) -> int:
         """The most that an image takes for one update."""
-        return 0
+        return int(self.attacks)
 
     @property
     def replays(self) -> int:

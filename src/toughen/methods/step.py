@@ -30,7 +30,7 @@ class Meter:
 @dataclass(frozen=True)
 class Needs:
     adversarial_images: bool = False  # the part has no meaning with `natural`
-    clean_gradient: bool = False  # its loss learns from the clean pass
+    clean_gradient: bool = True  # if no part learns from the clean pass, it keeps no graph
     clean_statistics: bool = False  # the clean pass updates BatchNorm's running statistics too
     joined: bool = False  # clean and adversarial images go through the model as one batch
     validation: bool = False  # images must be held out

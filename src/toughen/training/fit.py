@@ -12,6 +12,7 @@ from toughen.evaluation import assess
 from toughen.methods import EpochEnd
 from toughen.progress import progress_bar, say
 from toughen.runs import Facts, RunFolder, Weights
+from toughen.training.guards import is_collapsed
 from toughen.training.loop import Trainer
 
 _VALIDATION_ATTACK = "pgd-10"
@@ -33,6 +34,9 @@ class Record:
 
 
 def _merit(line: dict[str, float]) -> float:
+    # A constant model is as robust as its class is common, which can be more than any useful one is.
+    if line.get("validation_collapsed"):
+        return -1.0
     return line.get("validation_robust", line.get("validation_clean", 0.0))
 
 
@@ -45,7 +49,8 @@ def _validate(trainer: Trainer, engine: Engine, held_out: ImageSet) -> dict[str,
     attacks = parse_attacks(_VALIDATION_ATTACK) if trainer.method.adversary.attacks else []
     result = assess(engine, held_out, attacks, trainer.config.threat, trainer.config.seed)
     robust = {"validation_robust": result.robust_accuracy} if attacks else {}
-    return {"validation_clean": result.clean_accuracy, **robust}
+    collapsed = {"validation_collapsed": True} if is_collapsed(result.predicted, held_out.labels.cpu()) else {}
+    return {"validation_clean": result.clean_accuracy, **robust, **collapsed}
 
 
 def fit(trainer: Trainer, held_out: ImageSet, folder: RunFolder | None, facts: Facts, progress: bool) -> Record:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from toughen.attacks import ascend, log_odds, step_size
+from toughen.data import ImageSet
 from toughen.engine import Engine, snapshot
 from toughen.methods import Step
 from toughen.threats import Threat
 
 INTERVAL = 100  # updates
-_IMAGES, _STEPS = 128, 10
+IMAGES, _STEPS = 128, 10
 _PATIENCE = 3  # failed checks in a row, since both failures sometimes heal
 _COLLAPSE = "The model collapsed: it gives nearly every image one class"
 _COLLAPSE_FIX = "lower the learning rate or the radius, or lengthen eps_warmup"
@@ -30,23 +31,39 @@ class _Findings:
     problem: tuple[str, str] | None = None  # and its fix
 
 
-class Guard:
-    """Checks on the latest training images every `INTERVAL` updates, and at the last.
+def is_collapsed(predicted: Tensor, labels: Tensor) -> bool:
+    """Whether nearly all images get one class, though their labels differ."""
+    favourite = predicted.mode().values
+    others = int((labels != favourite).sum())
+    return others > 0 and int((predicted != favourite).sum()) <= others / 25
 
-    `models` are the live model, then any that follow from it. They are taken back together.
+
+class Guard:
+    """Checks every `INTERVAL` updates, and at the last.
+
+    `models` are the live model, then any that follow from it. They are taken back together. `sample` has all
+    classes evenly, as a rare one may be missing from many batches.
     """
 
-    def __init__(self, engine: Engine, models: list[nn.Module], threat: Threat, weak_attack: bool) -> None:
-        self._engine, self._models, self._threat, self._weak_attack = engine, models, threat, weak_attack
+    def __init__(
+        self, engine: Engine, models: list[nn.Module], sample: ImageSet, threat: Threat, weak_attack: bool
+    ) -> None:
+        self._engine, self._models, self._sample = engine, models, sample
+        self._threat, self._weak_attack = threat, weak_attack
         self._recent: deque[tuple[Tensor, Tensor, Tensor]] = deque()
         self._found = _Findings()
         self.warning: str | None = None  # once it is set, training must end
 
     def watch(self, step: Step, right: Tensor, threat: Threat, updates: int, last: bool) -> None:
         """`right` tells which of the step's adversarial images the model got right."""
-        self._recent.append((step.batch.clean, step.batch.y, right))
-        while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= _IMAGES:
-            self._recent.popleft()
+        if step.adversarial_images is step.batch.clean or not self._weak_attack:
+            self._recent.clear()
+        else:
+            if self._recent and self._recent[-1][0] is step.batch.clean:  # a replay
+                self._recent.pop()
+            self._recent.append((step.batch.clean, step.batch.y, right))
+            while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= IMAGES:
+                self._recent.popleft()
         if updates < INTERVAL or (updates % INTERVAL and not last):
             return
         found = self._found
@@ -56,21 +73,19 @@ class Guard:
             outcome = "No check found better weights"
             if found.weights:
                 outcome = (
-                    f"Training ended at update {updates:,} with the weights of update {found.weights_update:,}"
+                    f"At update {updates:,}, training ended with the weights of update {found.weights_update:,}"
                 )
                 for model, weights in zip(self._models, found.weights, strict=True):
                     model.load_state_dict(weights)
             self.warning = f"{found.problem[0]}. {outcome}; {found.problem[1]}."
 
     def _check(self, threat: Threat, updates: int) -> tuple[str, str] | None:
-        x, y, right = (torch.cat(column)[-_IMAGES:] for column in zip(*self._recent, strict=True))
         engine, found, robust = self._engine, self._found, 1.0
         with engine.pinned():
-            predicted = engine.scores(x).argmax(1)
-            favourite = predicted.mode().values
-            if (others := int((y != favourite).sum())) >= 8 and int((predicted != favourite).sum()) <= others / 25:
+            if is_collapsed(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
                 return _COLLAPSE, _COLLAPSE_FIX
-            if self._weak_attack:
+            if self._recent:
+                x, y, right = (torch.cat(column)[-IMAGES:] for column in zip(*self._recent, strict=True))
                 points = ascend(
                     engine, x, x, log_odds, y, threat, steps=_STEPS, step=step_size(None, _STEPS, threat)
                 ).points

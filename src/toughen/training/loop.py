@@ -13,8 +13,9 @@ from toughen.engine import Engine, UpdatePass, start_training
 from toughen.errors import ToughenError
 from toughen.methods import Batch, Context, Meter, Method, Part, Step
 from toughen.randomness import derive_seed, generator, seeded
+from toughen.threats import Threat
 from toughen.training.config import Config
-from toughen.training.guards import Guard
+from toughen.training.guards import IMAGES, Guard
 from toughen.training.optimization import WeightAverage, make_optimizer, rate_factor
 
 _UPDATES_BETWEEN_CHECKS = 50  # reading the loss makes the host wait for a GPU
@@ -52,7 +53,7 @@ class Trainer:
         self.update_pass = UpdatePass(self.engine, method.needs.features)
         self.average = WeightAverage(model, config.average) if config.average else None
         models = [model, self.average.model] if self.average else [model]
-        self.guard = Guard(self.engine, models, config.threat, adversary.attacks and adversary.gradient_steps <= 2)
+        self.guard = Guard(self.engine, models, data.first(IMAGES), config.threat, adversary.gradient_steps <= 2)
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
         streams = ["order", "views", "adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
         self._generators = {name: generator(self.engine.device, config.seed, name) for name in streams}
@@ -94,7 +95,7 @@ class Trainer:
             if self.guard.warning:
                 break
         self._require_finite(meter, *self.model.parameters())
-        return {"backward_passes": 0.0} | meter.means() | {"lr": self.optimizer.param_groups[0]["lr"]}
+        return meter.means() | {"lr": self.optimizer.param_groups[0]["lr"]}
 
     def batch(self, raw: Raw, meter: Meter) -> Batch:
         views = self.method.needs.views
@@ -110,7 +111,7 @@ class Trainer:
         config, method, key = self.config, self.method, (self.config.seed, self.updates_done)
         threat = config.threat.scaled(min(1, (self.updates_done + 1) / (config.eps_warmup * self.updates or 1)))
         with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):
-            adversarial = method.adversary.perturb(batch, self.engine, method.objective, threat)
+            adversarial = self._perturb(batch, threat)
 
         def new_step(tracks: bool) -> Step:
             self.update_pass.begin()
@@ -142,6 +143,19 @@ class Trainer:
             self._require_finite(batch.meter)
         with seeded(self.engine.device, *key, "guard"):
             self.guard.watch(step, right, threat, self.updates_done, last)
+
+    def _perturb(self, batch: Batch, threat: Threat) -> Tensor:
+        adversary, before = self.method.adversary, self.engine.passes.backward
+        images = adversary.perturb(batch, self.engine, self.method.objective, threat)
+        if not adversary.counts_steps:
+            batch.log("backward_passes", (self.engine.passes.backward - before) / len(batch.y))
+        fits = isinstance(images, Tensor) and images.shape == batch.clean.shape
+        if not fits or (self.updates_done == 0 and bool(((images < 0) | (images > 1)).any())):
+            raise ToughenError(
+                f"{adversary.name} must return images in [0, 1] with the batch's shape; "
+                "end it with threat.project(batch.clean, images)."
+            )
+        return images
 
     def _require_finite(self, meter: Meter, *weights: Tensor) -> None:
         broken = [name for name, mean in meter.means().items() if not math.isfinite(mean)]

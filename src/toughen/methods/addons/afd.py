@@ -46,7 +46,7 @@ class Afd(Addon[AfdSettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(adversarial_images=True, features=self.settings.layer)
+        return Needs(adversarial_images=True, clean_gradient=False, features=self.settings.layer)
 
     def setup(self, context: Context) -> None:
         assert context.features is not None

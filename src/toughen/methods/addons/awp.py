@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from toughen.methods.parts import Addon, PartSettings
-from toughen.methods.step import Batch
+from toughen.methods.step import Batch, Needs
 from toughen.settings import NonNegative, Share
 
 
@@ -21,6 +21,10 @@ class Awp(Addon[AwpSettings]):
     """
 
     settings_type = AwpSettings
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(clean_gradient=False)
 
     @contextmanager
     def around_update(self, batch: Batch, objective_loss: Callable[[], Tensor]) -> Iterator[None]:

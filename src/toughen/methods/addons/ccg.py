@@ -27,7 +27,7 @@ class Ccg(Addon[CcgSettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(views=2)
+        return Needs(clean_gradient=False, views=2)
 
     def augment(self, batch: Batch) -> Tensor:
         x, generator, kind, start = batch.clean, self.context.generator, self.settings.augment, self.settings.start

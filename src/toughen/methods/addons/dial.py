@@ -3,6 +3,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from toughen.errors import ToughenError
 from toughen.methods.addons.features import FeatureSettings, pooled
 from toughen.methods.parts import Addon, Context
 from toughen.methods.step import Needs, Step
@@ -27,7 +28,7 @@ class Dial(Addon[DialSettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(adversarial_images=True, clean_gradient=True, features=self.settings.layer)
+        return Needs(adversarial_images=True, features=self.settings.layer)
 
     def setup(self, context: Context) -> None:
         assert context.features is not None
@@ -46,6 +47,8 @@ class Dial(Addon[DialSettings]):
         return self.head.parameters()
 
     def loss(self, step: Step) -> Tensor:
+        if len(step.batch.y) < 2:
+            raise ToughenError("The head of dial normalises over the batch; use a batch size of 2 or more.")
         reversal = math.tanh(5 * step.batch.progress)
         clean, adversarial = (
             self.head(f.detach() - reversal * (f - f.detach())) for f in map(pooled, step.features)

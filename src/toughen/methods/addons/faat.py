@@ -16,7 +16,7 @@ _CLEAN, _ADVERSARIAL = 0, 1
 class FaatSettings(FeatureSettings):
     weight: NonNegative = 0.0015  # lambda
     conditional: bool = True  # false is the binary ablation
-    confidence: Share = 0.9  # the true class's share of the soft label; the paper's alpha
+    confidence: Share = 0.9  # the true class's share of the soft label; 1 minus the paper's alpha
     width: PositiveInt | None = None
     optimizer: Literal["adam", "sgd"] = "adam"
     lr: Positive = 1e-4
@@ -36,7 +36,7 @@ class Faat(Addon[FaatSettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(adversarial_images=True, features=self.settings.layer)
+        return Needs(adversarial_images=True, clean_gradient=False, features=self.settings.layer)
 
     def setup(self, context: Context) -> None:
         settings, features = self.settings, context.features

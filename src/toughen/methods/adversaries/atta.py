@@ -1,4 +1,4 @@
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -7,13 +7,18 @@ from torch import Tensor
 from toughen.methods.adversaries.pgd import NEAR_CLEAN_STD, Ascending, AscentSettings
 from toughen.methods.parts import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
-from toughen.threats import Threat
+from toughen.threats import PHOTO_RADII, Threat
 
 
 class AttaSettings(AscentSettings):
     steps: PositiveInt = 1
     climb: Literal["objective", "ce"] = "ce"
-    reset: NonNegativeInt = 10  # epochs between fresh starts; 0 is never
+    reset: NonNegativeInt | None = None  # epochs between fresh starts; 0 is never
+
+    def completed(self, threat: Threat) -> Self:
+        # At a large radius, an epoch of fresh, weak attacks undoes the robustness. The authors' MNIST has none.
+        default = 10 if threat.eps <= 2 * PHOTO_RADII[threat.norm] else 0
+        return super().completed(threat).model_copy(update={"reset": default if self.reset is None else self.reset})
 
     def default_step(self, threat: Threat) -> float:
         return threat.eps * max(0.25, 0.5 / self.steps)

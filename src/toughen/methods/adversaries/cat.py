@@ -31,7 +31,7 @@ class Cat(Adversary[CatSettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(validation=self.settings.patience > 0)
+        return Needs(clean_gradient=False, validation=self.settings.patience > 0)
 
     @property
     def gradient_steps(self) -> int:
@@ -48,7 +48,6 @@ class Cat(Adversary[CatSettings]):
         # Part j starts at row edges[j] and takes j steps. The last part takes the remainder.
         edges = [len(x) * part // (self.level + 1) for part in range(self.level + 1)]
         batch.log("level", self.level)
-        batch.log("backward_passes", sum(len(x) - edge for edge in edges[1:]) / len(x))
         if self.level == 0:
             return x
         steps = (

@@ -22,6 +22,7 @@ class Free(Adversary[FreeSettings]):
     """
 
     settings_type = FreeSettings
+    counts_steps = True
     stored = ("delta",)
 
     @property

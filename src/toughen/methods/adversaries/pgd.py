@@ -50,6 +50,8 @@ S = TypeVar("S", bound=PgdSettings)
 class Ascending(Adversary[A]):
     """Projected gradient ascent. Its kinds differ in where they start and when they stop."""
 
+    counts_steps = True
+
     @property
     def gradient_steps(self) -> int:
         return self.settings.steps

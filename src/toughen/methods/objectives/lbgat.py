@@ -27,7 +27,7 @@ class Lbgat(Comparing[LbgatSettings]):
 
     @property
     def needs(self) -> Needs:
-        return super().needs if self.settings.beta else Needs(adversarial_images=True)
+        return super().needs if self.settings.beta else Needs(adversarial_images=True, clean_gradient=False)
 
     def setup(self, context: Context) -> None:
         name, shape = self.settings.teacher, context.example.shape[1:]

@@ -19,7 +19,7 @@ class Comparing(Objective[S]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(adversarial_images=True, clean_gradient=True, clean_statistics=True)
+        return Needs(adversarial_images=True, clean_statistics=True)
 
     def climb(self, batch: Batch, engine: Engine) -> Climb:
         return Climb(divergence, engine.logits(batch.clean).log_softmax(1))
