@@ -91,3 +91,13 @@ def write_folder(folder, names=("cat", "dog", "fox"), shape=(3, 8, 8)):
     write_parquet(folder / "train-00000-of-00001.parquet", x[:36], y[:36].tolist(), list(names))
     write_parquet(folder / "test-00000-of-00001.parquet", x[36:], y[36:].tolist(), list(names))
     return x, y
+
+
+def write_images(root, folders, count, shape=(3, 8, 8)):
+    """`count` random PNG files in each folder. Returns them all, in order."""
+    images = torch.randint(256, (len(folders), count, *shape), dtype=torch.uint8)
+    for folder, some in zip(folders, images, strict=True):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for number, image in enumerate(some):
+            (root / folder / f"{number:03}.png").write_bytes(png(image))
+    return images.flatten(0, 1)

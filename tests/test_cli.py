@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import write_folder
+from helpers import write_folder, write_images
 
 from toughen.cli import main
 
@@ -52,6 +52,9 @@ def test_train_then_evaluate_from_anywhere(run, tmp_path, monkeypatch):
         ("train --data data --out data", "other files"),
         ("demo --out data", "other files"),
         ("evaluate data", "not a run"),
+        ("predict data data", "not a run"),
+        ("export nowhere --out a/model.onnx", "does not exist"),
+        ("train --data data --model data --out a", "not a run"),
     ],
 )
 def test_a_mistake_is_one_sentence_and_status_2(run, line, message, tmp_path):
@@ -59,6 +62,22 @@ def test_a_mistake_is_one_sentence_and_status_2(run, line, message, tmp_path):
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]
     assert not (tmp_path / "a").exists()
+
+
+def test_from_a_folder_to_predictions_and_an_export(run, tmp_path):
+    write_images(tmp_path / "photos", ["cat", "[b]dog"], 10)
+    write_images(tmp_path / "more", ["cat"], 3)
+    assert "16 to train, 4 held out to test" in run("train --data photos --out a --epochs 1")[2]
+    assert (
+        "Fine-tuning"
+        in run("train --data photos --model a --extra more --out b --epochs 1 --set extra.share=0.5")[2]
+    )
+    assert json.loads(run("evaluate b --attacks fgsm --json")[1])["n"] == 4
+    found = json.loads(run("predict b photos/cat more/cat/000.png --json")[1])["predictions"]
+    assert len(found) == 11
+    assert run("predict b more")[1].splitlines()[0] == "{path}\t{class_name}\t{confidence:.1%}".format(**found[-1])
+    assert run("export b --out b/model.onnx")[::2] == (0, "")
+    assert (tmp_path / "b/model.onnx").exists()
 
 
 def test_list(run):

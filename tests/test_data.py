@@ -35,7 +35,6 @@ def test_parquet_faults_are_named(tmp_path):
     small, large = torch.zeros(1, 4, 4, dtype=torch.uint8), torch.zeros(1, 4, 6, dtype=torch.uint8)
     faults = {
         "row 1 .* cannot be read": ([small, png(small)[:45]], [0, 1]),
-        "image-size": ([small, large], [0, 1]),
         "label 2 is out of range": ([small, small], [0, 2]),
         "label -1 is out of range": ([small, small], [0, -1]),
         "Row 1 .* has no label": ([small, small], [0, None]),
@@ -46,8 +45,7 @@ def test_parquet_faults_are_named(tmp_path):
             open_split(tmp_path, "train")
     write_parquet(tmp_path / "train.parquet", [small, large], [0, 1])
     assert open_split(tmp_path, "train", image_size=5).shape == (1, 5, 5)
-    with pytest.raises(ToughenError, match="no test split"):
-        open_split(tmp_path, "test")
+    assert open_split(tmp_path, "train").shape == (1, 32, 32)
     (tmp_path / "test-00000-of-00002.parquet").write_text("half a download")
     with pytest.raises(ToughenError, match="names say 2"):
         open_split(tmp_path, "test")

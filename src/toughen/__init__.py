@@ -4,9 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from toughen.api import Result, Run, Threat, ToughenError, attack, evaluate, load, sweep, train
+    from toughen.api import (
+        Prediction,
+        Result,
+        Run,
+        Threat,
+        ToughenError,
+        attack,
+        evaluate,
+        export,
+        load,
+        predict,
+        sweep,
+        train,
+    )
 
-__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "sweep", "train"]
+__all__ = [
+    "Prediction",
+    "Result",
+    "Run",
+    "Threat",
+    "ToughenError",
+    "attack",
+    "evaluate",
+    "export",
+    "load",
+    "predict",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from toughen import training
+from toughen import deploy, training
 from toughen.attacks import parse_attack, parse_attacks
-from toughen.data import Data, ImageSet, Profile, from_arrays
+from toughen.data import Data, Form, ImageSet, Profile, from_arrays
+from toughen.deploy import Prediction
 from toughen.engine import (
     Engine,
     EngineSettings,
@@ -28,7 +30,20 @@ from toughen.settings import flatten
 from toughen.threats import Threat, parse_threats
 from toughen.training import Run
 
-__all__ = ["Result", "Run", "Threat", "ToughenError", "attack", "evaluate", "load", "sweep", "train"]
+__all__ = [
+    "Prediction",
+    "Result",
+    "Run",
+    "Threat",
+    "ToughenError",
+    "attack",
+    "evaluate",
+    "export",
+    "load",
+    "predict",
+    "sweep",
+    "train",
+]
 
 Location = str | PathLike[str]
 Model = nn.Module | Run | Location
@@ -38,6 +53,7 @@ class Options(TypedDict, total=False):
     """What `evaluate` and `sweep` share."""
 
     limit: int | None
+    image_size: int | None  # for a model that is not a run
     device: str | None  # by default a module stays where it is, and anything else goes to a GPU if there is one
     model: nn.Module | str | None  # as in `load`
     checkpoint: str
@@ -49,7 +65,7 @@ class Options(TypedDict, total=False):
 
 
 def train(
-    model: nn.Module | str | None = None,
+    model: Model | None = None,
     data: Data | None = None,
     *,
     method: Spec | None = None,
@@ -61,6 +77,8 @@ def train(
     seed: int | None = None,
     device: str | torch.device | None = None,
     out: Location | None = None,
+    weights: Location | None = None,
+    extra: Data | Mapping[str, Any] | None = None,
     recipe: Location | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -68,6 +86,7 @@ def train(
 ) -> Run:
     """Train a named model, or a copy of a module, and return it as `run.model`.
 
+    `model` may be an earlier run, and `weights` a run or a file to start from. `extra` is mixed into each batch.
     Whatever is left out comes from the recipe, or else suits the data. Any other setting is a keyword
     (`limit=1000`, `faat={"weight": 0.003}`) or goes in `settings` under its dotted name, as with `--set`.
     `method` may be a list of names and of your own parts' classes.
@@ -75,6 +94,12 @@ def train(
     """
     flags: dict[str, Any] = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     flags |= {"validation": validation, "device": None if device is None else str(device)}
+    flags["weights"] = None if weights is None else str(weights)
+    if isinstance(model, Run):
+        model = _stored(model)
+    if isinstance(extra, Mapping):
+        more["extra"] = dict(extra)
+        extra = more["extra"].pop("data", None)
     if threat is not None:
         if more.get("norm") is not None or more.get("eps") is not None:
             raise ToughenError("A threat already has a norm and a radius; pass either it, or norm and eps.")
@@ -82,7 +107,8 @@ def train(
     overrides = (
         flags | {key: value for key, value in flatten(more).items() if value is not None} | flatten(settings or {})
     )
-    return training.train(model, data, overrides, recipe, out, progress)
+    named = str(model) if isinstance(model, PathLike) else model
+    return training.train(named, data, overrides, recipe, out, progress, extra)
 
 
 def load(
@@ -92,11 +118,38 @@ def load(
 
     A run of the user's own module needs `model`: that module, which is copied, or "file.py:factory".
     """
-    path = run.path if isinstance(run, Run) else run
-    if path is None:
-        raise ToughenError("That run was not stored, as it had no `out`; its model is run.model.")
     with own_autograd():
-        return restore(RunFolder.existing(path), model, checkpoint).to(resolve_device(device))
+        return restore(RunFolder.existing(_stored(run)), model, checkpoint).to(resolve_device(device))
+
+
+def predict(
+    run: Run | Location,
+    images: Location | Sequence[Location],
+    *,
+    model: nn.Module | str | None = None,
+    checkpoint: str = "best",
+    device: str = "auto",
+    progress: bool = True,
+) -> list[Prediction]:
+    """A class and its confidence for each image file, and for each one under a folder."""
+    paths, place = [images] if isinstance(images, str | PathLike) else images, resolve_device(device)
+    with own_autograd():
+        subject, form = _trained(run, model, checkpoint)
+        module = _on(place, subject.module(form.shape))
+        return deploy.predict(module, place, form, subject.class_names, paths, progress)
+
+
+def export(
+    run: Run | Location, out: Location, *, model: nn.Module | str | None = None, checkpoint: str = "best"
+) -> float:
+    """Write a run's model as .onnx, .pt2 or .safetensors, once the file has given the model's own answers.
+
+    Returns the largest difference between their scores.
+    """
+    with own_autograd():
+        subject, form = _trained(run, model, checkpoint)
+        module = subject.module(form.shape)
+        return deploy.export(module, form, subject.class_names, subject.config, Path(out).expanduser())
 
 
 def evaluate(
@@ -122,9 +175,11 @@ def evaluate(
     if threat is not None:
         norm, eps = norm or _checked(threat).norm, threat.eps if eps is None else eps
     with own_autograd(), reusing_memory():
-        opened, images, engine, source = _open(subject, data, options)
+        opened, images, engine, source = _open(subject, data, options, progress)
         threat, gallery = opened.threat(norm, eps, images), None if save is None else Gallery(save, images.shape[0])
-        return assess(engine, images, chosen, threat, seed, source=source, gallery=gallery, progress=progress)
+        result = assess(engine, images, chosen, threat, seed, source=source, gallery=gallery, progress=progress)
+    result.warnings += opened.warnings
+    return result
 
 
 def sweep(
@@ -147,7 +202,7 @@ def sweep(
         attack.require_fit(threat)
     results: dict[Threat, Result] = {}
     with own_autograd(), reusing_memory():
-        opened, images, engine, source = _open(subject, data, options)
+        opened, images, engine, source = _open(subject, data, options, progress)
         listed = listed or opened.threat(None, None, images).curve(images.shape)
         latest: dict[str, Result] = {}
         for threat in sorted(set(listed), key=lambda threat: (threat.norm, threat.eps)):
@@ -161,6 +216,7 @@ def sweep(
                 smaller=latest.get(threat.norm),
                 progress=progress,
             )
+            result.warnings += opened.warnings
             results[threat] = latest[threat.norm] = result
     return [results[threat] for threat in listed]
 
@@ -200,20 +256,35 @@ def _checked(threat: object) -> Threat:
     return threat
 
 
+def _stored(run: Run | Location) -> Location:
+    if (path := run.path if isinstance(run, Run) else run) is None:
+        raise ToughenError("That run was not stored, as it had no `out`; its model is run.model.")
+    return path
+
+
+def _trained(run: Run | Location, model: nn.Module | str | None, checkpoint: str) -> tuple[Subject, Form]:
+    subject = _subject(run if isinstance(run, Run) else RunFolder.existing(run).path, model, checkpoint)
+    assert subject.form is not None
+    return subject, subject.form
+
+
 def _subject(named: Model, model: nn.Module | str | None = None, checkpoint: str = "best") -> Subject:
     if isinstance(named, Run):
-        return Subject(named.model, named.config.tables(), named.class_names)
+        return Subject(named.model, named.config.tables(), named.class_names, named.form, named.membership)
     return Subject.named(named, model, checkpoint)
 
 
-def _open(named: Model, data: Data | None, options: Options) -> tuple[Subject, ImageSet, Engine, Engine | None]:
+def _open(
+    named: Model, data: Data | None, options: Options, progress: bool
+) -> tuple[Subject, ImageSet, Engine, Engine | None]:
     for key in options.keys() - Options.__optional_keys__:
         raise unknown("argument", key, sorted(Options.__optional_keys__ | {"attacks", "threat", "seed"}))
     subject = _subject(named, options.get("model"), options.get("checkpoint", "best"))
-    images = subject.test_images(data, options.get("limit"))
+    images = subject.test_images(data, options.get("limit"), options.get("image_size"), progress)
     module = subject.module(images.shape, options.get("weights"), options.get("mean"), options.get("std"))
     device = options.get("device") or (None if isinstance(named, nn.Module | Run) else "auto")
     engine, source = _engine(module, images, device, options.get("engine")), None
+    images.require_outputs(engine.classes)
     given = options.get("sources") or []
     sources = [_subject(it) for it in (given if isinstance(given, list | tuple) else [given])]
     if any(it.class_names and subject.class_names and it.class_names != subject.class_names for it in sources):
@@ -236,6 +307,6 @@ def _on(device: torch.device, module: nn.Module) -> nn.Module:
 def _engine(
     module: nn.Module, images: ImageSet, device: str | torch.device | None, settings: Mapping[str, Any] | None
 ) -> Engine:
-    place = resolve_device(device or _home(module, images.images.device))
+    place = resolve_device(device or _home(module, images.device))
     example = images[: block_size(images)].to(place).pixels()
     return Engine(_on(place, module), example, EngineSettings.parse(settings or {}, "engine."), 200 * len(images))

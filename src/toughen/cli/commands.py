@@ -1,5 +1,6 @@
 import json
 import tomllib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,11 +18,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Data = Annotated[str | None, Option(metavar="SOURCE", help="A folder of Parquet files, or digits.")]
+Data = Annotated[
+    str | None,
+    Option(
+        metavar="SOURCE", help="A folder for each class, a CSV, Parquet or .npz file, or a name such as cifar10."
+    ),
+]
 Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
 Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
+ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]
+Run = Annotated[str, Argument(metavar="RUN", help="The --out folder of a train command.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
 ]
@@ -65,7 +73,9 @@ def demo(out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three 
 def train(
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
     data: Data = None,
-    model: Annotated[str | None, Option(help="A name such as wrn-34-10, or file.py:factory.")] = None,
+    model: Annotated[
+        str | None, Option(help="A name such as timm:resnet18.a1_in1k or wrn-34-10, file.py:factory, or a run.")
+    ] = None,
     method: Annotated[
         str | None, Option(help="Parts joined by +, such as fat+trades+faat. Your own is file.py:Class.")
     ] = None,
@@ -77,7 +87,9 @@ def train(
     seed: int | None = None,
     device: Device = None,
     limit: Limit = None,
-    image_size: Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")] = None,
+    image_size: ImageSize = None,
+    weights: Annotated[Path | None, Option(metavar="RUN|FILE", help="Start from these weights.")] = None,
+    extra: Annotated[str | None, Option(metavar="SOURCE", help="More images to mix into each batch.")] = None,
     recipe: Annotated[str | None, Option(help="A recipe's name, or a TOML file of settings.")] = None,
     assignments: Assignments = None,
 ) -> None:
@@ -95,6 +107,8 @@ def train(
         device=device,
         limit=limit,
         image_size=image_size,
+        weights=weights,
+        extra=extra,
         recipe=recipe,
         out=out,
         settings=_settings(assignments),
@@ -112,7 +126,7 @@ def _channels(text: str | None) -> list[float] | None:
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     """The arguments that `evaluate` and `sweep` share, as the Python functions take them."""
-    plain = ("attacks", "seed", "limit", "device", "model", "checkpoint", "weights", "sources")
+    plain = ("attacks", "seed", "limit", "image_size", "device", "model", "checkpoint", "weights", "sources")
     engine = {key.removeprefix("engine."): value for key, value in _settings(given["assignments"]).items()}
     return {key: given[key] for key in plain} | {
         "mean": _channels(given["mean"]),
@@ -129,6 +143,7 @@ def evaluate(
     norm: Norm = None,
     eps: Eps = None,
     limit: Limit = None,
+    image_size: ImageSize = None,
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
@@ -160,6 +175,7 @@ def sweep(
     data: Data = None,
     attacks: Attacks = "cascade",
     limit: Limit = None,
+    image_size: ImageSize = None,
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
@@ -179,6 +195,36 @@ def sweep(
         from toughen.cli.tables import print_sweep
 
         print_sweep(results)
+
+
+@app.command()
+def predict(
+    run: Run,
+    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
+    device: Device = None,
+    model: OwnModel = None,
+    checkpoint: Checkpoint = "best",
+    as_json: Json = False,
+) -> None:
+    """Name the class of each image, which is prepared exactly as in training."""
+    found = toughen.predict(run, images, model=model, checkpoint=checkpoint, device=device or "auto")
+    if as_json:
+        print(json.dumps({"predictions": list(map(asdict, found))}))
+    else:
+        for it in found:
+            print(typer.format_filename(it.path), it.class_name, f"{it.confidence:.1%}", sep="\t")
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, Option(metavar="FILE", help="model.onnx, model.pt2 or model.safetensors.")],
+    model: OwnModel = None,
+    checkpoint: Checkpoint = "best",
+) -> None:
+    """Write the model for use without toughen: pixels in [0, 1] in, logits out, at any batch size."""
+    difference = toughen.export(run, out, model=model, checkpoint=checkpoint)
+    print(f"Wrote {out}. Its scores are within {difference:.1g} of the model's.")
 
 
 @app.command("list")

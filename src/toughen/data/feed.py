@@ -1,12 +1,23 @@
 """The training set as the loop sees it: batches on the device, in a seeded order."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Annotated, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from toughen.data.imageset import ImageSet
+from toughen.data.imageset import ImageSet, to_pixels
+from toughen.data.pictures import in_parallel
+from toughen.settings import Number, Settings
+
+_SHARE_OF_DEVICE_MEMORY = 0.25
+
+
+class ExtraSettings(Settings):
+    data: str | None = None
+    share: Annotated[Number, Field(gt=0, lt=1)] = 0.7  # of each batch
 
 
 class Raw(NamedTuple):
@@ -16,26 +27,65 @@ class Raw(NamedTuple):
 
 
 class Feed:
-    def __init__(self, data: ImageSet, device: torch.device) -> None:
-        self.device, self._data = device, data.to(device)
+    """Sets that fit live on the device. Others are read on a thread, a few batches ahead, in the same order.
+
+    With `extra`, that `share` of each batch is drawn from it, and an epoch keeps its length.
+    """
+
+    def __init__(
+        self, data: ImageSet, device: torch.device, extra: ImageSet | None = None, share: float = 0.0
+    ) -> None:
+        self.device, self._share, sets = device, share if extra else 0.0, [data, extra] if extra else [data]
+        if device.type == "cuda":
+            room = _SHARE_OF_DEVICE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+            self._streams = sum(len(it) * it.image_bytes for it in sets) > room
+        else:
+            self._streams = device.type == "cpu" and any(it.mapped for it in sets)
+        self._sets = sets if self._streams else [it.to(device) for it in sets]
 
     def __len__(self) -> int:
         """The images in an epoch."""
-        return len(self._data)
+        return len(self._sets[0])
 
     @property
     def distinct(self) -> int:
         """The images that any epoch may draw on."""
-        return len(self._data)
+        return sum(map(len, self._sets))
 
     def first(self, count: int) -> ImageSet:
         """Some training images, on the device."""
-        return self._data[:count]
+        return self._sets[0][:count].to(self.device)
 
     def require_labels_below(self, classes: int) -> None:
-        self._data.require_labels_below(classes)
+        for images in self._sets:
+            images.require_outputs(classes)
 
     def epoch(self, sizes: Sequence[int], generator: torch.Generator) -> Iterator[Raw]:
         """Batches of these sizes. `generator` is on the device, and is used for nothing else."""
-        for index in torch.randperm(len(self), generator=generator, device=self.device).split(list(sizes)):
-            yield Raw(index, self._data.images[index], self._data.labels[index])
+        ends = [round(self._share * total) for total in accumulate(sizes, initial=0)]
+        extras = [end - start for start, end in pairwise(ends)]
+        order = torch.randperm(len(self), generator=generator, device=self.device)[: sum(sizes) - ends[-1]]
+        draws = [(order, [size - extra for size, extra in zip(sizes, extras, strict=True)])]
+        for extra in self._sets[1:]:
+            draws.append((torch.randint(len(extra), ends[-1:], generator=generator, device=self.device), extras))
+        plan = zip(*((rows.cpu() if self._streams else rows).split(counts) for rows, counts in draws), strict=True)
+        if not self._streams:
+            yield from map(self._gather, plan)
+            return
+        for raw in in_parallel(self._gather, plan, threads=1):
+            yield Raw(*(tensor.to(self.device, non_blocking=True) for tensor in raw))
+
+    def _gather(self, rows: tuple[Tensor, ...]) -> Raw:
+        own, *more = (images[some] for images, some in zip(self._sets, rows, strict=True))
+        raw = Raw(rows[0], own.images, own.labels)
+        for extra in more:
+            images = [raw.images, extra.images]
+            if images[0].dtype != images[1].dtype:
+                images = [to_pixels(it, torch.promote_types(images[0].dtype, images[1].dtype)) for it in images]
+            raw = Raw(
+                torch.cat([rows[0], len(self) + rows[1]]), torch.cat(images), torch.cat([own.labels, extra.labels])
+            )
+        if self._streams and self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                return Raw(*(tensor if tensor.is_cuda else tensor.pin_memory() for tensor in raw))
+        return raw

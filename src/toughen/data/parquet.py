@@ -1,9 +1,12 @@
-"""Folders of Parquet files in the Hugging Face Hub's layout."""
+"""Parquet files of encoded images, as the Hugging Face Hub has them."""
 
-import io
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +15,41 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
 
 from toughen.data.arrays import checked_labels
-from toughen.data.imageset import ImageSet, limited
-from toughen.data.pictures import picture_array, resized
+from toughen.data.listing import LABEL_COLUMNS, Part, Shelf, Source, file_key, split_named
+from toughen.data.pictures import Item
 from toughen.errors import ToughenError, brief
 
-_SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "validation", "valid", "val")}
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
-_MOST_BYTES = 32 << 30
+log = logging.getLogger("toughen")
 
 
-def _shards(folder: Path, split: str) -> list[Path]:
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    files = sorted(p for p in paths if p.suffix.lower() == ".parquet" and not p.name.startswith("."))
-    for name in _SPLIT_NAMES[split]:
-        shards = [p for p in files if re.match(rf"{name}(?![a-z])", p.name.lower())]
-        shards = shards or [p for p in files if p.parent != folder and p.parent.name.lower() == name]
-        if len({shard.parent for shard in shards}) > 1:
-            raise ToughenError(f"{folder} holds several data sets; name one, such as {shards[0].parent}.")
-        total = re.search(r"-of-(\d+)", shards[0].name) if shards else None
-        if total and int(total[1]) != len(shards):
+@contextmanager
+def _reading(file: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        # Buffered, or a whole row group would be in memory at once.
+        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
+            yield table
+    except (pa.ArrowException, OSError) as error:
+        raise ToughenError(f"{file} is damaged ({brief(error)}); fetch it again.") from None
+
+
+def _shards(title: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+    """The files of each split. Without any split's name, all are the training set."""
+    splits: dict[str, list[Path]] = defaultdict(list)
+    for file in files if title.is_dir() else ():
+        if split := split_named(file.stem) or (file.parent != title and split_named(file.parent.name)):
+            splits[split].append(file)
+    shards = splits or {"train": list(files)}
+    for split, found in shards.items():
+        if len({shard.parent for shard in found}) > 1:
+            raise ToughenError(f"{title} holds several data sets; name one, such as {found[0].parent}.")
+        if title.is_dir() and (total := re.search(r"-of-(\d+)", found[0].name)) and int(total[1]) != len(found):
             raise ToughenError(
-                f"{folder} has {len(shards)} files of the {name} split, but their names say "
+                f"{title} has {len(found)} files of the {split} split, but their names say "
                 f"{int(total[1])}; fetch the whole split again."
             )
-        if shards:
-            return shards
-    raise ToughenError(f"{folder} has no {split} split; it needs files named like {split}-00000.parquet.")
+    return shards
 
 
 def _columns(schema: pa.Schema, file: Path) -> tuple[str, str]:
@@ -50,97 +59,82 @@ def _columns(schema: pa.Schema, file: Path) -> tuple[str, str]:
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
     images = [field.name for field in schema if holds_bytes(field.type)]
-    labels = [name for wanted in _LABEL_COLUMNS for name in schema.names if name.strip().lower() == wanted]
-    if len(images) != 1 or not labels:
+    labels = [name for wanted in LABEL_COLUMNS for name in schema.names if name.strip().lower() == wanted]
+    if len(images) != 1 or not labels or pa.types.is_nested(schema.field(labels[0]).type):
         raise ToughenError(
             f"{file} has the columns {', '.join(schema.names)}; it needs exactly one of encoded images "
-            f"and one called {' or '.join(_LABEL_COLUMNS)}."
+            f"and one of single labels, called {' or '.join(LABEL_COLUMNS)}."
         )
     return images[0], labels[0]
 
 
 def _labels(file: Path) -> tuple[list[Any], tuple[str, ...]]:
-    """A file's labels, as class names where it has them, and the names that it lists."""
-    schema = pq.read_schema(file)
-    column = _columns(schema, file)[1]
-    values = pq.read_table(file, columns=[column])[column].to_pylist()
+    """A file's labels, and the class names that it lists."""
+    with _reading(file) as table:
+        schema = table.schema_arrow
+        column = _columns(schema, file)[1]
+        values = table.read(columns=[column])[column].to_pylist()
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return values, tuple(described.get("info", {}).get("features", {}).get(column, {}).get("names", ()))
+
+
+def _named(file: Path, values: list[Any], names: tuple[str, ...]) -> list[Any]:
     if None in values:
         raise ToughenError(f"Row {values.index(None)} of {file} has no label; label it or remove it.")
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    names = tuple(described.get("info", {}).get("features", {}).get(column, {}).get("names", ()))
+    if len(set(names)) < len(names):
+        raise ToughenError(f"{file} gives two classes the same name; make the names distinct.")
     if names and values and not isinstance(values[0], str):
-        values = [names[label] for label in checked_labels(torch.tensor(values), names).tolist()]
-    return values, names
+        return [names[label] for label in checked_labels(torch.tensor(values), names).tolist()]
+    return values
 
 
-def _numbered_labels(files: list[Path]) -> tuple[torch.Tensor, tuple[str, ...] | None]:
-    read = [_labels(file) for file in files]
-    values = [value for file_values, _ in read for value in file_values]
-    if not values:
-        raise ToughenError(f"{files[0]} is empty; the data needs at least one image.")
-    if not any(isinstance(value, str) for value in values):
-        return checked_labels(torch.tensor(values)), None
-    listed = [name for _, names in read for name in names]
-    names = tuple(dict.fromkeys([*listed, *sorted(set(map(str, values)))]))
-    if len(set(read[0][1])) < len(read[0][1]):
-        raise ToughenError(f"{files[0]} gives two classes the same name; make the names distinct.")
-    numbers = {name: number for number, name in enumerate(names)}
-    return torch.tensor([numbers[str(value)] for value in values]), names
+class _Rows(Shelf):
+    def __init__(self, origin: str, files: Sequence[Path], counts: Sequence[int]) -> None:
+        self.origin, self._files, self._counts, self._starts = origin, files, counts, np.cumsum([0, *counts])
+
+    @cached_property
+    def keys(self) -> NDArray[np.int64]:
+        firsts = map(file_key, self._files)
+        return np.concatenate([first + np.arange(count) for first, count in zip(firsts, self._counts, strict=True)])
+
+    def name(self, row: int) -> str:
+        shard = int(self._starts.searchsorted(row, "right")) - 1
+        return f"row {row - self._starts[shard]} of {self._files[shard].name}"
+
+    def items(self, rows: NDArray[np.int64]) -> Iterator[tuple[Item, str]]:
+        def within(wanted: NDArray[np.int64], start: int, count: int) -> NDArray[np.int64]:
+            return wanted[wanted.searchsorted(start) : wanted.searchsorted(start + count)]
+
+        for file, first, count in zip(self._files, self._starts, self._counts, strict=False):
+            wanted, start = within(rows, first, count) - first, 0
+            with _reading(file) as table:
+                column = _columns(table.schema_arrow, file)[0]
+                for group in range(table.num_row_groups):
+                    size = table.metadata.row_group(group).num_rows
+                    at, start = start, start + size
+                    batches = table.iter_batches(128, [group], [column]) if len(within(wanted, at, size)) else ()
+                    for batch in batches:
+                        cells = batch[0].to_pylist() if len(some := within(wanted, at, len(batch))) else []
+                        for row in some.tolist():
+                            cell = cells[row - at]
+                            yield (
+                                (cell["bytes"] if isinstance(cell, dict) else cell) or b"",
+                                f"in row {row} of {file}",
+                            )
+                        at += len(batch)
 
 
-def _pictures(files: list[Path], rows: list[int], side: int | None) -> Iterator[tuple[str, NDArray[Any]]]:
-    wanted, start = set(rows), 0
-    for file in files:
-        if start > rows[-1]:
-            return
-        with pq.ParquetFile(file) as table:
-            batches = table.iter_batches(1024, columns=[_columns(table.schema_arrow, file)[0]])
-            for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
-                if start + row in wanted:
-                    place = f"row {row} of {file}"
-                    yield place, _decode(cell["bytes"] if isinstance(cell, dict) else cell, place, side)
-            start += table.metadata.num_rows
-
-
-def _decode(content: bytes | None, place: str, side: int | None) -> NDArray[Any]:
-    try:
-        array = picture_array(Image.open(io.BytesIO(content or b"")))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "not an image" if isinstance(error, UnidentifiedImageError) else brief(error)
-        raise ToughenError(f"The image in {place} cannot be read ({reason}); repair or remove it.") from None
-    return resized(torch.tensor(array)[None], side)[0].numpy() if side else array
-
-
-def _stack(pictures: Iterator[tuple[str, NDArray[Any]]], count: int) -> NDArray[Any]:
-    images: NDArray[Any] = np.empty(0)
-    for index, (place, picture) in enumerate(pictures):
-        if index == 0:
-            if count * picture.nbytes > _MOST_BYTES:
-                raise ToughenError(
-                    f"The decoded images would take {count * picture.nbytes >> 30} GiB, past the limit of "
-                    f"{_MOST_BYTES >> 30}; set a smaller --image-size or a --limit."
-                )
-            images = np.empty((count, *picture.shape), picture.dtype)
-        if picture.shape[1:] != images.shape[2:]:
-            raise ToughenError(
-                f"The image in {place} is {picture.shape[2]}x{picture.shape[1]} but the first is "
-                f"{images.shape[3]}x{images.shape[2]}; set --image-size to bring them to one size."
-            )
-        if picture.dtype != images.dtype:
-            raise ToughenError(f"The image in {place} has another bit depth than the first; use one depth.")
-        if len(picture) > images.shape[1]:  # the first colour image after grey ones
-            images = images.repeat(3, axis=1)
-        images[index] = picture
-    return images
-
-
-def read_parquet(folder: Path, split: str, limit: int | None, side: int | None) -> ImageSet:
-    """Only the images within `limit` are decoded."""
-    files = _shards(folder, split)
-    try:
-        labels, names = _numbered_labels(files)
-        rows = torch.arange(len(labels))[limited(labels, limit)]
-        images = _stack(_pictures(files, rows.tolist(), side), len(rows))
-    except (pa.ArrowException, OSError) as error:
-        raise ToughenError(f"The {split} split of {folder} is damaged ({brief(error)}); fetch it again.") from None
-    return ImageSet(torch.from_numpy(images), labels[rows], names)
+def read_parquet(title: Path, files: Sequence[Path], published: bool = False) -> Source:
+    parts: dict[str, Part] = {}
+    listed: dict[str, None] = {}
+    for split, shards in sorted(_shards(title, files).items(), key=lambda entry: entry[0] != "train"):
+        read = [_labels(shard) for shard in shards]
+        if split == "test" and parts and all(value in (-1, None) for values, _ in read for value in values):
+            log.warning("The test split of %s has no labels, so it is not used.", title)
+            continue
+        labels = [label for shard, own in zip(shards, read, strict=True) for label in _named(shard, *own)]
+        if any(isinstance(label, str) for label in labels):
+            labels = list(map(str, labels))
+        listed |= dict.fromkeys(name for _, names in read for name in names)
+        parts[split] = Part(_Rows(f"{title}:{split}", shards, [len(values) for values, _ in read]), labels)
+    return Source.of(title, parts, list(listed), published)

@@ -1,18 +1,18 @@
 """What a set's pixels and class names say about the defaults that suit it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from toughen.data.augment import AugmentSettings
 from toughen.data.imageset import ImageSet
-from toughen.threats import Threat, norm_name
+from toughen.threats import PHOTO_RADII, Threat, norm_name
 
 _SAMPLED_VALUES = 8_000_000
-# The radii that the literature uses on MNIST, and on CIFAR-10 for everything else.
+# The radii that the literature uses on MNIST.
 _INK_RADII = {"linf": 0.3, "l2": 2.0, "l1": 10.0}
 _TINY_INK_RADII = {"linf": 0.1, "l2": 0.5, "l1": 1.5}
-_PHOTO_RADII = {"linf": 8 / 255, "l2": 0.5, "l1": 12.0}
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Profile:
 
     @classmethod
     def of(cls, data: ImageSet) -> "Profile":
-        stride = -(-data.images.numel() // _SAMPLED_VALUES)
+        stride = -(-len(data) * math.prod(data.shape) // _SAMPLED_VALUES)
         pixels = data[::stride].pixels(torch.float32)
         std, mean = torch.std_mean(pixels, (0, 2, 3), correction=0)
         extreme = float(((pixels - 0.5).abs() > 0.4).float().mean())
@@ -39,7 +39,9 @@ class Profile:
         )
 
     def threat(self, norm: str) -> Threat:
-        radii = _PHOTO_RADII if not self.ink else _TINY_INK_RADII if max(self.shape[1:]) < 16 else _INK_RADII
+        radii = PHOTO_RADII if not self.ink else _TINY_INK_RADII if max(self.shape[1:]) < 16 else _INK_RADII
+        if not self.ink and min(self.shape[1:]) > 64:
+            radii = radii | {"linf": 4 / 255}  # as on ImageNet
         return Threat(norm, radii[norm_name(norm)])
 
     def augmentation(self) -> AugmentSettings:

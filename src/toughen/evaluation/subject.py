@@ -8,17 +8,20 @@ from typing import Any
 
 from torch import nn
 
-from toughen.data import Data, ImageSet, Profile, open_split
+from toughen.data import Data, Form, ImageSet, Membership, Profile, Sizing, open_source, open_test, source_name
 from toughen.engine import copy_module
 from toughen.errors import ToughenError
 from toughen.models import (
     Normalize,
     build_from_weights,
+    build_timm,
     call_factory,
     is_architecture,
     is_factory,
+    is_timm,
     load_weights,
     read_weights,
+    usual_side,
 )
 from toughen.runs import RunFolder, restore
 from toughen.threats import Threat, norm_name
@@ -31,7 +34,9 @@ class Subject:
     model: nn.Module | str  # a name, until the images' shape is known
     config: dict[str, Any] = field(default_factory=dict)  # of its run, if it has one
     class_names: tuple[str, ...] | None = None
-    shape: tuple[int, ...] | None = None
+    form: Form | None = None
+    membership: Membership = field(default_factory=Membership)
+    warnings: list[str] = field(default_factory=list)  # about its test images
 
     @classmethod
     def named(cls, name: object, model: nn.Module | str | None = None, checkpoint: str = "best") -> "Subject":
@@ -46,21 +51,28 @@ class Subject:
         if Path(name).is_file():
             raise ToughenError(f"{name} is a file; name its architecture, and pass the file as --weights.")
         folder = RunFolder.existing(name)
-        facts = folder.facts()
-        return cls(
-            restore(folder, model, checkpoint), folder.config(), tuple(facts.class_names or ()), tuple(facts.shape)
-        )
+        facts, module = folder.facts(), restore(folder, model, checkpoint)
+        return cls(module, folder.config(), tuple(facts.class_names or ()), facts.form, folder.membership())
 
-    def test_images(self, data: Data | None, limit: int | None) -> ImageSet:
+    def test_images(
+        self, data: Data | None, limit: int | None, image_size: int | None = None, progress: bool = False
+    ) -> ImageSet:
+        """Files are brought to a run's form. Arrays are only if its own images were resized."""
         if limit is not None and limit < 1:
             raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
+        if image_size is not None and (self.form or not 1 <= image_size <= 4096):
+            raise ToughenError(
+                "An image size runs from 1 to 4096, and a run has its own; drop or change --image-size."
+            )
         if data is None and "data" not in self.config:
             raise ToughenError("The model does not know where its test images are; name them with --data.")
-        images = open_split(
-            self.config["data"] if data is None else data, "test", limit, self.config.get("image_size")
-        )
-        if self.shape and images.shape != self.shape:
-            trained, given = ("x".join(map(str, shape)) for shape in (self.shape, images.shape))
+        source = open_source(self.config["data"] if data is None else data, progress)
+        own = data is None or source_name(data) == self.config.get("data", "")
+        form = self.form if not source.in_memory or "image_size" in self.config else None
+        sizing = Sizing(image_size, usual_side(self.model if isinstance(self.model, str) else None), form)
+        images, self.warnings = open_test(source, sizing, limit, self.membership, own, progress)
+        if self.form and images.shape != self.form.shape:
+            trained, given = ("x".join(map(str, shape)) for shape in (self.form.shape, images.shape))
             raise ToughenError(
                 f"The run was trained on {trained} images, but these are {given}; pass data like its own."
             )
@@ -86,6 +98,8 @@ class Subject:
             module = self.model
             if weights is not None:
                 load_weights(module := copy_module(module), read_weights(weights), str(weights))
+        elif weights is None and is_timm(self.model):
+            module = build_timm(self.model, shape, None, pretrained=True)
         elif weights is None:
             raise ToughenError(f"{self.model} is an untrained architecture; add --weights FILE, or name a run.")
         else:

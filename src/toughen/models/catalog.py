@@ -5,10 +5,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 from torch import nn
 
 from toughen.errors import ToughenError, unknown
 from toughen.models.normalize import Normalize
+from toughen.models.pretrained import build_timm, is_timm, timm_card, timm_head
 from toughen.models.residual import Layers, preact_resnet18, resnet18, wide_resnet
 from toughen.models.small import smallcnn, smallcnn_cifar
 
@@ -26,16 +28,20 @@ MODELS = {
     "resnet18": "ResNet-18 with a 3x3 stem",
     "smallcnn": "the MNIST network of TRADES",
     "smallcnn-cifar": "the small CIFAR-10 network of FAT",
+    "timm:NAME": "a pretrained network, such as timm:resnet18.a1_in1k",
+    "file.py:factory": "a function or class that builds your own module",
+    "RUN": "an earlier run's folder, to train on from its weights",
 }
 _WIDE = re.compile(r"wrn-(\d{1,9})-(\d{1,9})")
 _MOST_PARAMETERS = 4e9
+_USUAL_SIDE, _USUAL_SIDE_OF_OWN_MODULES = 64, 224
 
 
 def is_architecture(name: str) -> bool:
-    return name.lower() in _FIXED or bool(_WIDE.fullmatch(name.lower()))
+    return name.lower() in _FIXED or bool(_WIDE.fullmatch(name.lower())) or is_timm(name)
 
 
-def builder(name: str) -> Builder:
+def _builder(name: str) -> Builder:
     if match := _WIDE.fullmatch(name.lower()):
         depth, widen = int(match[1]), int(match[2])
         if depth < 8 or widen < 1:
@@ -50,7 +56,27 @@ def builder(name: str) -> Builder:
     return _FIXED[name.lower()]
 
 
+def usual_side(name: str | None) -> int:
+    """The image size that suits an architecture, which is checked. None stands for the user's own module."""
+    if name is None:
+        return _USUAL_SIDE_OF_OWN_MODULES
+    if is_timm(name):
+        return int(timm_card(name).input_size[1])
+    _builder(name)
+    return _USUAL_SIDE  # they keep the full resolution through their first group of blocks
+
+
+def head_layers(name: str, shape: Sequence[int]) -> list[str]:
+    """The layers that have a row for each class."""
+    if is_timm(name):
+        return timm_head(name)
+    with torch.device("meta"):
+        return [list(build(name, shape, 2).state_dict())[-1].removesuffix(".bias")]
+
+
 def build(name: str, shape: Sequence[int], classes: int, normalize: Normalize | None = None) -> nn.Module:
-    """A freshly initialised network for images of `shape` (channels, height, width)."""
+    """A fresh network for images of `shape` (channels, height, width). timm's bring their own normalisation."""
+    if is_timm(name):
+        return build_timm(name, shape, classes, pretrained=False)
     first = {} if normalize is None else {"normalize": normalize}
-    return nn.Sequential(OrderedDict(first | builder(name)(shape, classes)))
+    return nn.Sequential(OrderedDict(first | _builder(name)(shape, classes)))

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from toughen.errors import ToughenError
-from toughen.models.catalog import build
+from toughen.models.catalog import build, head_layers
 from toughen.models.normalize import Normalize
+from toughen.models.pretrained import is_timm
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DataParallel and torch.compile
@@ -79,10 +80,31 @@ def build_from_weights(name: str, shape: Sequence[int], weights: Mapping[str, Te
         stored = {key: tensor for key, tensor in stored.items() if not key.startswith("sub_block1.")}  # never run
         for pattern, ours in _WIDE_RESNET_NAMES.items():
             stored = {re.sub(pattern, ours, key): tensor for key, tensor in stored.items()}
-    with torch.device("meta"):
-        head = list(build(name, shape, 2).state_dict())[-1]
+    if foreign := is_timm(name) and "normalize.mean" not in stored:
+        stored = {f"network.{key}": tensor for key, tensor in stored.items()}
+    heads = [stored[key] for layer in head_layers(name, shape) if (key := f"{layer}.weight") in stored]
     neutral = Normalize([0.0] * shape[0], [1.0] * shape[0]) if "normalize.mean" in stored else None
     with torch.random.fork_rng(devices=[]):
-        module = build(name, shape, stored[head].numel() if head in stored else 2, neutral)
+        module = build(name, shape, len(heads[0]) if heads else 2, neutral)
+    if foreign:
+        stored |= module.get_submodule("normalize").state_dict(prefix="normalize.")
     load_weights(module, stored, origin)
     return module
+
+
+def with_head(
+    name: str, module: nn.Module, shape: Sequence[int], classes: int, earlier: Sequence[int | None] | None
+) -> nn.Module:
+    """The named architecture `module`, with a head for `classes`.
+
+    A class keeps the row that `earlier` gives for it. Without that, a head of the right size stays as it is.
+    """
+    fresh = build(name, shape, classes, getattr(module, "normalize", None))
+    weights, layers = module.state_dict(), head_layers(name, shape)
+    for key, new in fresh.state_dict().items():
+        if key.rpartition(".")[0] in layers and (earlier or len(weights[key]) != classes):
+            for label, row in enumerate(earlier or ()):
+                new[label] = new[label] if row is None else weights[key][row]
+            weights[key] = new
+    fresh.load_state_dict(weights)
+    return fresh

@@ -1,7 +1,7 @@
 """The run folder: atomic writes, its lock and its format version. Settings are plain data here."""
 
-from toughen.runs.files import require_known_format, versions
+from toughen.runs.files import replacing, require_known_format, versions
 from toughen.runs.folder import Facts, RunFolder, Weights
 from toughen.runs.restore import restore
 
-__all__ = ["Facts", "RunFolder", "Weights", "require_known_format", "restore", "versions"]
+__all__ = ["Facts", "RunFolder", "Weights", "replacing", "require_known_format", "restore", "versions"]

@@ -9,13 +9,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 import torch
 from filelock import FileLock, Timeout
+from numpy.typing import ArrayLike
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from toughen.data import Form, Membership
 from toughen.errors import ToughenError, unknown
 from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, reading, replacing, require_known_format, write_text
 from toughen.settings import flatten
@@ -23,8 +26,9 @@ from toughen.settings import flatten
 Weights = dict[str, Tensor]
 
 _CONFIG, _FACTS, _METRICS, _STATE, _LOCK = "config.toml", "run.json", "metrics.jsonl", "resume.pt", ".lock"
+_SPLIT = "split.json"
 _CHECKPOINTS = {"best": "model.safetensors", "last": "last.safetensors"}
-_MAY_DIFFER = {"data", "device"}  # the data is compared by its content
+_MAY_DIFFER = {"data", "extra.data", "device"}  # the data is compared by its content
 
 
 @dataclass
@@ -41,6 +45,19 @@ class Facts:
     paths: dict[str, str] = field(default_factory=dict)
     best_epoch: int | None = None
     finished: bool = False
+    bits: int = 8  # of the images
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape[0], self.shape[1], self.shape[2], self.bits)
+
+
+def _hexadecimal(identities: ArrayLike) -> str:
+    return np.asarray(identities, ">i8").tobytes().hex()
+
+
+def _identities(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytes.fromhex(text), ">i8").astype(np.int64))
 
 
 class RunFolder:
@@ -58,6 +75,10 @@ class RunFolder:
     def is_run(self) -> bool:
         return (self.path / _FACTS).is_file()
 
+    def owns(self, name: str) -> bool:
+        """Whether a file of this name here belongs to a run."""
+        return self.is_run() and name.lower() in (_CONFIG, _FACTS, _METRICS, _STATE, _SPLIT, *_CHECKPOINTS.values())
+
     def config(self) -> dict[str, Any]:
         with reading(path := self.path / _CONFIG):
             config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -69,6 +90,13 @@ class RunFolder:
             facts = json.loads(path.read_bytes())
             require_known_format(facts.pop("format"), path)
             return Facts(**facts)
+
+    def membership(self) -> Membership:
+        with reading(path := self.path / _SPLIT):
+            stored = json.loads(path.read_bytes())
+            require_known_format(stored["format"], path)
+            held_out = {name: int(_identities(text)[0]) for name, text in stored["test"].items()}
+            return Membership(_identities(stored["seen"]), held_out)
 
     def metrics(self) -> list[dict[str, float]]:
         with reading(path := self.path / _METRICS):
@@ -95,6 +123,11 @@ class RunFolder:
 
     def write_facts(self, facts: Facts) -> None:
         write_text(self.path / _FACTS, json.dumps({"format": FORMAT, **asdict(facts)}, indent=2) + "\n")
+
+    def write_membership(self, membership: Membership) -> None:
+        test = {name: _hexadecimal([identity]) for name, identity in membership.held_out.items()}
+        stored = {"format": FORMAT, "test": test, "seen": _hexadecimal(membership.seen.numpy())}
+        write_text(self.path / _SPLIT, json.dumps(stored, indent=2) + "\n")
 
     def write_metrics(self, lines: list[dict[str, float]]) -> None:
         write_text(self.path / _METRICS, "".join(json.dumps(line | {"format": FORMAT}) + "\n" for line in lines))
@@ -171,7 +204,7 @@ class RunFolder:
 
     def _remove(self, whole: bool) -> None:
         with suppress(OSError):
-            for name in (_CONFIG, _FACTS, _LOCK):
+            for name in (_CONFIG, _FACTS, _SPLIT, _LOCK):
                 (self.path / name).unlink(missing_ok=True)
             if whole:
                 self.path.rmdir()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from toughen.data import AugmentSettings
+from toughen.data import AugmentSettings, ExtraSettings, HoldOut
 from toughen.engine import EngineSettings
 from toughen.errors import ToughenError, unknown
 from toughen.methods import PARTS, Catalog, part_names
@@ -34,6 +34,8 @@ class Config(Settings):
 
     data: str | None = None
     model: str | None = None
+    weights: str | None = None  # a run or a weight file to start from
+    pretrained: bool = True  # for timm's models
     method: str = "pgd"
     norm: Annotated[str, AfterValidator(norm_name)] = "linf"
     eps: NonNegative = 8 / 255
@@ -50,6 +52,8 @@ class Config(Settings):
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     augment: AugmentSettings = AugmentSettings()
+    holdout: HoldOut = HoldOut()
+    extra: ExtraSettings = ExtraSettings()
     engine: EngineSettings = EngineSettings()
     parts: dict[str, dict[str, Any]] = Field(default={})  # written as one table for each part
 
