@@ -96,7 +96,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkey
 
 
 def test_the_example_from_the_shell_and_from_python(tmp_path, capsys):
-    command = ["train", "--data", "digits", "--epochs", "3", "--set", "pull.weight=0.5", "--out", str(tmp_path)]
+    command = ["train", "--data", "digits", "--epochs", "6", "--set", "pull.weight=0.5", "--out", str(tmp_path)]
     app([*command, "--method", f"fat+{EXAMPLE}:Pull"], standalone_mode=False)
     assert "feature_distance" in (tmp_path / "metrics.jsonl").read_text()
     assert toughen.evaluate(tmp_path, attacks="fgsm").clean_accuracy > 0.2

@@ -119,6 +119,8 @@ def test_numbers_sort_as_numbers_and_letters_keep_their_case(tmp_path):
     write_images(tmp_path / "n", ["10", "2", "07"], 1)
     assert open_split(tmp_path / "n", "train").class_names == ("2", "07", "10")
     assert open_split(tmp_path / "n", "train").relabelled(None).labels.tolist() == [7, 10, 2]
+    (tmp_path / "floats.csv").write_text("n/2/000.png,2.0\nn/10/000.png,10.0\n")
+    assert open_split(tmp_path / "floats.csv", "train").class_names == ("2", "10")
     (tmp_path / "letters.csv").write_text("n/2/000.png,a\nn/10/000.png,A\n")
     assert open_split(tmp_path / "letters.csv", "train").class_names == ("A", "a")
 
@@ -224,6 +226,7 @@ def test_csv_splits(tmp_path):
         ("path,label,Label\nimg/000.png,cat,dog", "two columns"),
         ("a,b,c\nimg/000.png,cat,dog", "header path,label"),
         ("path,label", "no images"),
+        ("path,split\nimg/000.png,train", "no column of labels"),
         (CLEAN + "é", "UTF-8"),
     ],
 )

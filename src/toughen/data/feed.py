@@ -1,6 +1,7 @@
 """The training set as the loop sees it: batches on the device, in a seeded order."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Annotated, NamedTuple
 
@@ -41,7 +42,8 @@ class Feed:
             self._streams = sum(len(it) * it.image_bytes for it in sets) > room
         else:
             self._streams = device.type == "cpu" and any(it.mapped for it in sets)
-        self._sets = sets if self._streams else [it.to(device) for it in sets]
+        # Without the digests, which stay on the host: to take some of them would wait for the device.
+        self._sets = [replace(it if self._streams else it.to(device), digests=None) for it in sets]
 
     def __len__(self) -> int:
         """The images in an epoch."""

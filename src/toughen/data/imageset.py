@@ -47,11 +47,11 @@ class ImageSet:
         some = replace(
             self, labels=taken(self.labels), digests=None if self.digests is None else taken(self.digests)
         )
-        if self.rows is None and isinstance(index, slice):
+        if self.rows is not None:
+            return replace(some, rows=taken(self.rows))
+        if isinstance(index, slice):
             return replace(some, stored=self.stored[index])
-        return replace(
-            some, rows=taken(torch.arange(len(self), device=self.device) if self.rows is None else self.rows)
-        )
+        return replace(some, rows=(index.nonzero()[:, 0] if index.dtype == torch.bool else index).to(self.device))
 
     @property
     def images(self) -> Tensor:

@@ -74,7 +74,10 @@ def _folder(folder: Path) -> Source:
             return _parquet(folder, shards)
         if "train" in by_split or len(tables) == 1:
             return read_tables(folder, by_split or {"train": tables[0]})
-    return read_folders(tree)
+    source = read_folders(tree)
+    for table in tables[:1]:
+        log.warning("The labels are the folders' names. For those in %s, name that file as the data.", table)
+    return source
 
 
 def _path(path: Path) -> Source:

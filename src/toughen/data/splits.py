@@ -20,6 +20,7 @@ from toughen.settings import Number, Settings
 log = logging.getLogger("toughen")
 
 _MOST_TEST_IMAGES = 10_000
+_MOST_REMEMBERED_EXTRA = 1_000_000  # each takes 16 bytes in the run
 
 
 @dataclass
@@ -110,11 +111,15 @@ def open_training(
     rows = some_rows(listing, round(limit / (1 - hold_out.share)) if limit and holds_out else limit)
     form, side = sizing.choose(listing, rows)
 
-    def opened(listing: Listing | None) -> ImageSet | None:
+    def opened(listing: Listing | None, limit: int | None = limit) -> ImageSet | None:
         return load(listing, some_rows(listing, limit), form, progress).hashed() if listing else None
 
     train = load(listing, rows, form, progress).hashed()
-    validation, test, held_out = opened(source.splits.get("val")), opened(source.splits.get("test")), {}
+    validation, test, held_out = (
+        opened(source.splits.get("val")),
+        opened(source.splits.get("test"), None if extra else limit),
+        {},
+    )
     if holds_out:
         chosen = hold_out.choose(train, seen, limit)
         test, train = train[chosen], train[~torch.isin(torch.arange(len(train)), chosen)]
@@ -132,7 +137,8 @@ def open_training(
             raise ToughenError("Every extra image is already in the data; give other images as extra.data.")
         more.require_labels_below(train.classes)
         more = replace(more, class_names=train.class_names).in_fixed_order()
-    seen = torch.cat([seen, *(it.identities() for it in (train, validation) if it)]).unique()
+    remembered = [train, validation, more if more and len(more) <= _MOST_REMEMBERED_EXTRA else None]
+    seen = torch.cat([seen, *(it.identities() for it in remembered if it)]).unique()
     return Splits(train, validation or None, test, more, form, side, Membership(seen, held_out))
 
 

@@ -19,6 +19,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 _PATH_COLUMNS = ("path", "file_path", "image_path", "img_path", "file", "file_name", "image", "img", "image_name")
 _SPLIT_COLUMNS = ("split", "set", "subset")
 _MOST_TITLE_LINES = 20
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # as pandas writes a column that once had a gap
 
 
 class _Layout(NamedTuple):
@@ -59,6 +60,8 @@ def _layout(text: str, file: Path) -> _Layout:
             path, label, split = (_column(cells, it, file) for it in (_PATH_COLUMNS, LABEL_COLUMNS, _SPLIT_COLUMNS))
             if path is not None and label is not None:
                 return _Layout(separator, line, len(cells), path, label, split)
+            if path is not None and split is not None:
+                raise ToughenError(f"{file} has no column of labels; add one called label.")
             if any(cell.lower().endswith(SUFFIXES) for cell in cells):
                 break
     # Two columns need no header, or none that is known: the one with the image files is the path.
@@ -84,6 +87,7 @@ def _entries(file: Path, default_split: str) -> Iterator[tuple[str, str, str]]:
             raise ToughenError(f"{where} has more than {layout.width} cells; quote any that holds the separator.")
         cells += [""] * (layout.width - len(cells))
         name, label = cells[layout.path].replace("\\", "/"), cells[layout.label]
+        label = _WHOLE_NUMBER.sub(r"\1", label)
         if not name or not label:
             raise ToughenError(f"{where} has no {'label' if name else 'file'}; fill it in or remove the line.")
         if "\n" in name + label:
