@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,7 +71,7 @@ def test_predict_sees_what_training_saw(folder):
             toughen.predict(folder / "run", folder / path)
 
 
-def test_exports_work_without_toughen(folder):
+def test_exports_work_without_toughen(folder, monkeypatch):
     for suffix in ("onnx", "pt2", "safetensors"):
         assert toughen.export(folder / "run", folder / f"model.{suffix}") < 1e-4
     files = sorted(folder.glob("data/*/*"))
@@ -81,6 +83,19 @@ def test_exports_work_without_toughen(folder):
         0.05,
         "batch",
     )
+
+    monkeypatch.chdir(folder)
+    turned = Image.Exif()
+    turned[0x0112] = 8
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 70, 4), dtype=np.uint8)).save(
+        "one.jpg", "PNG", exif=turned
+    )
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/deploy.md").read_text(), re.DOTALL
+    )
+    exec(example, names := {})
+    confidence = torch.tensor(names["logits"]).softmax(1).max().item()
+    assert toughen.predict("run", "one.jpg")[0].confidence == pytest.approx(confidence, abs=1e-6)
 
 
 class Odd(nn.Module):
