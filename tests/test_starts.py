@@ -58,6 +58,7 @@ def test_an_earlier_run_passes_on_its_weights_size_threat_and_shared_classes(tmp
     for _ in range(2):  # the second call finds the run finished
         new = toughen.train(tmp_path / "a", tmp_path / "new", out=tmp_path / "b", **STILL)
     assert (new.config.model, new.threat, new.form) == ("smallcnn", old.threat, old.form)
+    assert toughen.train(old, tmp_path / "new", norm="l2", **STILL).threat == toughen.Threat("l2", 0.5)
     x = torch.rand(4, 3, 8, 8)
     assert torch.allclose(toughen.load(tmp_path / "b")(x)[:, 1], old.model(x)[:, 2])
     assert new.model(x)[:, ::2].abs().max() < 1e-6 < old.model(x)[:, :2].abs().min()

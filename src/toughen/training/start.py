@@ -26,6 +26,7 @@ from toughen.models import (
     with_head,
 )
 from toughen.runs import RunFolder, Weights
+from toughen.threats import norm_name
 from toughen.training.config import Config
 
 
@@ -44,11 +45,8 @@ def with_earlier_run(chosen: Mapping[str, Any], own_module: bool) -> dict[str, A
         if is_factory(stored.get("model", ".py")):
             raise ToughenError(f"{path} does not bring its architecture; pass it as --weights, and name a --model.")
         chosen["model"] = stored["model"]
-    return (
-        chosen
-        if not stored or chosen.keys() & {"norm", "eps"}
-        else {it: stored[it] for it in ("norm", "eps")} | chosen
-    )
+    same_norm = "norm" not in chosen or norm_name(chosen["norm"]) == stored.get("norm")
+    return {key: stored[key] for key in ["image_size", "norm", *["eps"] * same_norm] if key in stored} | chosen
 
 
 @dataclass
