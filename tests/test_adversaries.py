@@ -18,7 +18,7 @@ EPS = THREAT.eps
 
 @pytest.fixture(scope="module")
 def model():
-    return quick_train(tiny_net().double(), (X, Y), method="natural", epochs=6).model
+    return quick_train(tiny_net().double(), (X, Y), method="natural", epochs=5).model
 
 
 def gradient(model, x, y):

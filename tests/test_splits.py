@@ -178,3 +178,8 @@ def test_one_class_and_a_head_that_does_not_fit(tmp_path):
                 ToughenError, match=rf"{outputs} outputs but the data has 3 classes \(cat, dog, fox\)"
             ):
                 call(tiny_net(outputs), tmp_path)
+
+
+def test_the_first_images_of_a_feed_have_every_class():
+    data = from_arrays(torch.rand(50, 1, 2, 2), torch.tensor([0] * 45 + [1] * 3 + [2] * 2))
+    assert Feed(data, torch.device("cpu")).first(6).labels.bincount().tolist() == [2, 2, 2]

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from toughen.data.imageset import ImageSet, to_pixels
+from toughen.data.imageset import ImageSet, ranks_in_class, to_pixels
 from toughen.data.pictures import in_parallel
 from toughen.settings import Number, Settings
 
@@ -55,8 +55,9 @@ class Feed:
         return sum(map(len, self._sets))
 
     def first(self, count: int) -> ImageSet:
-        """Some training images, on the device."""
-        return self._sets[0][:count].to(self.device)
+        """Some training images, on the device, from each class in turn."""
+        ranks = ranks_in_class(self._sets[0].labels.cpu())[0]
+        return self._sets[0][ranks.argsort(stable=True)[:count]].to(self.device)
 
     def require_labels_below(self, classes: int) -> None:
         for images in self._sets:
