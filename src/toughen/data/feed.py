@@ -59,7 +59,7 @@ class Feed:
         ranks = ranks_in_class(self._sets[0].labels.cpu())[0]
         return self._sets[0][ranks.argsort(stable=True)[:count]].to(self.device)
 
-    def require_labels_below(self, classes: int) -> None:
+    def require_outputs(self, classes: int) -> None:
         for images in self._sets:
             images.require_outputs(classes)
 

@@ -8,7 +8,7 @@ from typing import Any
 from toughen.attacks import parse_attacks
 from toughen.data import ImageSet
 from toughen.engine import Engine, snapshot
-from toughen.evaluation import assess
+from toughen.evaluation import Result, assess
 from toughen.methods import EpochEnd
 from toughen.progress import progress_bar, say
 from toughen.runs import Facts, RunFolder, Weights
@@ -40,14 +40,18 @@ def _merit(line: dict[str, float]) -> float:
     return line.get("validation_robust", line.get("validation_clean", 0.0))
 
 
-def _live_accuracy(trainer: Trainer, held_out: ImageSet, attacks: str) -> float:
+def _assess(trainer: Trainer, engine: Engine, held_out: ImageSet, attacks: str) -> Result:
     chosen = parse_attacks(attacks) if attacks else []
-    return assess(trainer.engine, held_out, chosen, trainer.config.threat, trainer.config.seed).robust_accuracy
+    return assess(engine, held_out, chosen, trainer.config.threat, trainer.config.seed)
+
+
+def _live_accuracy(trainer: Trainer, held_out: ImageSet, attacks: str) -> float:
+    return _assess(trainer, trainer.engine, held_out, attacks).robust_accuracy
 
 
 def _validate(trainer: Trainer, engine: Engine, held_out: ImageSet) -> dict[str, float]:
-    attacks = parse_attacks(_VALIDATION_ATTACK) if trainer.method.adversary.attacks else []
-    result = assess(engine, held_out, attacks, trainer.config.threat, trainer.config.seed)
+    attacks = _VALIDATION_ATTACK if trainer.method.adversary.attacks else ""
+    result = _assess(trainer, engine, held_out, attacks)
     robust = {"validation_robust": result.robust_accuracy} if attacks else {}
     collapsed = {"validation_collapsed": True} if is_collapsed(result.predicted, held_out.labels.cpu()) else {}
     return {"validation_clean": result.clean_accuracy, **robust, **collapsed}

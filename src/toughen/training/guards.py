@@ -28,7 +28,6 @@ class _Findings:
     weights_update: int = 0
     best: float = 0.0  # accuracy under PGD at the full radius
     failures: int = 0
-    problem: tuple[str, str] | None = None  # and its fix
 
 
 def is_collapsed(predicted: Tensor, labels: Tensor) -> bool:
@@ -66,10 +65,9 @@ class Guard:
                 self._recent.popleft()
         if updates < INTERVAL or (updates % INTERVAL and not last):
             return
-        found = self._found
-        found.problem = self._check(threat, updates)
-        found.failures = found.failures + 1 if found.problem and updates > INTERVAL else 0
-        if found.problem and found.failures and (last or (found.weights and found.failures >= _PATIENCE)):
+        found, problem = self._found, self._check(threat, updates)
+        found.failures = found.failures + 1 if problem and updates > INTERVAL else 0
+        if problem and found.failures and (last or (found.weights and found.failures >= _PATIENCE)):
             outcome = "No check found better weights"
             if found.weights:
                 outcome = (
@@ -77,9 +75,10 @@ class Guard:
                 )
                 for model, weights in zip(self._models, found.weights, strict=True):
                     model.load_state_dict(weights)
-            self.warning = f"{found.problem[0]}. {outcome}; {found.problem[1]}."
+            self.warning = f"{problem[0]}. {outcome}; {problem[1]}."
 
     def _check(self, threat: Threat, updates: int) -> tuple[str, str] | None:
+        """The problem and its fix, if there is one."""
         engine, found, robust = self._engine, self._found, 1.0
         with engine.pinned():
             if is_collapsed(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):

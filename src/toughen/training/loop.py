@@ -49,7 +49,7 @@ class Trainer:
         self.sizes, adversary = batch_sizes(len(data), config.batch_size), method.adversary
         self.updates, self.updates_done = config.epochs * len(self.sizes) * adversary.replays, 0
         self.engine = self._engine(model, adversary.gradient_steps + 1)
-        data.require_labels_below(self.engine.classes)
+        data.require_outputs(self.engine.classes)
         self.update_pass = UpdatePass(self.engine, method.needs.features)
         self.average = WeightAverage(model, config.average) if config.average else None
         models = [model, self.average.model] if self.average else [model]
