@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
+    from toughen.inspection import analyze
+    from toughen.studies import study
 
 __all__ = [
     "Prediction",
@@ -25,20 +27,23 @@ __all__ = [
     "Run",
     "Threat",
     "ToughenError",
+    "analyze",
     "attack",
     "evaluate",
     "export",
     "load",
     "predict",
+    "study",
     "sweep",
     "train",
 ]
+_OUTSIDE_THE_API_MODULE = {"analyze": "inspection", "study": "studies"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `toughen --help` does not wait for torch.
     if name in __all__:
-        return getattr(import_module("toughen.api"), name)
+        return getattr(import_module(f"toughen.{_OUTSIDE_THE_API_MODULE.get(name, 'api')}"), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("toughen")
     raise AttributeError(f"module 'toughen' has no attribute {name!r}")

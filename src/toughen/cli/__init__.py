@@ -2,7 +2,7 @@
 
 import sys
 
-from toughen.cli.commands import app
+from toughen.cli.comparing import app
 from toughen.errors import ToughenError
 
 

@@ -13,6 +13,8 @@ from toughen.data import NAMED_SETS
 from toughen.evaluation import Result
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODELS
+from toughen.reports.tables import as_markdown
+from toughen.studies import Outcome, built_in_studies
 from toughen.studies.demo import Row
 from toughen.training import recipe_names, recipe_summary, setting_names
 
@@ -76,6 +78,22 @@ def print_demo(rows: Sequence[Row]) -> None:
     print("Backward passes are the training attack's steps for each image.")
 
 
+def print_outcome(outcome: Outcome) -> None:
+    for table in outcome.tables.values():
+        print(as_markdown(table))
+    if outcome.files:
+        print(f"Wrote to {outcome.files[0].parent}: {', '.join(file.name for file in outcome.files)}")
+    if count := len(outcome.failures):
+        print(f"{count} run{'s' * (count > 1)} failed; the same command tries again.")
+    for run, reason in outcome.failures.items():
+        print(f"{run}: {reason}")
+
+
+def print_studies() -> None:
+    """Each table and figure of the papers, beside the study that makes it."""
+    _print_names("Studies", {name: spec.title for name, spec in built_in_studies().items()})
+
+
 def _print_names(title: str, summaries: Mapping[str, str]) -> None:
     grid = Table.grid(padding=(0, 2), pad_edge=True)
     grid.add_column(min_width=15, no_wrap=True)
@@ -94,6 +112,7 @@ def print_catalog() -> None:
     _print_names("Models", MODELS)
     _print_names("Attacks", {name + "-N" * kind.has_steps: kind.summary for name, kind in ATTACKS.items()})
     _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
+    print_studies()
     _print_names("Data sets", NAMED_SETS)
     groups = groupby((name.rpartition(".") for name in setting_names()), key=lambda name: name[0] + name[1])
     _print_names("Settings", {group: ", ".join(name[2] for name in names) for group, names in groups})

@@ -1,0 +1,30 @@
+"""What a model's features and mistakes show, as plain data."""
+
+from toughen.analysis.analysis import Analysis
+from toughen.analysis.geometry import class_center_distances, mixture
+from toughen.analysis.records import (
+    CenterDistance,
+    CrossOver,
+    Embedding,
+    Example,
+    Examples,
+    RadiusCurve,
+    Record,
+    RiskBound,
+    Score,
+)
+
+__all__ = [
+    "Analysis",
+    "CenterDistance",
+    "CrossOver",
+    "Embedding",
+    "Example",
+    "Examples",
+    "RadiusCurve",
+    "Record",
+    "RiskBound",
+    "Score",
+    "class_center_distances",
+    "mixture",
+]

@@ -1,0 +1,1 @@
+"""What is measured on stored runs, its figures, and the page that shows them."""
