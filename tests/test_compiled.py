@@ -22,7 +22,7 @@ def graphs(monkeypatch, device):
         return graph
 
     real = partial(torch.compile, fullgraph=True)
-    counting = lambda function, mode, dynamic: real(function, backend=backend, dynamic=dynamic)  # noqa: E731
+    counting = lambda function, dynamic: real(function, backend=backend, dynamic=dynamic)  # noqa: E731
     monkeypatch.setattr(torch, "compile", counting if device.type == "cpu" else real)
     return captured
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from toughen import ToughenError
-from toughen.engine import LAST_FEATURES, Engine, EngineSettings, UpdatePass, folded
+from toughen.engine import LAST_FEATURES, Engine, EngineSettings, UpdatePass, live
 from toughen.engine.check import randomized_copy
 from toughen.models import build
 
@@ -184,7 +184,7 @@ def test_update_pass_gives_the_plain_weight_gradients_and_statistics(settings, t
 
 def test_a_wrong_fast_path_is_caught_on_a_fresh_network(monkeypatch, notices):
     # With identity statistics and a zero head, only the randomised copy can show this fault.
-    monkeypatch.setattr(folded.Normalization, "affine", lambda n: (-n.weight, n.bias))
+    monkeypatch.setattr(live.Normalization, "affine", lambda n: (-n.weight, n.bias))
     model, (x, _) = tiny_net(), blobs()
     nn.init.zeros_(model[-1].weight)
     assert Engine(model, x).describe() == "plain"

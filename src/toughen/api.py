@@ -308,5 +308,5 @@ def _engine(
     module: nn.Module, images: ImageSet, device: str | torch.device | None, settings: Mapping[str, Any] | None
 ) -> Engine:
     place = resolve_device(device or _home(module, images.device))
-    example = images[: block_size(images)].to(place).pixels()
+    example = images[: block_size(images, place)].to(place).pixels()
     return Engine(_on(place, module), example, EngineSettings.parse(settings or {}, "engine."), 200 * len(images))

@@ -46,7 +46,7 @@ class Leads:
         shuffle = torch.randperm(len(beyond), generator=search.generator, device=beyond.device)
         audited = tried.index_fill(0, beyond[shuffle[:audits]], True)
         while len(due := (((before <= reach) | audited) & ~tried & ~search.broken[self.index]).nonzero()[:, 0]):
-            wave = due[before[due].argsort(stable=True)[:_WAVE]]
+            wave = due[before[due].argsort(stable=True)[: max(_WAVE, len(search.x))]]
             tried[wave] = True
             self.gap[wave] = torch.minimum(
                 before[wave], (attack(wave) / self.clean[wave]).nan_to_num(1).clamp(min=0)

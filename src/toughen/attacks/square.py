@@ -72,8 +72,6 @@ class _Proposer:
             patch = (x[window] + self.threat.eps * self._signs(x, channels, 1, 1)).clamp_(0, 1)
             # A query that changes nothing has a known answer. It still counts against the budget.
             rows = (patch - point[window]).abs_().sum((1, 2, 3)).nonzero()[:, 0]
-            # Each new batch size makes the libraries build kernels, so a few rows are repeated to round it up.
-            rows = torch.cat([rows, rows[: -len(rows) % 8 * (len(rows) > 64)]])
             proposal = point.index_select(0, rows)
             proposal[window] = patch.index_select(0, rows)
             return rows, proposal

@@ -4,10 +4,11 @@ from toughen.engine.bypass import Bypass
 from toughen.engine.copying import copy_module, snapshot
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
 from toughen.engine.ensemble import Ensemble, middle_layer
+from toughen.engine.graphs import recordable
 from toughen.engine.memory import reusing_memory
 from toughen.engine.modes import BATCH_NORMS, own_autograd, start_training
 from toughen.engine.reader import LAST_FEATURES, Output
-from toughen.engine.tuning import EngineSettings, resolve_device
+from toughen.engine.tuning import EngineSettings, has_bfloat16, resolve_device
 from toughen.engine.update import UpdatePass
 
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "Passes",
     "UpdatePass",
     "copy_module",
+    "has_bfloat16",
     "middle_layer",
     "own_autograd",
+    "recordable",
     "resolve_device",
     "reusing_memory",
     "snapshot",

@@ -1,6 +1,6 @@
 """Useful gradients for models that hide theirs (BPDA, Athalye et al. 2018)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -83,7 +83,7 @@ class BypassPath(Path):
     def __str__(self) -> str:
         return f"plain, straight through {self.bypass}"
 
-    def __call__(self, x: Tensor) -> Output:
+    def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         with (
             _StraightThrough(x, self.bypass) if x.requires_grad else nullcontext(),
             _Cooling((len(x), self.reader.classes)) if self.reader.squashed else nullcontext(),

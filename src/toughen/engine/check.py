@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.engine.copying import copy_module
-from toughen.engine.modes import frozen, own_autograd, untracked
+from toughen.engine.modes import frozen, full_precision, own_autograd, untracked
 from toughen.engine.paths import Path, TunedPath
 from toughen.engine.reader import Reader
 from toughen.engine.tuning import Tuning
@@ -69,7 +69,7 @@ def checked_path(module: nn.Module, reader: Reader, tuning: Tuning | None, probe
             # checked in float32. Whether low precision suits the module shows in eval mode.
             exact = eager if fold else replace(eager, dtype=torch.float32)
             for subject in (randomized_copy(module, probe.device), module):
-                with mode(subject), seeded(probe.device, "check"):
+                with mode(subject), seeded(probe.device, "check"), full_precision(probe.device):
                     path = TunedPath(subject, reader, exact, probe, fold and not candidate.compiled)
                     _require_agreement(path, probe, exact.dtype)
         except Exception as error:  # whatever a user's module raises on the fast path, the plain one may work

@@ -142,7 +142,7 @@ class Engine:
         """Logits for the search. They may be in low precision; see `scores` for a verdict."""
         self.passes.forward += len(x) * self.draws
         with torch.no_grad():
-            return self._map(lambda path, part: (self._answer(path, part).clone(),), x)[0]
+            return self._map(lambda path, part: (self._answer(path, part),), x)[0]
 
     def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
         """Each image's loss, and its gradient for that image."""
@@ -157,8 +157,8 @@ class Engine:
                 return logits, losses, torch.zeros_like(part)
             with full_precision(self.device) if path.tuning is None else nullcontext():
                 (gradient,) = torch.autograd.grad(losses.sum(), part, materialize_grads=True)
-            # These are copies, which matters: the next replay of a CUDA graph overwrites its outputs.
-            return logits.detach().clone(), losses.detach(), gradient.nan_to_num()
+            # `nan_to_num` copies, which matters: the next replay of a CUDA graph overwrites the gradient.
+            return logits.detach(), losses.detach(), gradient.nan_to_num()
 
         with own_autograd():
             return Gradient(*self._map(differentiate, x, target))
@@ -167,8 +167,8 @@ class Engine:
         """What the user's own module answers, in eval mode and at full precision."""
         self.passes.forward += len(x)
         with self.pinned(), torch.no_grad(), full_precision(self.device):
-            parts = [scores_of(self.module(part.to(self.dtype, copy=True))) for part in x.split(self.chunk)]
-        return torch.vstack(parts)
+            parts = (self._padded(part.to(self.dtype, copy=True)) for part in x.split(self.chunk))
+            return torch.vstack([scores_of(self.module(part)) for part in parts])[: len(x)]
 
     def _path(self) -> Path:
         view, paths = self._view, self._shared.paths
@@ -185,13 +185,15 @@ class Engine:
         return paths[view]
 
     def _answer(self, path: Path, x: Tensor) -> Tensor:
-        count, x = len(x), x.to(self.dtype)
-        if path.compiled and not self.batch_statistics:
-            torch.compiler.cudagraph_mark_step_begin()
-            # A few fixed sizes keep the compiled graphs valid while finished images leave.
-            x = torch.cat([x, x.new_zeros(padded_size(count, self.chunk) - count, *x.shape[1:])])
-        output = path(x)
-        return (output.logits if output.features is None else output.features.to(x.dtype))[:count]
+        x = x.to(self.dtype)
+        output = path(x if self.batch_statistics else self._padded(x, path.compiled))
+        answer = output.logits if output.features is None else output.features.to(x.dtype)
+        return answer if len(answer) == len(x) else answer[: len(x)]
+
+    def _padded(self, x: Tensor, compiled: bool = False) -> Tensor:
+        """Each new batch size costs kernels, plans or graphs, so a few sizes serve while finished images leave."""
+        missing = padded_size(len(x), self.chunk, x.device, compiled) - len(x) if self.tuning else 0
+        return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)]) if missing else x
 
     def _map(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
         with self.pinned():

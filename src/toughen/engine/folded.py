@@ -3,38 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from toughen.engine.live import Convolution, LiveOps, channels_last
+from toughen.engine.live import Convolution, Normalization, PlannedOps, channels_last
 from toughen.engine.strided import phase_kernel, strided_conv
 from toughen.engine.trace import Call, Trace
 from toughen.engine.winograd import transform_weight, winograd_conv
 
 
-class Normalization(NamedTuple):
-    """The arguments of `batch_norm` after its input."""
-
-    running_mean: Tensor
-    running_var: Tensor
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    training: bool = False
-    momentum: float = 0.1
-    eps: float = 1e-5
-
-    def affine(self) -> tuple[Tensor, Tensor]:
-        """The scale and shift of each channel."""
-        scale = (self.running_var + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
-        return scale, (0 if self.bias is None else self.bias) - self.running_mean * scale
-
-
-class FoldedOps(LiveOps):
-    """Serves the weights as they were at its first call after `forget`."""
+class FoldedOps(PlannedOps):
+    """Serves the weights as they were at its first call after `refresh`."""
 
     def __init__(
         self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None, module: nn.Module, trace: Trace
@@ -51,16 +33,9 @@ class FoldedOps(LiveOps):
             if uses[weight] == 1 and (norm := self._only_reader(call))
         }
         self._prepared: dict[object, tuple[Tensor, Any]] = {}
-        self._already_normalized: dict[int, Tensor] = {}
 
-    def forget(self) -> None:
+    def refresh(self) -> None:
         self._prepared.clear()
-
-    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
-        unclaimed, self._already_normalized = self._already_normalized, {}
-        if unclaimed and exc_type is None:
-            raise RuntimeError("its layers run in another order from one pass to the next")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -106,12 +81,10 @@ class FoldedOps(LiveOps):
             y = strided_conv(x, weight, bias, self._prepared[key, narrow][0], *narrow)
         else:
             y = torch.conv2d(x, weight, bias, *conv[3:])
-        if norm:
-            self._already_normalized[id(y)] = y
-        return y
+        return self._ahead(y) if norm else y
 
     def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:
-        if self._already_normalized.pop(id(x), None) is not None:
+        if self._claim(x):
             return x
         key = (*map(id, norm[:4]), x.dtype, x.shape[2:])
         if key not in self._prepared:

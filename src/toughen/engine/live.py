@@ -48,6 +48,23 @@ class Convolution(NamedTuple):
         )
 
 
+class Normalization(NamedTuple):
+    """The arguments of `batch_norm` after its input."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift of each channel."""
+        scale = (self.running_var + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        return scale, (0 if self.bias is None else self.bias) - self.running_mean * scale
+
+
 def _on_both_axes(value: Any) -> int:
     """The one number that a setting has, or -1."""
     first, *rest = {*value} if isinstance(value, tuple | list) else {value}
@@ -55,8 +72,9 @@ def _on_both_axes(value: Any) -> int:
 
 
 def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # Two passes, as a copy that both casts and transposes is not vectorised.
-    return tensor.to(dtype).to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.to(dtype)
+    if tensor.is_cpu:  # two passes, as a copy that both casts and transposes is not vectorised
+        tensor = tensor.to(dtype)
+    return tensor.to(dtype, memory_format=torch.channels_last if tensor.dim() == 4 else torch.preserve_format)
 
 
 class LiveOps(TorchFunctionMode):
@@ -65,6 +83,9 @@ class LiveOps(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None) -> None:
         super().__init__()
         self.dtype, self.winograd, self.head_weight = dtype, winograd, head_weight
+
+    def refresh(self) -> None:
+        """The weights may have changed."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -92,3 +113,25 @@ class LiveOps(TorchFunctionMode):
             return functional.linear(input, weight, bias)
         with torch.autocast(input.device.type, enabled=False):
             return functional.linear(input.float(), weight, bias)
+
+
+class PlannedOps(LiveOps):
+    """Knows from a trace what comes next, and may do that call's work too."""
+
+    def __init__(self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None) -> None:
+        super().__init__(dtype, winograd, head_weight)
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def _ahead(self, result: Tensor) -> Tensor:
+        self._unclaimed[id(result)] = result
+        return result
+
+    def _claim(self, argument: Tensor) -> bool:
+        """Whether the present call's work is already in its argument."""
+        return self._unclaimed.pop(id(argument), None) is not None
+
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
+        super().__exit__(exc_type, exc_val, exc_tb)
+        unclaimed, self._unclaimed = self._unclaimed, {}
+        if unclaimed and exc_type is None:
+            raise RuntimeError("its layers run in another order from one pass to the next")

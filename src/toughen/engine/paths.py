@@ -1,6 +1,6 @@
-"""The ways to run a module: as it is, tuned, or tuned and compiled."""
+"""The ways to run a module: as it is, or tuned for its device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FunctionType
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from toughen.engine.folded import FoldedOps
+from toughen.engine.fused import FusedOps
+from toughen.engine.graphs import Graphs
 from toughen.engine.live import LiveOps
 from toughen.engine.modes import full_precision
 from toughen.engine.reader import Output, Reader
@@ -31,12 +33,13 @@ class Path:
     def compiled(self) -> bool:
         return self.tuning is not None and self.tuning.compiled
 
-    def __call__(self, x: Tensor) -> Output:
+    def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
+        """Passes that overlap need different slots, and a module in another mode is another variant."""
         with full_precision(x.device):
             return self.reader(self.module, x)
 
     def forget(self) -> None:
-        """Drop whatever was computed from the weights."""
+        """Whatever was computed from the weights must be computed again."""
 
 
 def _run(module: nn.Module, reader: Reader, ops: LiveOps, x: Tensor) -> Output:
@@ -56,26 +59,37 @@ class TunedPath(Path):
             logits = reader(module, probe).logits
         head = find_head(trace, logits)
         head_weight = head.args[1] if head and head.func is functional.linear and head.args[1:] else None
-        if fold and not tuning.compiled:  # the compiler fuses BatchNorm by itself
-            self._ops: LiveOps = FoldedOps(tuning.dtype, tuning.winograd, head_weight, module, trace)
-        else:
-            self._ops = LiveOps(tuning.dtype, tuning.winograd, head_weight)
-        self._graphs: dict[object, Callable[..., Output]] = {}
+        self._ops = LiveOps(tuning.dtype, tuning.winograd, head_weight)
+        if tuning.fused:
+            self._ops = FusedOps(tuning.dtype, head_weight, module if fold else None, trace)
+        elif fold and not tuning.graphed:  # folded weights move, and a graph would not follow
+            self._ops = FoldedOps(tuning.dtype, tuning.winograd, head_weight, module, trace)
+        self._compiled: dict[object, Callable[..., Output]] = {}
+        self._graphs, self._stale = Graphs(module), False
 
     def retune(self, tuning: Tuning) -> None:
         self.tuning, self._ops.dtype = tuning, tuning.dtype
+        self._graphs = Graphs(self.module)
         self.forget()
 
-    def __call__(self, x: Tensor) -> Output:
+    def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
+        assert self.tuning
+        if self._stale:
+            self._stale = False
+            self._ops.refresh()
+            if self.tuning.graphed:
+                self._graphs.drop_if_moved()
+        return self._graphs(self._pass, x, slot, variant) if self.tuning.graphed else self._pass(x)
+
+    def _pass(self, x: Tensor) -> Output:
         if not self.compiled:
             return _run(self.module, self.reader, self._ops, x)
         key = (x.shape, x.requires_grad, torch.is_grad_enabled())
-        if key not in self._graphs:
+        if key not in self._compiled:
             # torch.compile allows a code object 8 variants in a process, so each graph gets its own.
             own = FunctionType(_run.__code__.replace(), _run.__globals__)
-            self._graphs[key] = torch.compile(own, mode="reduce-overhead", dynamic=False)
-        return self._graphs[key](self.module, self.reader, self._ops, x.contiguous())
+            self._compiled[key] = torch.compile(own, dynamic=False)
+        return self._compiled[key](self.module, self.reader, self._ops, x.contiguous())
 
     def forget(self) -> None:
-        if isinstance(self._ops, FoldedOps):
-            self._ops.forget()
+        self._stale = True

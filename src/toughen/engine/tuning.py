@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -10,14 +11,16 @@ import torch
 from toughen.errors import ToughenError
 from toughen.settings import Settings
 
-# Compiling takes about a minute, and saves a few milliseconds in each pass over a batch.
-_PASSES_THAT_REPAY_COMPILING = 2_000_000
+# Compiling takes about a minute, and gains little over the fused kernels.
+_PASSES_THAT_REPAY_COMPILING = 200_000_000
 
 
 class EngineSettings(Settings):
     fast: bool = True
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     winograd: bool = True
+    fuse: bool = True
+    graphs: bool = True
     compile: bool | Literal["auto"] = "auto"
 
 
@@ -26,15 +29,18 @@ class Tuning:
     dtype: torch.dtype
     winograd: bool
     compiled: bool
+    fused: bool = False
+    graphed: bool = False
 
     def __str__(self) -> str:
         traits = {"channels-last": True, "Winograd": self.winograd, "compiled": self.compiled}
+        traits |= {"fused": self.fused, "CUDA graphs": self.graphed}
         return ", ".join([str(self.dtype).removeprefix("torch."), *(name for name in traits if traits[name])])
 
     def and_safer(self) -> Iterator["Tuning"]:
         """This tuning, then those to try if it disagrees with the plain module."""
         eager = replace(self, compiled=False)
-        direct = replace(eager, winograd=False)
+        direct = replace(eager, winograd=False, fused=False)
         yield from dict.fromkeys([self, eager, direct, replace(direct, dtype=torch.float32)])
 
 
@@ -71,4 +77,6 @@ def choose_tuning(settings: EngineSettings, device: torch.device, expected_passe
     winograd = settings.winograd and device.type == "cpu" and not compiled
     if low and winograd and torch.cpu.get_capabilities().get("amx_bf16"):
         winograd = False
-    return Tuning(torch.bfloat16 if low else torch.float32, winograd, compiled)
+    on_gpu = device.type == "cuda"
+    fused = settings.fuse and on_gpu and not compiled and find_spec("triton") is not None
+    return Tuning(torch.bfloat16 if low else torch.float32, winograd, compiled, fused, settings.graphs and on_gpu)

@@ -32,7 +32,8 @@ class UpdatePass:
     and `features` holds an example of them.
     """
 
-    def __init__(self, engine: Engine, layer: str | None) -> None:
+    def __init__(self, engine: Engine, layer: str | None, any_derivative: bool = False) -> None:
+        """With `any_derivative`, a pass can be differentiated several times, and to any order."""
         self._module, reader, tuning = engine.module, engine.reader, engine.checked_tuning()
         with untracked(self._module), seeded(engine.device, "probe"), torch.no_grad():
             reader = reader.tapping(layer, self._module, engine.probe.clone()) if layer else reader
@@ -40,20 +41,23 @@ class UpdatePass:
         if tuning and tuning.dtype != torch.float32:
             # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
             tuning = replace(tuning, winograd=False)
+        if tuning and any_derivative:
+            tuning = replace(tuning, fused=False, graphed=False)
+        self._passes = 0
         self._path = checked_path(self._module, reader, tuning, engine.probe, fold=False)
 
     def describe(self) -> str:
         return str(self._path)
 
     def begin(self) -> None:
-        """Call before each update: it lets CUDA graphs reuse the memory of the last one."""
-        if self._path.compiled:
-            torch.compiler.cudagraph_mark_step_begin()
+        """Call when all earlier passes are done with: it lets CUDA graphs reuse their memory."""
+        self._passes = 0
 
     def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
+        self._passes += 1
         with nullcontext() if track_statistics else untracked(self._module, switch=False):
             try:
-                return self._path(x)
+                return self._path(x, self._passes, track_statistics)
             except Exception as error:  # as in the engine: the plain module may still work
                 if isinstance(error, torch.OutOfMemoryError):
                     raise

@@ -21,18 +21,21 @@ from toughen.randomness import generator, seeded
 from toughen.runs import versions
 from toughen.threats import Threat
 
-_BLOCK_VALUES = 512 * 3 * 32 * 32
+_BLOCK_VALUES, _GPU_BLOCKS = 512 * 3 * 32 * 32, 10
 _TRANSFER = "The images were crafted on other models, so this figure overstates robustness to a direct attack."
 _POOR_SOURCE = "The source is no better than chance, so its images show little; a factory must load its weights."
 _TARGETED = "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
 
 
-def block_size(data: ImageSet) -> int:
-    return min(max(_BLOCK_VALUES // math.prod(data.shape), 64), 1024)
+def block_size(data: ImageSet, device: torch.device) -> int:
+    # The last few images of a block keep a GPU as long as many do.
+    return min(max(_BLOCK_VALUES // math.prod(data.shape), 64), 1024) * (
+        _GPU_BLOCKS if device.type == "cuda" else 1
+    )
 
 
 def _blocks(data: ImageSet, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    size = block_size(data)
+    size = block_size(data, device)
     for start in range(0, len(data), size):
         block = data[start : start + size].to(device)
         yield slice(start, start + size), block.pixels(), block.labels

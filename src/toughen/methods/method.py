@@ -40,6 +40,10 @@ class Method:
     def parts(self) -> list[Part[Any]]:
         return [self.adversary, self.objective, *self.addons]
 
+    @property
+    def has_own_parts(self) -> bool:
+        return any(type(part) not in PARTS.values() for part in self.parts)
+
 
 def _together(needs: list[Needs]) -> Needs:
     most = {name: max(getattr(it, name) for it in needs) for name in asdict(Needs())}

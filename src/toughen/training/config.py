@@ -16,7 +16,7 @@ BelowOne = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Settings):
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
     momentum: BelowOne = 0.9  # AdamW's first beta
     nesterov: bool = False
     weight_decay: NonNegative = 5e-4

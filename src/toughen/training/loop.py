@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.data import Feed, Raw, View, to_pixels
-from toughen.engine import Engine, UpdatePass, start_training
+from toughen.engine import Engine, UpdatePass, recordable, start_training
 from toughen.errors import ToughenError
 from toughen.methods import Batch, Context, Meter, Method, Part, Step
 from toughen.randomness import derive_seed, generator, seeded
@@ -50,7 +50,8 @@ class Trainer:
         self.updates, self.updates_done = config.epochs * len(self.sizes) * adversary.replays, 0
         self.engine = self._engine(model, adversary.gradient_steps + 1)
         data.require_outputs(self.engine.classes)
-        self.update_pass = UpdatePass(self.engine, method.needs.features)
+        self._passes: list[UpdatePass] = []
+        self.update_pass = self._tuned(self.engine, method.needs.features)
         self.average = WeightAverage(model, config.average) if config.average else None
         models = [model, self.average.model] if self.average else [model]
         self.guard = Guard(self.engine, models, data.first(IMAGES), config.threat, adversary.gradient_steps <= 2)
@@ -66,6 +67,10 @@ class Trainer:
         images = self.data.first(self.config.batch_size).pixels().repeat(self.method.needs.views, 1, 1, 1)
         return Engine(model, images, self.config.engine, self.updates * len(images) * passes_an_update)
 
+    def _tuned(self, engine: Engine, layer: str | None) -> UpdatePass:
+        self._passes.append(UpdatePass(engine, layer, any_derivative=self.method.has_own_parts))
+        return self._passes[-1]
+
     def _context(self, source: torch.Generator) -> Context:
         return Context(
             self.model,
@@ -75,7 +80,7 @@ class Trainer:
             features=self.update_pass.features,
             images=self.data.distinct,
             padding=self.config.augment.crop,
-            tune=lambda module: UpdatePass(self._engine(module, 1), None),
+            tune=lambda module: self._tuned(self._engine(module, 1), None),
             generator=source,
         )
 
@@ -108,13 +113,18 @@ class Trainer:
         return batch
 
     def update(self, batch: Batch) -> None:
+        with recordable(self.engine.device):
+            self._update(batch)
+
+    def _update(self, batch: Batch) -> None:
         config, method, key = self.config, self.method, (self.config.seed, self.updates_done)
         threat = config.threat.scaled(min(1, (self.updates_done + 1) / (config.eps_warmup * self.updates or 1)))
         with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):
             adversarial = self._perturb(batch, threat)
 
         def new_step(tracks: bool) -> Step:
-            self.update_pass.begin()
+            for passes in self._passes:
+                passes.begin()
             return Step(batch, adversarial, self.update_pass, method.needs, (*key, tracks), tracks)
 
         with ExitStack() as stack:

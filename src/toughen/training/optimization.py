@@ -9,6 +9,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from toughen.engine import copy_module
 from toughen.errors import ToughenError
 from toughen.training.config import Config, ScheduleSettings
+from toughen.training.muon import Muon
 
 
 def make_optimizer(model: nn.Module, more: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
@@ -20,6 +21,8 @@ def make_optimizer(model: nn.Module, more: list[nn.Parameter], config: Config) -
     momentum, decay = settings.momentum, settings.weight_decay
     if settings.name == "adamw":
         return torch.optim.AdamW(parameters, config.lr, (momentum, 0.999), weight_decay=decay, fused=True)
+    if settings.name == "muon":
+        return Muon(parameters, config.lr, momentum, decay)
     nesterov = settings.nesterov and momentum > 0
     # Fused SGD fails if a parameter gets its first gradient later than the others, as under stochastic depth.
     return torch.optim.SGD(parameters, config.lr, momentum, weight_decay=decay, nesterov=nesterov, foreach=True)

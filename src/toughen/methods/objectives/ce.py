@@ -1,14 +1,17 @@
+from functools import partial
+
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from toughen.methods.parts import Objective, PartSettings
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative
+from toughen.settings import NonNegative, Share
 
 
 class CrossEntropySettings(PartSettings):
     adversarial: NonNegative = 1.0
     clean: NonNegative = 0.0
+    smoothing: Share = 0.0  # of the labels, spread over all classes
 
 
 class CrossEntropy(Objective[CrossEntropySettings]):
@@ -25,6 +28,7 @@ class CrossEntropy(Objective[CrossEntropySettings]):
         return Needs(clean_gradient=self.settings.clean > 0, clean_statistics=self.settings.clean > 0)
 
     def loss(self, step: Step) -> Tensor:
-        y, settings = step.batch.y, self.settings
-        loss = settings.adversarial * cross_entropy(step.adversarial.logits, y)
-        return loss + settings.clean * cross_entropy(step.clean.logits, y) if settings.clean else loss
+        settings = self.settings
+        entropy = partial(cross_entropy, target=step.batch.y, label_smoothing=settings.smoothing)
+        loss = settings.adversarial * entropy(step.adversarial.logits)
+        return loss + settings.clean * entropy(step.clean.logits) if settings.clean else loss
