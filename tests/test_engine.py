@@ -118,7 +118,7 @@ def test_replaced_parameters_are_served():
 def test_chunks_join_up():
     x, y = blobs(11, shape=SHAPE)
     engine = Engine(randomized("own"), x, FLOAT32)
-    engine.chunk = 4
+    engine._shared.chunk = 4
     assert_matches(engine, x, y)
 
 
@@ -141,7 +141,7 @@ def test_leaves_the_module_as_it_was():
 def test_batch_statistics():
     model, (x, y) = randomized("own"), blobs(12, shape=SHAPE)
     engine = Engine(model, x, FLOAT32)
-    engine.chunk = 4
+    engine._shared.chunk = 4
     answer, (logits, gradient) = (
         engine.using(batch_statistics=True).gradient(x, loss, y),
         plain_answer(model, x, y, True),

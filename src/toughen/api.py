@@ -1,6 +1,7 @@
 """The public functions. Pixels are (n, channels, height, width) in [0, 1], and radii are in those units."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, product
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,7 @@ from toughen import deploy, training
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.data import Data, Form, ImageSet, Profile, from_arrays
 from toughen.deploy import Prediction
+from toughen.distributed import is_leader, joining, own_device, under_torchrun
 from toughen.engine import (
     Engine,
     EngineSettings,
@@ -23,7 +25,7 @@ from toughen.engine import (
     reusing_memory,
 )
 from toughen.errors import ToughenError, unknown
-from toughen.evaluation import Channels, Gallery, Result, Subject, assess, block_size, craft
+from toughen.evaluation import Channels, Result, Subject, Trial, block_size, craft
 from toughen.methods import Spec
 from toughen.runs import RunFolder, restore
 from toughen.settings import flatten
@@ -62,6 +64,7 @@ class Options(TypedDict, total=False):
     std: Channels
     sources: Any  # one model or a list: craft on those, and only score on the subject
     engine: Mapping[str, Any] | None
+    distributed: bool  # under torchrun, share the images out. Every rank must then make the same call
 
 
 def train(
@@ -71,6 +74,7 @@ def train(
     method: Spec | None = None,
     threat: Threat | None = None,
     epochs: int | None = None,
+    minutes: float | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     validation: float | None = None,
@@ -82,6 +86,8 @@ def train(
     recipe: Location | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
+    distributed: bool = True,
+    started: float | None = None,
     **more: Any,
 ) -> Run:
     """Train a named model, or a copy of a module, and return it as `run.model`.
@@ -90,10 +96,11 @@ def train(
     Whatever is left out comes from the recipe, or else suits the data. Any other setting is a keyword
     (`limit=1000`, `faat={"weight": 0.003}`) or goes in `settings` under its dotted name, as with `--set`.
     `method` may be a list of names and of your own parts' classes.
-    With `out`, the run is stored there, and the same call resumes it.
+    With `out`, the run is stored there, and the same call resumes it. Under torchrun, all ranks train one model,
+    unless `distributed` is false. `minutes` count from the call, or from `started`, a `time.monotonic()`.
     """
     flags: dict[str, Any] = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
-    flags |= {"validation": validation, "device": None if device is None else str(device)}
+    flags |= {"minutes": minutes, "validation": validation, "device": None if device is None else str(device)}
     flags["weights"] = None if weights is None else str(weights)
     if isinstance(model, Run):
         model = _stored(model)
@@ -108,7 +115,7 @@ def train(
         flags | {key: value for key, value in flatten(more).items() if value is not None} | flatten(settings or {})
     )
     named = str(model) if isinstance(model, PathLike) else model
-    return training.train(named, data, overrides, recipe, out, progress, extra)
+    return training.train(named, data, overrides, recipe, out, progress, extra, distributed, started)
 
 
 def load(
@@ -174,12 +181,8 @@ def evaluate(
     chosen = parse_attacks(attacks)
     if threat is not None:
         norm, eps = norm or _checked(threat).norm, threat.eps if eps is None else eps
-    with own_autograd(), reusing_memory():
-        opened, images, engine, source = _open(subject, data, options, progress)
-        threat, gallery = opened.threat(norm, eps, images), None if save is None else Gallery(save, images.shape[0])
-        result = assess(engine, images, chosen, threat, seed, source=source, gallery=gallery, progress=progress)
-    result.warnings += opened.warnings
-    return result
+    with _trial(subject, data, seed, save, options, progress) as trial:
+        return trial.assess(chosen, trial.subject.threat(norm, eps, trial.images))
 
 
 def sweep(
@@ -201,23 +204,11 @@ def sweep(
     for threat, attack in product(listed, chosen):
         attack.require_fit(threat)
     results: dict[Threat, Result] = {}
-    with own_autograd(), reusing_memory():
-        opened, images, engine, source = _open(subject, data, options, progress)
-        listed = listed or opened.threat(None, None, images).curve(images.shape)
+    with _trial(subject, data, seed, None, options, progress) as trial:
+        listed = listed or trial.subject.threat(None, None, trial.images).curve(trial.images.shape)
         latest: dict[str, Result] = {}
         for threat in sorted(set(listed), key=lambda threat: (threat.norm, threat.eps)):
-            result = assess(
-                engine,
-                images,
-                chosen,
-                threat,
-                seed,
-                source=source,
-                smaller=latest.get(threat.norm),
-                progress=progress,
-            )
-            result.warnings += opened.warnings
-            results[threat] = latest[threat.norm] = result
+            results[threat] = latest[threat.norm] = trial.assess(chosen, threat, latest.get(threat.norm))
     return [results[threat] for threat in listed]
 
 
@@ -272,6 +263,22 @@ def _subject(named: Model, model: nn.Module | str | None = None, checkpoint: str
     if isinstance(named, Run):
         return Subject(named.model, named.config.tables(), named.class_names, named.form, named.membership)
     return Subject.named(named, model, checkpoint)
+
+
+@contextmanager
+def _trial(
+    named: Model, data: Data | None, seed: int, save: Location | None, options: Options, progress: bool
+) -> Iterator[Trial]:
+    if shared := options.get("distributed", False) and under_torchrun():
+        if not isinstance(named, nn.Module | Run) or options.get("device"):
+            options = options | {"device": own_device(options.get("device") or "auto")}
+        progress = progress and is_leader()
+    with own_autograd(), reusing_memory():
+        subject, images, engine, source = _open(named, data, options, progress)
+        with joining(engine.device, shared) as ranks:
+            trial = Trial(subject, images, engine, source, seed, save, ranks, progress)
+            yield trial
+            trial.end()
 
 
 def _open(

@@ -1,4 +1,5 @@
 import json
+import time
 import tomllib
 from dataclasses import asdict
 from pathlib import Path
@@ -82,6 +83,9 @@ def train(
     norm: Norm = None,
     eps: Eps = None,
     epochs: int | None = None,
+    minutes: Annotated[
+        float | None, Option(help="In place of epochs: end after this long, with a model and method to suit.")
+    ] = None,
     batch_size: int | None = None,
     lr: Annotated[float | None, Option(help="The highest learning rate.")] = None,
     seed: int | None = None,
@@ -94,6 +98,7 @@ def train(
     assignments: Assignments = None,
 ) -> None:
     """Train a robust model. Whatever is left out comes from the recipe, or else suits the data."""
+    started = time.monotonic()  # before torch is imported
     run = toughen.train(
         model,
         data,
@@ -101,6 +106,7 @@ def train(
         norm=norm,
         eps=eps,
         epochs=epochs,
+        minutes=minutes,
         batch_size=batch_size,
         lr=lr,
         seed=seed,
@@ -112,8 +118,16 @@ def train(
         recipe=recipe,
         out=out,
         settings=_settings(assignments),
+        started=started,
     )
-    print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
+    if _speaks():
+        print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
+
+
+def _speaks() -> bool:
+    from toughen.distributed import is_leader
+
+    return is_leader()
 
 
 def _channels(text: str | None) -> list[float] | None:
@@ -132,6 +146,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
         "mean": _channels(given["mean"]),
         "std": _channels(given["std"]),
         "engine": engine,
+        "distributed": True,
     }
 
 
@@ -158,6 +173,8 @@ def evaluate(
 ) -> None:
     """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
     result = toughen.evaluate(subject, data, norm=norm, eps=eps, save=save, **_options(locals()))
+    if not _speaks():
+        return
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
@@ -189,6 +206,8 @@ def sweep(
 ) -> None:
     """Measure robust accuracy over several norms and radii."""
     results = toughen.sweep(subject, data, threats=threats, **_options(locals()))
+    if not _speaks():
+        return
     if as_json:
         print(json.dumps({"results": [result.to_dict() for result in results]}))
     else:

@@ -2,6 +2,7 @@
 
 from toughen.data.arrays import from_arrays
 from toughen.data.augment import AugmentSettings, View
+from toughen.data.cache import cache_root
 from toughen.data.feed import ExtraSettings, Feed, Raw
 from toughen.data.imageset import ImageSet, class_key, to_pixels
 from toughen.data.loading import Sizing, open_split
@@ -26,6 +27,7 @@ __all__ = [
     "Sizing",
     "Splits",
     "View",
+    "cache_root",
     "class_key",
     "from_arrays",
     "image_batches",

@@ -38,11 +38,14 @@ _SECONDS_BETWEEN_COMMITS = 5.0
 _SECONDS_KEPT_UNUSED = 30 * 24 * 3600
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("TOUGHEN_CACHE") or user_cache_path("toughen")).expanduser()
+
+
 @contextmanager
 def cache_folder(*names: str) -> Iterator[Path]:
     """A folder in the cache, which no other process writes to meanwhile."""
-    root = Path(os.environ.get("TOUGHEN_CACHE") or user_cache_path("toughen")).expanduser()
-    folder = root.joinpath(*names)
+    folder = (root := cache_root()).joinpath(*names)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):

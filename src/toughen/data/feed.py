@@ -11,6 +11,7 @@ from torch import Tensor
 
 from toughen.data.imageset import ImageSet, ranks_in_class, to_pixels
 from toughen.data.pictures import in_parallel
+from toughen.distributed import Ranks
 from toughen.settings import Number, Settings
 
 _SHARE_OF_DEVICE_MEMORY = 0.25
@@ -63,15 +64,30 @@ class Feed:
         for images in self._sets:
             images.require_outputs(classes)
 
-    def epoch(self, sizes: Sequence[int], generator: torch.Generator) -> Iterator[Raw]:
-        """Batches of these sizes. `generator` is on the device, and is used for nothing else."""
+    def epoch(
+        self, sizes: Sequence[int], generator: torch.Generator, skipped: int = 0, ranks: Ranks | None = None
+    ) -> Iterator[Raw]:
+        """This rank's share of batches of these sizes, after the `skipped` ones.
+
+        `generator` is used for nothing else. On the CPU, it gives every device the same order.
+        """
+        ranks, place = ranks or Ranks(), generator.device
         ends = [round(self._share * total) for total in accumulate(sizes, initial=0)]
         extras = [end - start for start, end in pairwise(ends)]
-        order = torch.randperm(len(self), generator=generator, device=self.device)[: sum(sizes) - ends[-1]]
+        order = torch.randperm(len(self), generator=generator, device=place)[: sum(sizes) - ends[-1]]
         draws = [(order, [size - extra for size, extra in zip(sizes, extras, strict=True)])]
         for extra in self._sets[1:]:
-            draws.append((torch.randint(len(extra), ends[-1:], generator=generator, device=self.device), extras))
-        plan = zip(*((rows.cpu() if self._streams else rows).split(counts) for rows, counts in draws), strict=True)
+            draws.append((torch.randint(len(extra), ends[-1:], generator=generator, device=place), extras))
+        home = "cpu" if self._streams else self.device
+        batches = list(zip(*(rows.to(home).split(counts) for rows, counts in draws), strict=True))[skipped:]
+        # Dealt like cards, with the extra images after the own ones.
+        plan = [
+            (
+                own[ranks.rank :: ranks.count],
+                *(it[(ranks.rank - len(own)) % ranks.count :: ranks.count] for it in more),
+            )
+            for own, *more in batches
+        ]
         if not self._streams:
             yield from map(self._gather, plan)
             return

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 
-def snapshot(module: nn.Module) -> dict[str, Tensor]:
-    """The present weights and statistics, on the CPU."""
-    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in module.state_dict().items()}
+def snapshot(module: nn.Module, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    """The present weights and statistics."""
+    return {name: tensor.to(device, copy=True).contiguous() for name, tensor in module.state_dict().items()}
 
 
 def copy_module(module: nn.Module) -> nn.Module:

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import NamedTuple, Self, TypedDict, TypeVar, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,15 @@ from toughen.engine.check import checked_path, report_fallback
 from toughen.engine.modes import frozen, frozen_norms, full_precision, own_autograd, untracked
 from toughen.engine.paths import Path
 from toughen.engine.reader import Reader, scores_of
-from toughen.engine.splitting import chunk_size, padded_size
+from toughen.engine.splitting import Footprint, chunk_size, first_split, padded_size, pieces
 from toughen.engine.tuning import EngineSettings, Tuning, choose_tuning
+from toughen.errors import ToughenError
 from toughen.randomness import generator, seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
+
+T = TypeVar("T")
 
 _PROBE_IMAGES = 4
 
@@ -60,6 +64,8 @@ class _Changes(TypedDict, total=False):
 
 @dataclass
 class _Shared:
+    chunk: int
+    split: int
     paths: dict[_View, Path] = field(default_factory=dict)
     pinned: bool = False
 
@@ -83,14 +89,50 @@ class Engine:
         self.module, self.device, self.dtype = module, images.device, next(floats, images).dtype
         fast = settings.fast and self.dtype == torch.float32
         self.tuning = choose_tuning(settings, self.device, expected_passes) if fast else None
-        self.passes, self._view, self._shared = Passes(), _View(), _Shared()
+        self.passes, self._view = Passes(), _View()
         self._frozen_norms = frozen_norms(module)
         picked = images[torch.arange(_PROBE_IMAGES, device=self.device) % len(images)].detach()
         noise = torch.empty_like(picked).uniform_(-0.05, 0.05, generator=generator(self.device, "probe"))
         self.probe = (picked + noise).clamp(0, 1).to(self.dtype)
         with frozen(module), seeded(self.device, "probe"), full_precision(self.device):
             self.reader = Reader.of(module, self.probe.clone())
-            self.chunk = chunk_size(module, self.probe[:2].clone(), self.tuning, len(images))
+            footprint = Footprint.of(module, self.probe[:2].clone(), self.tuning)
+        self._shared = _Shared(
+            chunk_size(module, footprint, self.device, self.tuning, len(images)),
+            settings.split or first_split(footprint, self.device, len(images)),
+        )
+
+    @property
+    def chunk(self) -> int:
+        """The images that run at a time, where that does not change their answers."""
+        return self._shared.chunk
+
+    @property
+    def split(self) -> int:
+        """The pieces of a batch, where each has its own statistics."""
+        return self._shared.split
+
+    def split_further(self) -> None:
+        self._shared.split *= 2
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        for path in self._shared.paths.values():
+            path.stop_recording()
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.batch_statistics:  # the update must be split alike, so that is for the caller
+                    raise
+                if self.chunk == 1:
+                    raise ToughenError(
+                        "The device runs out of memory even on one image; use a smaller model or image size."
+                    ) from None
+            self._shared.chunk //= 2
+            self._free_memory()
 
     @property
     def classes(self) -> int:
@@ -166,9 +208,13 @@ class Engine:
     def scores(self, x: Tensor) -> Tensor:
         """What the user's own module answers, in eval mode and at full precision."""
         self.passes.forward += len(x)
-        with self.pinned(), torch.no_grad(), full_precision(self.device):
+
+        def ask() -> Tensor:
             parts = (self._padded(part.to(self.dtype, copy=True)) for part in x.split(self.chunk))
             return torch.vstack([scores_of(self.module(part)) for part in parts])[: len(x)]
+
+        with self.pinned(), torch.no_grad(), full_precision(self.device):
+            return self.using(batch_statistics=False)._within_memory(ask)
 
     def _path(self) -> Path:
         view, paths = self._view, self._shared.paths
@@ -196,15 +242,16 @@ class Engine:
         return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)]) if missing else x
 
     def _map(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
+        once = partial(self._within_memory, partial(self._map_once, function, *batches))
         with self.pinned():
-            totals = self._map_once(function, *batches)
+            totals = once()
             for _ in range(self.draws - 1):
-                totals = list(map(torch.add, totals, self._map_once(function, *batches)))
+                totals = list(map(torch.add, totals, once()))
         return totals if self.draws == 1 else [total / self.draws for total in totals]
 
     def _map_once(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
-        size = len(batches[0]) if self.batch_statistics else self.chunk
-        parts = list(zip(*(batch.split(size) for batch in batches), strict=True))
+        cut = (pieces(it, self.split) if self.batch_statistics else it.split(self.chunk) for it in batches)
+        parts = list(zip(*cut, strict=True))
         with untracked(self.module, spared=self._frozen_norms) if self.batch_statistics else nullcontext():
             path = self._path()
             try:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from toughen.engine.modes import buffers_kept
 from toughen.engine.reader import Output
 from toughen.errors import brief
 from toughen.randomness import seeded
@@ -109,21 +110,18 @@ class _Recording:
             return [_laid_out_as(it, next(found)) if it.requires_grad else None for it in inputs]
 
         # A recording that fails leaves torch's generator unusable, so a rehearsal finds out first.
-        buffers = [(it, it.clone()) for it in module.buffers()]
-        with seeded(x.device, "rehearsal"):
+        with seeded(x.device, "rehearsal"), buffers_kept(module):
             before = _host_state(module)
-            try:
-                with _never_waiting():
-                    self.incoming = list(map(torch.zeros_like, forward()))
-                    differentiable = any(it.requires_grad for it in live)
-                    backward()
-            finally:
-                for buffer, value in buffers:
-                    buffer.data.copy_(value)  # unseen by autograd, where an earlier pass may hold it
+            with _never_waiting():
+                self.incoming = list(map(torch.zeros_like, forward()))
+                differentiable = any(it.requires_grad for it in live)
+                backward()
             if _host_state(module) != before:
                 raise RuntimeError("a pass changes its Python state")
         self.forward, self.outputs = _record(forward, pool)
-        self.backward, self.gradients = _record(backward, pool) if differentiable else (None, [])
+        self.backward: Callable[[], None] | None = None
+        if differentiable:
+            self.backward, self.gradients = _record(backward, pool)
 
 
 def _laid_out_as(tensor: Tensor, gradient: Tensor | None) -> Tensor | None:

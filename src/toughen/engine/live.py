@@ -131,7 +131,7 @@ class PlannedOps(LiveOps):
         return self._unclaimed.pop(id(argument), None) is not None
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        super().__exit__(exc_type, exc_val, exc_tb)
+        TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
         unclaimed, self._unclaimed = self._unclaimed, {}
         if unclaimed and exc_type is None:
             raise RuntimeError("its layers run in another order from one pass to the next")

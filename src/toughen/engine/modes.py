@@ -1,7 +1,7 @@
 """Borrow a module, or torch's global switches, and give them back as they were."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -61,6 +61,20 @@ def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module
         _setting(instance_norms, "momentum", 0.0),
     ):
         yield
+
+
+class buffers_kept(AbstractContextManager[None]):
+    """Whatever runs inside leaves the module's buffers as they were. It can be entered many times."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __enter__(self) -> None:
+        self._before = [(it, it.clone()) for it in self._module.buffers()]
+
+    def __exit__(self, *_: object) -> None:
+        for buffer, value in self._before:
+            buffer.data.copy_(value)  # unseen by autograd, where an earlier pass may hold it
 
 
 def frozen_norms(module: nn.Module) -> list[nn.Module]:

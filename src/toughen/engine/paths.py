@@ -1,6 +1,7 @@
 """The ways to run a module: as it is, or tuned for its device."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from types import FunctionType
 
 import torch
@@ -41,6 +42,9 @@ class Path:
     def forget(self) -> None:
         """Whatever was computed from the weights must be computed again."""
 
+    def stop_recording(self) -> None:
+        """Give up CUDA graphs, which hold on to their memory."""
+
 
 def _run(module: nn.Module, reader: Reader, ops: LiveOps, x: Tensor) -> Output:
     low = ops.dtype != torch.float32
@@ -71,6 +75,10 @@ class TunedPath(Path):
         self.tuning, self._ops.dtype = tuning, tuning.dtype
         self._graphs = Graphs(self.module)
         self.forget()
+
+    def stop_recording(self) -> None:
+        assert self.tuning
+        self.retune(replace(self.tuning, graphed=False))
 
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         assert self.tuning

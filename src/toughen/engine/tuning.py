@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 
 from toughen.errors import ToughenError
 from toughen.settings import Settings
@@ -22,6 +23,7 @@ class EngineSettings(Settings):
     fuse: bool = True
     graphs: bool = True
     compile: bool | Literal["auto"] = "auto"
+    split: PositiveInt | None = None  # pieces of each training batch; by default as few as fit
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from toughen.engine.check import checked_path, report_fallback
 from toughen.engine.engine import Engine
-from toughen.engine.modes import untracked
+from toughen.engine.modes import buffers_kept, untracked
 from toughen.engine.paths import Path
 from toughen.engine.reader import Output
+from toughen.engine.splitting import pieces
 from toughen.errors import ToughenError, brief
 from toughen.randomness import seeded
 
@@ -34,17 +37,19 @@ class UpdatePass:
 
     def __init__(self, engine: Engine, layer: str | None, any_derivative: bool = False) -> None:
         """With `any_derivative`, a pass can be differentiated several times, and to any order."""
-        self._module, reader, tuning = engine.module, engine.reader, engine.checked_tuning()
-        with untracked(self._module), seeded(engine.device, "probe"), torch.no_grad():
-            reader = reader.tapping(layer, self._module, engine.probe.clone()) if layer else reader
-            self.features = _in_train_mode(Path(self._module, reader), engine.probe).features
+        self.module, reader, tuning = engine.module, engine.reader, engine.checked_tuning()
+        with untracked(self.module), seeded(engine.device, "probe"), torch.no_grad():
+            reader = reader.tapping(layer, self.module, engine.probe.clone()) if layer else reader
+            self.features = _in_train_mode(Path(self.module, reader), engine.probe).features
         if tuning and tuning.dtype != torch.float32:
             # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
             tuning = replace(tuning, winograd=False)
         if tuning and any_derivative:
             tuning = replace(tuning, fused=False, graphed=False)
-        self._passes = 0
-        self._path = checked_path(self._module, reader, tuning, engine.probe, fold=False)
+        self._engine, self._passes = engine, 0
+        self._path = checked_path(self.module, reader, tuning, engine.probe, fold=False)
+        if engine.split > 1:
+            self._path.stop_recording()
 
     def describe(self) -> str:
         return str(self._path)
@@ -54,14 +59,31 @@ class UpdatePass:
         self._passes = 0
 
     def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
+        if self._engine.split == 1:
+            return self._whole(x, track_statistics)
+        # Only one piece's activations are held at a time: each is computed again for its gradient.
+        run = partial(self._whole, track_statistics=track_statistics)
+        again = lambda: (nullcontext(), buffers_kept(self.module))  # noqa: E731
+        outputs = [
+            checkpoint(run, it, use_reentrant=False, context_fn=again, early_stop=False)
+            for it in pieces(x, self._engine.split)
+        ]
+        logits, features = zip(*outputs, strict=True)
+        return Output(torch.cat(logits), None if features[0] is None else torch.cat(features))
+
+    def split_further(self) -> None:
+        self._engine.split_further()
+        self._path.stop_recording()
+
+    def _whole(self, x: Tensor, track_statistics: bool) -> Output:
         self._passes += 1
-        with nullcontext() if track_statistics else untracked(self._module, switch=False):
+        with nullcontext() if track_statistics else untracked(self.module, switch=False):
             try:
                 return self._path(x, self._passes, track_statistics)
             except Exception as error:  # as in the engine: the plain module may still work
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-                plain = Path(self._module, self._path.reader)
+                plain = Path(self.module, self._path.reader)
                 output, self._path = _in_train_mode(plain, x), plain
                 report_fallback(error, plain)
                 return output

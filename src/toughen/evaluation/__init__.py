@@ -2,7 +2,7 @@
 
 from toughen.evaluation.assess import assess, block_size, craft
 from toughen.evaluation.result import Result
-from toughen.evaluation.saving import Gallery
 from toughen.evaluation.subject import Channels, Subject
+from toughen.evaluation.trial import Trial
 
-__all__ = ["Channels", "Gallery", "Result", "Subject", "assess", "block_size", "craft"]
+__all__ = ["Channels", "Result", "Subject", "Trial", "assess", "block_size", "craft"]

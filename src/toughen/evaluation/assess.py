@@ -1,19 +1,24 @@
 """Attack a set block by block, so that memory does not grow with its size."""
 
 import math
+import operator
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from toughen.attacks import Attack, misclassified
 from toughen.data import ImageSet
+from toughen.distributed import Ranks
 from toughen.engine import Engine
 from toughen.errors import ToughenError
 from toughen.evaluation.crafting import Attacker
 from toughen.evaluation.diagnose import PROBE_IMAGES, accuracy_warnings, diagnose
+from toughen.evaluation.journal import Journal, Outcome
 from toughen.evaluation.result import CLEAN, AttackScore, Result
 from toughen.evaluation.saving import Gallery
 from toughen.progress import progress_bar
@@ -24,6 +29,7 @@ from toughen.threats import Threat
 _BLOCK_VALUES, _GPU_BLOCKS = 512 * 3 * 32 * 32, 10
 _TRANSFER = "The images were crafted on other models, so this figure overstates robustness to a direct attack."
 _POOR_SOURCE = "The source is no better than chance, so its images show little; a factory must load its weights."
+_UNSAVED = "{} adversarial images were not saved, as no 8-bit form inside the ball fooled the model."
 _TARGETED = "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
 
 
@@ -34,11 +40,14 @@ def block_size(data: ImageSet, device: torch.device) -> int:
     )
 
 
-def _blocks(data: ImageSet, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _blocks(data: ImageSet, device: torch.device, ranks: Ranks) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """This rank's. There are as many for each rank, so that all finish at about the same time."""
     size = block_size(data, device)
-    for start in range(0, len(data), size):
+    if ranks.count > 1:
+        size = math.ceil(len(data) / (math.ceil(len(data) / (size * ranks.count)) * ranks.count))
+    for start in range(0, len(data), size)[ranks.rank :: ranks.count]:
         block = data[start : start + size].to(device)
-        yield slice(start, start + size), block.pixels(), block.labels
+        yield slice(start, start + len(block)), block.pixels(), block.labels
 
 
 @contextmanager
@@ -54,9 +63,38 @@ def _prepared(
         engine, warnings = diagnose(engine, sample.pixels(), sample.labels, threat)
         source = source and diagnose(source, sample.pixels(), sample.labels, threat).engine
         if source:
-            _, x, y = next(_blocks(data, engine.device))
+            _, x, y = next(_blocks(data, engine.device, Ranks()))
             warnings += [_POOR_SOURCE] * bool(accuracy_warnings(source.scores(x).argmax(1), y))
         yield Attacker(engine, source, threat, seed), warnings
+
+
+def _attack_block(
+    attacker: Attacker,
+    attack: Attack,
+    x: Tensor,
+    y: Tensor,
+    start: int,
+    standing: Tensor,
+    unbroken: Tensor,
+    gallery: Gallery | None,
+) -> Outcome:
+    """It depends on no earlier block, so it comes out the same after an interruption."""
+    counted, key = (
+        [it.passes for it in (attacker.engine, attacker.source) if it],
+        (attacker.seed, attack.name, start),
+    )
+
+    def tally() -> list[float]:
+        return [time.perf_counter(), sum(it.forward for it in counted), sum(it.backward for it in counted)]
+
+    with seeded(x.device, *key, "model"):
+        before = tally()
+        search = attacker.search(attack, x, y, generator(x.device, *key), skipped=~standing)
+        broken, costs = search.broken.tolist(), list(map(operator.sub, tally(), before))
+        outcome = Outcome(broken, list(map(search.credits.get, range(len(x)))), list(search.warnings), costs)
+        if gallery:
+            outcome.unsaved = gallery.add(search, unbroken & search.broken, y, start, attacker.source is None)
+    return outcome
 
 
 def assess(
@@ -70,6 +108,8 @@ def assess(
     smaller: Result | None = None,
     gallery: Gallery | None = None,
     progress: bool = False,
+    ranks: Ranks | None = None,
+    journal: Journal | None = None,
 ) -> Result:
     """Each attack gets every image that is right when clean, so each has a figure of its own.
 
@@ -77,42 +117,43 @@ def assess(
     """
     for attack in attacks:
         attack.require_fit(threat)
-    started, counted = time.perf_counter(), [it.passes for it in (engine, source) if it]
-    clean, predicted = torch.zeros(len(data), dtype=torch.bool), torch.zeros(len(data), dtype=torch.long)
-    scores = {attack.name: AttackScore(clean.clone()) for attack in attacks}
-    broken_by: list[str | None] = list(smaller.broken_by) if smaller else [None] * len(data)
-
-    def tally() -> Tensor:
-        figures = [time.perf_counter(), sum(it.forward for it in counted), sum(it.backward for it in counted)]
-        return torch.tensor(figures, dtype=torch.float64)
-
+    started, ranks, blocks = time.perf_counter(), ranks or Ranks(), []
     with (
         _prepared(engine, source, data, threat, seed) as (attacker, warnings),
-        progress_bar(f"Attacking at {threat}", len(data), progress) as advance,
+        progress_bar(f"Attacking at {threat}", len(data) / ranks.count, progress) as advance,
     ):
-        for where, x, y in _blocks(data, engine.device):
-            answers = attacker.ask(x, y)
-            right = smaller.clean[where].to(x.device) if smaller else ~misclassified(answers, y)
-            predicted[where], clean[where], unbroken = answers.argmax(1), right, right
-            for position in (~right).nonzero()[:, 0].tolist():
-                broken_by[where.start + position] = CLEAN
+        for where, x, y in _blocks(data, engine.device, ranks):
+            answers, outcomes = attacker.ask(x, y), []
+            unbroken = right = smaller.clean[where].to(x.device) if smaller else ~misclassified(answers, y)
             for attack in attacks:
-                before, score = tally(), scores[attack.name]
                 standing = smaller.attacks[attack.name].robust[where].to(x.device) if smaller else right
-                search = attacker.search(
-                    attack, x, y, generator(x.device, seed, attack.name, where.start), skipped=~standing
-                )
-                score.robust[where] = ~search.broken
-                score.add(*(tally() - before).tolist())
-                for position, stage in search.credits.items():
-                    broken_by[where.start + position] = broken_by[where.start + position] or stage
-                if gallery:
-                    gallery.add(search, unbroken & search.broken, y, where.start, may_retry=source is None)
-                unbroken = unbroken & ~search.broken
-                warnings += search.warnings
+                work = partial(_attack_block, attacker, attack, x, y, where.start, standing, unbroken, gallery)
+                seen = (answers, attacker.source and attacker.ask(x, y, attacker.source)) if journal else ()
+                key = (engine.tuning, attack.name, where.start, x, y, standing, *seen)
+                outcomes.append(journal.recall(key, work) if journal else work())
+                unbroken = unbroken & ~torch.tensor(outcomes[-1].broken, device=x.device)
                 advance(len(x) / len(attacks))
+            blocks.append((where, answers.argmax(1).cpu(), right.cpu(), outcomes))
         path = (attacker.source or attacker.engine).describe() if attacks else "plain"
-    warnings += accuracy_warnings(predicted, data.labels.cpu()) + (gallery.warnings() if gallery else [])
+
+    clean, predicted = torch.zeros(len(data), dtype=torch.bool), torch.zeros(len(data), dtype=torch.long)
+    scores, unsaved = {attack.name: AttackScore(clean.clone()) for attack in attacks}, 0
+    broken_by: list[str | None] = list(smaller.broken_by) if smaller else [None] * len(data)
+    started -= sum(it.costs[0] for *_, outcomes in blocks for it in outcomes if it.recalled)
+    for where, guesses, right, outcomes in chain(*ranks.gathered(blocks)):
+        predicted[where], clean[where] = guesses, right
+        causes = [
+            earlier if is_right else CLEAN
+            for earlier, is_right in zip(broken_by[where], right.tolist(), strict=True)
+        ]
+        for score, outcome in zip(scores.values(), outcomes, strict=True):
+            score.robust[where] = ~torch.tensor(outcome.broken)
+            score.add(*outcome.costs)
+            causes = [earlier or stage for earlier, stage in zip(causes, outcome.stages, strict=True)]
+            warnings += outcome.warnings
+            unsaved += outcome.unsaved
+        broken_by[where] = causes
+    warnings += accuracy_warnings(predicted, data.labels.cpu()) + [_UNSAVED.format(unsaved)] * (unsaved > 0)
     warnings += [_TRANSFER] * bool(source) + [_TARGETED] * bool(
         attacks and all(attack.target for attack in attacks)
     )
@@ -128,7 +169,7 @@ def craft(
     """The attack's images, whether or not they fool the model, on the data's device."""
     found = []
     with _prepared(engine, None, data, threat, seed) as (attacker, _):
-        for where, x, y in _blocks(data, engine.device):
+        for where, x, y in _blocks(data, engine.device, Ranks()):
             source, aim = (
                 generator(x.device, seed, attack.name, where.start),
                 None if target is None else target[where],

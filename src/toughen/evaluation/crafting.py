@@ -20,12 +20,12 @@ class Attacker:
     threat: Threat
     seed: int
 
-    def ask(self, x: Tensor, y: Tensor) -> Tensor:
+    def ask(self, x: Tensor, y: Tensor, engine: Engine | None = None) -> Tensor:
         """The model's scores. A random model makes the same draw whenever a block with these labels comes, or
         each further attack would be another chance to lose by luck.
         """
         with seeded(x.device, self.seed, "verdict", y.tolist()):
-            return self.engine.scores(x)
+            return (engine or self.engine).scores(x)
 
     def search(
         self,

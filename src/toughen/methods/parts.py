@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from toughen.attacks import log_odds
+from toughen.distributed import Ranks
 from toughen.engine import Engine, Loss, UpdatePass
 from toughen.errors import ToughenError
 from toughen.methods.step import Batch, Needs, Step
@@ -44,6 +45,7 @@ class Context:
     padding: int  # of the random crop
     tune: Callable[[nn.Module], UpdatePass]  # puts another classifier on the fast path
     generator: torch.Generator  # this part's alone
+    ranks: Ranks = field(default_factory=Ranks)  # under torchrun, each has its share of every batch
 
     def build(self, make: Callable[[], M]) -> M:
         """A network of the part's own, initialised from its seed, on the device."""
@@ -71,6 +73,7 @@ class Part(Generic[S]):
     name: ClassVar[str]  # by default the class's, in lower case
     settings_type: ClassVar[type[PartSettings]] = PartSettings
     stored: ClassVar[tuple[str, ...]] = ()  # attributes that resuming needs: tensors, numbers, modules, optimisers
+    per_rank: ClassVar[bool] = False  # under torchrun, what is stored differs from rank to rank
     context: Context
 
     def __init_subclass__(cls) -> None:
@@ -100,7 +103,7 @@ class Part(Generic[S]):
         return nullcontext()
 
     def prepare(self, step: Step) -> None:
-        """Runs once an update, before any loss. The place to step an optimiser of the part's own."""
+        """Runs once an update, before any loss. The place to `descend` with an optimiser of the part's own."""
 
     def loss(self, step: Step) -> Tensor | None:
         """This part's term of the model's loss. It must change no state."""
@@ -111,6 +114,13 @@ class Part(Generic[S]):
 
     def end_epoch(self, end: EpochEnd) -> None:
         pass
+
+    def descend(self, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+        """One step of the part's own optimiser, the same on every rank."""
+        optimizer.zero_grad()
+        loss.backward()
+        self.context.ranks.average_gradients(it for group in optimizer.param_groups for it in group["params"])
+        optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.stored}

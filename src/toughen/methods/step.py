@@ -1,5 +1,6 @@
 """What the parts of a method see of one update."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,21 +11,30 @@ from toughen.data import View
 from toughen.engine import Output, UpdatePass
 from toughen.randomness import seeded
 
+Totals = dict[str, tuple[float, int]]  # a sum and its count
+
 
 class Meter:
     """Means over an epoch. They stay on the device until they are read, so logging never waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals: Iterable[Totals] = ()) -> None:
         self._sums: dict[str, Tensor | float] = {}
         self._counts: dict[str, int] = {}
+        for name, (total, count) in (item for some in totals for item in some.items()):
+            self._add(name, total, count)
 
     def add(self, name: str, mean: Tensor | float, count: int) -> None:
-        mean = mean.detach().double() if isinstance(mean, Tensor) else mean
-        self._sums[name] = self._sums.get(name, 0) + mean * count
+        self._add(name, (mean.detach().double() if isinstance(mean, Tensor) else mean) * count, count)
+
+    def _add(self, name: str, total: Tensor | float, count: int) -> None:
+        self._sums[name] = self._sums.get(name, 0) + total
         self._counts[name] = self._counts.get(name, 0) + count
 
+    def totals(self) -> Totals:
+        return {name: (float(total), self._counts[name]) for name, total in self._sums.items()}
+
     def means(self) -> dict[str, float]:
-        return {name: float(total) / self._counts[name] for name, total in self._sums.items()}
+        return {name: total / count for name, (total, count) in self.totals().items()}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _LARGEST_MAP = 16
 
 class _Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        branch: Tensor = super().forward(input)
+        branch: Tensor = nn.Sequential.forward(self, input)
         return input + branch
 
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from toughen.errors import ToughenError, brief
 
 FORMAT = 1
@@ -36,8 +38,19 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def storing(path: Path) -> Iterator[Path]:
+    """`replacing`, with a sentence for a full disk, which each library reports in its own way."""
+    try:
+        with replacing(path) as partial:
+            yield partial
+    except (OSError, RuntimeError, SafetensorError) as error:
+        reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", None) or brief(error)
+        raise ToughenError(f"Cannot write {path} ({reason}); make room there.") from None
+
+
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with storing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

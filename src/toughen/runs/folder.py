@@ -1,7 +1,9 @@
 """The folder that holds one run."""
 
 import json
+import logging
 import tomllib
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -20,15 +22,19 @@ from torch import Tensor
 
 from toughen.data import Form, Membership
 from toughen.errors import ToughenError, unknown
-from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, reading, replacing, require_known_format, write_text
+from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, reading, require_known_format, storing, write_text
 from toughen.settings import flatten
+
+log = logging.getLogger("toughen")
 
 Weights = dict[str, Tensor]
 
 _CONFIG, _FACTS, _METRICS, _STATE, _LOCK = "config.toml", "run.json", "metrics.jsonl", "resume.pt", ".lock"
-_SPLIT = "split.json"
+_SPLIT, _EARLIER_STATE = "split.json", "resume-earlier.pt"
 _CHECKPOINTS = {"best": "model.safetensors", "last": "last.safetensors"}
-_MAY_DIFFER = {"data", "extra.data", "device"}  # the data is compared by its content
+_WITH_WEIGHTS = (_STATE, _EARLIER_STATE, *_CHECKPOINTS.values())
+# The data is compared by its content.
+_MAY_DIFFER = {"data", "extra.data", "device", "engine.split", "checkpoint.seconds", "tensorboard"}
 
 
 @dataclass
@@ -46,10 +52,23 @@ class Facts:
     best_epoch: int | None = None
     finished: bool = False
     bits: int = 8  # of the images
+    machine: str = ""  # this and the next three are as the run last trained
+    threads: int = 0
+    ranks: int = 1
+    split: int = 1
 
     @property
     def form(self) -> Form:
         return Form(self.shape[0], self.shape[1], self.shape[2], self.bits)
+
+
+def _is_whole(path: Path) -> bool:
+    """torch writes a checksum for each tensor, but does not read it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged archive fails in many ways
+        return False
 
 
 def _hexadecimal(identities: ArrayLike) -> str:
@@ -77,7 +96,7 @@ class RunFolder:
 
     def owns(self, name: str) -> bool:
         """Whether a file of this name here belongs to a run."""
-        return self.is_run() and name.lower() in (_CONFIG, _FACTS, _METRICS, _STATE, _SPLIT, *_CHECKPOINTS.values())
+        return self.is_run() and name.lower() in (_CONFIG, _FACTS, _METRICS, _SPLIT, *_WITH_WEIGHTS)
 
     def config(self) -> dict[str, Any]:
         with reading(path := self.path / _CONFIG):
@@ -113,13 +132,25 @@ class RunFolder:
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
     def state(self) -> dict[str, Any] | None:
-        """What resuming needs, once an epoch has finished."""
-        if not (path := self.path / _STATE).exists():
-            return None
-        with reading(path):
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-            require_known_format(state.pop("format"), path)
+        """What resuming needs: the latest checkpoint that is whole."""
+        damaged = []
+        for path in (it for it in (self.path / _STATE, self.path / _EARLIER_STATE) if it.exists()):
+            if not _is_whole(path):
+                damaged.append(path)
+                continue
+            with reading(path):
+                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+                require_known_format(state.pop("format"), path)
+            for other in damaged:
+                log.warning("Warning: %s is damaged, so the checkpoint before it is used.", other)
+                other.unlink()
             return state
+        if damaged:
+            raise ToughenError(
+                f"{damaged[0]} is damaged, and no earlier checkpoint is whole; restore it from a copy, or "
+                "delete it to train from the start."
+            )
+        return None
 
     def write_facts(self, facts: Facts) -> None:
         write_text(self.path / _FACTS, json.dumps({"format": FORMAT, **asdict(facts)}, indent=2) + "\n")
@@ -133,18 +164,26 @@ class RunFolder:
         write_text(self.path / _METRICS, "".join(json.dumps(line | {"format": FORMAT}) + "\n" for line in lines))
 
     def write_weights(self, checkpoint: str, weights: Weights) -> None:
-        with replacing(self.path / _CHECKPOINTS[checkpoint]) as partial:
+        with storing(self.path / _CHECKPOINTS[checkpoint]) as partial:
             save_file(weights, partial, {"format": "pt", "toughen_format": str(FORMAT)})
             partial.chmod((self.path / _FACTS).stat().st_mode)  # safetensors may ignore the umask
 
     def write_state(self, state: dict[str, Any]) -> None:
-        with replacing(self.path / _STATE) as partial:
-            torch.save(state | {"format": FORMAT}, partial)
+        """The one before is kept, in case this one is damaged later."""
+        with storing(self.path / _STATE) as partial, partial.open("wb") as file:
+            with suppress(FileNotFoundError):
+                (self.path / _STATE).replace(self.path / _EARLIER_STATE)
+            torch.save(state | {"format": FORMAT}, file)
 
     def finish(self, facts: Facts) -> None:
         facts.finished = True
         self.write_facts(facts)
-        (self.path / _STATE).unlink(missing_ok=True)
+        for name in (_STATE, _EARLIER_STATE, _STATE + PARTIAL_SUFFIX):
+            (self.path / name).unlink(missing_ok=True)
+
+    def stored_config(self) -> dict[str, Any]:
+        """By dotted name, and empty before a run has begun here."""
+        return flatten(self.config()) if self.is_run() and (self.path / _CONFIG).exists() else {}
 
     def require_usable(self) -> None:
         """Refuse a place that holds anything but a run."""
@@ -157,14 +196,18 @@ class RunFolder:
                     f"{self.path} already holds other files, such as {other}; choose a new folder for --out."
                 )
 
-    def has_finished(self, config: Mapping[str, Any], facts: Facts) -> bool:
-        """Whether this very run is here and finished. Any other run here is refused."""
+    def has_finished(self, config: Mapping[str, Any], facts: Facts, defaults: Mapping[str, Any]) -> bool:
+        """Whether this very run is here and finished. Any other run here is refused.
+
+        `defaults` stand in for settings that are newer than the stored run.
+        """
         self.require_usable()
         if not self.is_run():
             return False
         stored, differences = self.facts(), []
         if (self.path / _CONFIG).exists() or stored.finished:
-            old, new = flatten(self.config()), flatten(config)
+            new = flatten(config)
+            old = {key: value for key, value in defaults.items() if key in new} | flatten(self.config())
             differences = [
                 f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
                 for key in old | new
@@ -173,12 +216,12 @@ class RunFolder:
         differences += ["its data differs"] * (stored.data_fingerprint != facts.data_fingerprint)
         differences += ["its model differs"] * (stored.model_fingerprint != facts.model_fingerprint)
         if differences:
-            shown = ", ".join(differences[:4])
+            shown = ", ".join(differences[:8]) + f", and {len(differences) - 8} more" * (len(differences) > 8)
             raise ToughenError(f"{self.path} holds another run ({shown}); choose a new folder for --out.")
         return stored.finished
 
     @contextmanager
-    def claimed(self, config: Mapping[str, Any], facts: Facts) -> Iterator[None]:
+    def claimed(self, config: Mapping[str, Any], facts: Facts, defaults: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for training. A run that fails before it has stored any weights leaves nothing."""
         created, lock = not self.path.exists(), FileLock(self.path / _LOCK, timeout=0)
         try:
@@ -189,14 +232,15 @@ class RunFolder:
         except OSError as error:
             raise ToughenError(f"Cannot write to {self.path} ({error.strerror}); choose another --out.") from None
         try:
-            if self.has_finished(config, facts):  # asked again, now that nobody else can write
+            if self.has_finished(config, facts, defaults):  # asked again, now that nobody else can write
                 raise ToughenError(f"Another process has just finished {self.path}; nothing is left to do.")
             try:
+                facts.best_epoch = self.facts().best_epoch if self.is_run() else None
                 self.write_facts(facts)
                 write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
                 yield
             except BaseException:
-                if not any((self.path / name).exists() for name in (_STATE, *_CHECKPOINTS.values())):
+                if not any((self.path / name).exists() for name in _WITH_WEIGHTS):
                     self._remove(created)
                 raise
         finally:
@@ -204,7 +248,7 @@ class RunFolder:
 
     def _remove(self, whole: bool) -> None:
         with suppress(OSError):
-            for name in (_CONFIG, _FACTS, _SPLIT, _LOCK):
+            for name in (_CONFIG, _FACTS, _METRICS, _SPLIT, _LOCK):
                 (self.path / name).unlink(missing_ok=True)
             if whole:
                 self.path.rmdir()

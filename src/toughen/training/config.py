@@ -13,6 +13,8 @@ from toughen.settings import NonNegative, Number, Positive, Settings, Share, fla
 from toughen.threats import Threat, norm_name
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
+_LENGTHS = {"epochs", "minutes"}
+_USUAL_EPOCHS = 30
 
 
 class OptimizerSettings(Settings):
@@ -29,6 +31,10 @@ class ScheduleSettings(Settings):
     factors: list[Positive] = Field(default=[0.1])  # one for each drop; the last one repeats
 
 
+class CheckpointSettings(Settings):
+    seconds: NonNegative = 60.0  # between checkpoints, or more if writing would take over 1% of the time
+
+
 class Config(Settings):
     """Defaults that depend on the data or the model are in `defaults.py`."""
 
@@ -40,7 +46,8 @@ class Config(Settings):
     norm: Annotated[str, AfterValidator(norm_name)] = "linf"
     eps: NonNegative = 8 / 255
     eps_warmup: Share = 0.0  # the share of the run over which the radius grows from 0
-    epochs: PositiveInt = 30
+    epochs: PositiveInt | None = None  # one of these two is set
+    minutes: Annotated[Number, Field(gt=0, le=1e6)] | None = None
     batch_size: PositiveInt = 128
     lr: Positive = 0.1
     average: BelowOne = 0.0  # the decay, per update, of a moving average of the weights
@@ -55,6 +62,8 @@ class Config(Settings):
     holdout: HoldOut = HoldOut()
     extra: ExtraSettings = ExtraSettings()
     engine: EngineSettings = EngineSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    tensorboard: bool = False
     parts: dict[str, dict[str, Any]] = Field(default={})  # written as one table for each part
 
     @property
@@ -72,6 +81,18 @@ def setting_names(catalog: Catalog = PARTS) -> list[str]:
     return [*(name for name in Config.names() if name != "parts"), *of_parts]
 
 
+def plain_defaults(catalog: Catalog = PARTS) -> dict[str, Any]:
+    """By dotted name: the defaults that depend on nothing."""
+    fields = (
+        (f"{name}.{key}", it)
+        for name, part in catalog.items()
+        for key, it in part.settings_type.model_fields.items()
+    )
+    return flatten(Config().tables()) | {
+        key: it.default for key, it in fields if it.default is not None and not it.is_required()
+    }
+
+
 def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Catalog = PARTS) -> dict[str, Any]:
     """The settings that the user chose, by dotted name. Overrides win; None means not chosen."""
     valid, layers = setting_names(catalog), []
@@ -79,7 +100,11 @@ def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Cata
         flat = {key.lower().replace("-", "_"): value for key, value in flatten(layer).items() if value is not None}
         # `optimizer = "adamw"` is short for `optimizer.name`.
         layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
-    chosen = layers[0] | layers[1]
+    for layer in layers:
+        if layer.keys() >= _LENGTHS:
+            raise ToughenError("Epochs and minutes both set a run's length; give one of them.")
+    replaced = _LENGTHS if _LENGTHS & layers[1].keys() else set()
+    chosen = {key: value for key, value in layers[0].items() if key not in replaced} | layers[1]
     method = str(chosen.get("method", Config().method))
     absent = catalog.keys() - part_names(method, catalog)
     for key in chosen:
@@ -104,6 +129,8 @@ def parse(settings: Mapping[str, Any], catalog: Catalog = PARTS) -> Config:
     parts = {name: tables.pop(name) for name in catalog if name in tables}
     for name, table in parts.items():
         catalog[name].settings_type.parse(table, f"{name}.")
+    if "minutes" not in tables:
+        tables.setdefault("epochs", _USUAL_EPOCHS)
     config = Config.parse(tables | {"parts": parts})
     _ = config.threat
     return config.model_copy(update={"method": "+".join(part_names(config.method, catalog))})

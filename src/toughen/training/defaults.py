@@ -53,14 +53,15 @@ def complete(
         # From random weights, a radius this large can leave the model predicting one class.
         "eps_warmup": 0.3 if profile.ink or (given.norm == "linf" and eps > 16 / 255) else 0.0,
         "optimizer.name": optimizer,
-        "lr": 1e-3 if optimizer == "adamw" else 0.1 if normalized else 0.01,
+        "lr": {"adamw": 1e-3, "muon": 4e-3}.get(optimizer, 0.1 if normalized else 0.01),
+        **({"optimizer.weight_decay": 0.2} if optimizer == "muon" else {}),
         "validation": validation,
         "image_size": splits.side,
         **flatten(profile.augmentation().model_dump(), "augment."),
     }
     if fine_tuning:
         defaults |= {
-            "epochs": 20,
+            **({} if given.minutes else {"epochs": 20}),
             "batch_size": 32,
             "lr": 0.005 if optimizer == "sgd" else _rate_for_scale(model) if normalized else 1e-4,
             "augment.crop": defaults["augment.crop"] // 2,

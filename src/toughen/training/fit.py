@@ -1,7 +1,6 @@
-"""Epoch after epoch: train, validate, keep the best weights, and store what resuming needs."""
+"""Epoch after epoch: train, validate, keep the best weights, and heed the clock and signals."""
 
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,12 @@ from toughen.attacks import parse_attacks
 from toughen.data import ImageSet
 from toughen.engine import Engine, snapshot
 from toughen.evaluation import Result, assess
-from toughen.methods import EpochEnd
 from toughen.progress import progress_bar, say
-from toughen.runs import Facts, RunFolder, Weights
+from toughen.training.budget import Budget
 from toughen.training.guards import is_collapsed
+from toughen.training.keeper import Keeper
 from toughen.training.loop import Trainer
+from toughen.training.signals import Interrupted, Signals
 
 _VALIDATION_ATTACK = "pgd-10"
 _SHOWN = {
@@ -26,13 +26,6 @@ _SHOWN = {
 }
 
 
-@dataclass
-class Record:
-    history: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int = 0
-    best_weights: Weights = field(default_factory=dict)
-
-
 def _merit(line: dict[str, float]) -> float:
     # A constant model is as robust as its class is common, which can be more than any useful one is.
     if line.get("validation_collapsed"):
@@ -42,7 +35,7 @@ def _merit(line: dict[str, float]) -> float:
 
 def _assess(trainer: Trainer, engine: Engine, held_out: ImageSet, attacks: str) -> Result:
     chosen = parse_attacks(attacks) if attacks else []
-    return assess(engine, held_out, chosen, trainer.config.threat, trainer.config.seed)
+    return assess(engine, held_out, chosen, trainer.config.threat, trainer.config.seed, ranks=trainer.ranks)
 
 
 def _live_accuracy(trainer: Trainer, held_out: ImageSet, attacks: str) -> float:
@@ -57,45 +50,80 @@ def _validate(trainer: Trainer, engine: Engine, held_out: ImageSet) -> dict[str,
     return {"validation_clean": result.clean_accuracy, **robust, **collapsed}
 
 
-def fit(trainer: Trainer, held_out: ImageSet, folder: RunFolder | None, facts: Facts, progress: bool) -> Record:
-    config, record = trainer.config, Record()
-    if folder and (state := folder.state()):
-        record = Record(**state.pop("record"))
-        trainer.load_state_dict(state)
-        say(f"Resuming after epoch {trainer.epochs_done}.", progress)
-    kept = trainer.average.model if trainer.average else trainer.model
-    engine = trainer.engine
-    if trainer.average and len(held_out):
-        engine = Engine(kept, held_out[: config.batch_size].pixels(), config.engine)
-    stored_epoch = 0
-    with progress_bar("Training", trainer.updates - trainer.updates_done, progress) as advance:
-        for epoch in range(trainer.epochs_done + 1, config.epochs + 1):
-            started = time.perf_counter()
-            means = trainer.train_epoch(advance)
-            line: dict[str, Any] = {"epoch": epoch, **means, "seconds": time.perf_counter() - started}
-            if len(held_out):
-                line |= _validate(trainer, engine, held_out)
-            if trainer.guard.warning:
-                line["warning"] = trainer.guard.warning
-            record.history.append(line)
-            weights = snapshot(kept)
-            if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch
-                record.best_epoch, record.best_weights = epoch, weights
-            last = epoch == config.epochs or "warning" in line
-            for part in () if last else trainer.method.parts:
-                part.end_epoch(EpochEnd(epoch, means, partial(_live_accuracy, trainer, held_out)))
-            if folder:
-                # The state goes first: every other file can be written again from it.
-                if not last:
-                    folder.write_state(trainer.state_dict() | {"record": vars(record)})
-                if stored_epoch != record.best_epoch:
-                    folder.write_weights("best", record.best_weights)
-                facts.best_epoch = stored_epoch = record.best_epoch
-                folder.write_weights("last", weights)
-                folder.write_metrics(record.history)
-                folder.write_facts(facts)
-            figures = ", ".join(form.format(line[name]) for name, form in _SHOWN.items() if name in line)
-            say(f"Epoch {epoch}/{config.epochs}: {figures}", progress)
-            if last:
-                break
-    return record
+class Fit:
+    def __init__(
+        self,
+        trainer: Trainer,
+        held_out: ImageSet,
+        keeper: Keeper,
+        budget: Budget | None,
+        signals: Signals,
+        progress: bool,
+    ) -> None:
+        self.trainer, self.held_out, self.keeper = trainer, held_out, keeper
+        self.budget, self.signals, self.progress = budget, signals, progress
+        self.engine = trainer.engine
+        if trainer.average and len(held_out):
+            self.engine = Engine(
+                trainer.kept, held_out[: trainer.config.batch_size].pixels(), trainer.config.engine
+            )
+
+    def run(self) -> None:
+        trainer, keeper = self.trainer, self.keeper
+        if keeper.resume():
+            say(
+                f"Resuming in epoch {trainer.epochs_done + 1}, after {trainer.updates_done:,} updates.",
+                self.progress,
+            )
+        shown = trainer.progress
+        try:
+            with progress_bar("Training", 1 - shown, self.progress) as advance:
+                while True:
+                    started = time.perf_counter() - keeper.record.seconds
+                    for _ in trainer.rest_of_epoch():
+                        keeper.record.seconds = time.perf_counter() - started
+                        advance(trainer.progress - shown)
+                        shown = trainer.progress
+                        self._pause()
+                    means = trainer.means()
+                    self._close_epoch(means, time.perf_counter() - started)
+                    if trainer.finished:
+                        break
+                    trainer.end_epoch(means, partial(_live_accuracy, trainer, self.held_out))
+                    self._pause(epoch_ended=True)
+        except Interrupted:
+            if keeper.checkpoint():
+                say(f"Stopped after {trainer.updates_done:,} updates; the same command resumes.", self.progress)
+            raise
+        keeper.finish()
+
+    def _pause(self, epoch_ended: bool = False) -> None:
+        """Between batches, the ranks agree on the time, and on whether to store or stop."""
+        trainer, keeper = self.trainer, self.keeper
+        progress = self.budget.advanced(trainer.progress) if self.budget else None
+        views = trainer.ranks.gathered((progress, keeper.is_due(epoch_ended), self.signals.received))
+        trainer.clock, due, _ = views[0]
+        if received := max(signal for _, _, signal in views):
+            self.signals.received = received
+            raise Interrupted
+        if due:
+            keeper.checkpoint(epoch_ended)
+        elif epoch_ended:
+            keeper.show_history()
+
+    def _close_epoch(self, means: dict[str, float], seconds: float) -> None:
+        trainer, record, started = self.trainer, self.keeper.record, time.perf_counter()
+        line: dict[str, Any] = {"epoch": trainer.epochs_done + 1, **means, "seconds": seconds}
+        if len(self.held_out):
+            with self.signals.at_once(trainer.ranks.count == 1):
+                line |= _validate(trainer, self.engine, self.held_out)
+        if trainer.guard.warning:
+            line["warning"] = trainer.guard.warning
+        self.keeper.log_epoch(line)
+        if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch
+            record.best_epoch, record.best_weights = line["epoch"], snapshot(trainer.kept)
+        if self.budget:
+            self.budget.closing = time.perf_counter() - started
+        figures = ", ".join(form.format(line[name]) for name, form in _SHOWN.items() if name in line)
+        of = f" ({trainer.progress:.0%} of the time)" if self.budget else f"/{trainer.config.epochs}"
+        say(f"Epoch {line['epoch']}{of}: {figures}", self.progress)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from toughen.attacks import ascend, log_odds, step_size
 from toughen.data import ImageSet
+from toughen.distributed import Ranks
 from toughen.engine import Engine, snapshot
 from toughen.methods import Step
 from toughen.threats import Threat
@@ -45,10 +47,16 @@ class Guard:
     """
 
     def __init__(
-        self, engine: Engine, models: list[nn.Module], sample: ImageSet, threat: Threat, weak_attack: bool
+        self,
+        engine: Engine,
+        models: list[nn.Module],
+        sample: ImageSet,
+        threat: Threat,
+        weak_attack: bool,
+        ranks: Ranks,
     ) -> None:
         self._engine, self._models, self._sample = engine, models, sample
-        self._threat, self._weak_attack = threat, weak_attack
+        self._threat, self._weak_attack, self._ranks = threat, weak_attack, ranks
         self._recent: deque[tuple[Tensor, Tensor, Tensor]] = deque()
         self._found = _Findings()
         self.warning: str | None = None  # once it is set, training must end
@@ -79,10 +87,23 @@ class Guard:
 
     def _check(self, threat: Threat, updates: int) -> tuple[str, str] | None:
         """The problem and its fix, if there is one."""
+        found, (problem, robust) = self._found, self._ranks.on_leader(partial(self._examine, threat))
+        if problem:
+            return problem
+        if robust >= found.best - 0.1:  # or the slide may already have begun
+            found.weights, found.weights_update = (
+                [snapshot(it, self._engine.device) for it in self._models],
+                updates,
+            )
+        found.best = max(found.best, robust) if threat == self._threat else 0.0
+        return None
+
+    def _examine(self, threat: Threat) -> tuple[tuple[str, str] | None, float]:
+        """Also the accuracy under PGD, if that is measured."""
         engine, found, robust = self._engine, self._found, 1.0
         with engine.pinned():
             if is_collapsed(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
-                return _COLLAPSE, _COLLAPSE_FIX
+                return (_COLLAPSE, _COLLAPSE_FIX), 0.0
             if self._recent:
                 x, y, right = (torch.cat(column)[-IMAGES:] for column in zip(*self._recent, strict=True))
                 points = ascend(
@@ -90,16 +111,13 @@ class Guard:
                 ).points
                 own, robust = (float(it.double().mean()) for it in (right, engine.scores(points).argmax(1) == y))
                 if own - robust > 0.25 and robust < max(own / 4, found.best - 0.2):
-                    return _OVERFITTING.format(own, robust), _OVERFITTING_FIX
-        if robust >= found.best - 0.1:  # or the slide may already have begun
-            found.weights, found.weights_update = list(map(snapshot, self._models)), updates
-        found.best = max(found.best, robust) if threat == self._threat else 0.0
-        return None
+                    return (_OVERFITTING.format(own, robust), _OVERFITTING_FIX), robust
+        return None, robust
 
     def state_dict(self) -> dict[str, Any]:
-        return {"found": vars(self._found), "recent": list(self._recent)}
+        return {"found": vars(self._found), "recent": list(self._recent), "warning": self.warning}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._found = _Findings(**state["found"])
+        self._found, self.warning = _Findings(**state["found"]), state["warning"]
         device = self._engine.device
         self._recent = deque((x.to(device), y.to(device), right.to(device)) for x, y, right in state["recent"])

@@ -18,7 +18,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     """U V' of each (rows, columns) matrix U S V', roughly, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    x: Tensor = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-20)
     x = x.bfloat16() if x.dtype == torch.float32 and has_bfloat16(x.device) else x
     a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):

@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import re
+import time
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -14,7 +14,6 @@ from torch import nn
 
 from toughen.data import (
     Data,
-    Feed,
     Form,
     ImageSet,
     Membership,
@@ -24,21 +23,19 @@ from toughen.data import (
     open_training,
     source_name,
 )
+from toughen.distributed import joining, own_device
 from toughen.engine import own_autograd, resolve_device, reusing_memory
 from toughen.errors import ToughenError
 from toughen.methods import PARTS, Catalog, Method, with_own_parts
 from toughen.models import is_factory
-from toughen.progress import say
 from toughen.randomness import seeded
-from toughen.runs import Facts, RunFolder, versions
+from toughen.runs import Facts, RunFolder, require_tensorboard, versions
 from toughen.threats import Threat
-from toughen.training.config import Config, merge, parse
+from toughen.training.config import Config, merge, parse, plain_defaults
 from toughen.training.defaults import complete, default_model
-from toughen.training.fit import fit
-from toughen.training.loop import Trainer
+from toughen.training.job import Job
 from toughen.training.recipes import DESCRIBING_KEYS, read_recipe
 from toughen.training.start import Start, with_earlier_run
-from toughen.training.summary import describe
 
 log = logging.getLogger("toughen")
 
@@ -98,17 +95,6 @@ def _facts(splits: Splits, model: nn.Module) -> Facts:
     )
 
 
-def _validation(splits: Splits, config: Config) -> tuple[ImageSet, ImageSet]:
-    """The images to train on, and those that choose the checkpoint."""
-    images = splits.train
-    if not config.validation or splits.validation:
-        return images, splits.validation if config.validation and splits.validation else images[:0]
-    count = max(1, round(config.validation * len(images)))
-    if len(images) - count < 2:
-        raise ToughenError(f"A validation share of {config.validation:g} leaves too few images; lower it.")
-    return images.hold_out(count, config.seed)
-
-
 def _choices(
     model: object,
     data: object,
@@ -146,7 +132,11 @@ def train(
     out: str | PathLike[str] | None = None,
     progress: bool = True,
     extra: Data | None = None,
+    distributed: bool = True,
+    started: float | None = None,
 ) -> Run:
+    """`started` is when the command began, by `time.monotonic`."""
+    started = time.monotonic() if started is None else started
     # Whatever can be refused without the data is refused before the data is read.
     catalog = PARTS
     if overrides.get("method") is not None:
@@ -154,13 +144,18 @@ def train(
         overrides = {**overrides, "method": spec}
     chosen = _choices(model, data, extra, recipe, overrides, catalog)
     asked, folder = parse(chosen, catalog), None if out is None else RunFolder(out)
-    device = resolve_device(asked.device)
+    device = resolve_device(own_device(asked.device) if distributed else asked.device)
     start = Start.of(asked)
     sizing = start.sizing(isinstance(model, nn.Module))
-    if folder:
-        folder.require_usable()
+    if asked.tensorboard:
+        require_tensorboard()
+        if folder is None:
+            raise ToughenError("TensorBoard's files go in the run's folder; give an `out`.")
 
-    with own_autograd(), reusing_memory():
+    with own_autograd(), reusing_memory(), joining(device, distributed) as ranks:
+        progress = progress and ranks.leads
+        if folder:
+            ranks.on_leader(folder.require_usable)
         with seeded(device, asked.seed, "data"):
             source = open_source(chosen["data"] if data is None else data, progress)
             extra = asked.extra.data if extra is None else extra
@@ -180,34 +175,11 @@ def train(
             raise ToughenError(f"As it is set, {config.method} needs held-out images; set validation=0.02.")
         parts = {part.name: part.settings.model_dump(exclude_none=True) for part in method.parts}
         config = config.model_copy(update={"parts": parts})
-        facts = _facts(splits, module)
-
-        finished = folder is not None and folder.has_finished(config.tables(), facts)
-        # Not refused, or a script that builds its module without a seed could never resume.
-        if folder and folder.is_run() and folder.facts().start_fingerprint != facts.start_fingerprint:
-            log.warning("%s began from other weights than this module's; the stored run is used.", folder.path)
-            facts.start_fingerprint = folder.facts().start_fingerprint
-        if folder and finished:
-            say(f"{folder.path} is already finished; nothing was changed.", progress)
-            weights, history, best_epoch = folder.weights(), folder.metrics(), folder.facts().best_epoch or 0
-        else:
-            train_set, held_out = _validation(splits, config)
-            trainer = Trainer(module, method, Feed(train_set, device, splits.extra, config.extra.share), config)
-            facts.classes = trainer.engine.classes
-            facts.paths = {"update": trainer.update_pass.describe()}
-            if method.adversary.attacks:
-                facts.paths["attack"] = trainer.engine.describe()
-            with folder.claimed(config.tables(), facts) if folder else nullcontext():
-                if folder:
-                    folder.write_membership(splits.membership)
-                say(describe(trainer, splits, len(held_out), fine_tuning), progress)
-                record = fit(trainer, held_out.to(device), folder, facts, progress)
-                if folder:
-                    folder.finish(facts)
-            weights, history, best_epoch = record.best_weights, record.history, record.best_epoch
-        module.load_state_dict(weights)
-    path = folder.path if folder else None
+        job = Job(module, method, splits, config, _facts(splits, module), plain_defaults(catalog), fine_tuning)
+        record = job.carry_out(folder, device, ranks, started, progress)
+        module.load_state_dict(record.best_weights)
+    path, history, best_epoch = folder.path if folder else None, record.history, record.best_epoch
     run = Run(module.eval(), config, history, best_epoch, images.class_names, path, splits.form, splits.membership)
-    for warning in run.warnings:
+    for warning in run.warnings if ranks.leads else ():
         log.warning("Warning: %s", warning)
     return run

@@ -24,8 +24,12 @@ def describe(trainer: Trainer, splits: Splits, validation: int, fine_tuning: boo
         f"{images.classes:,} classes{': ' * bool(names)}{listed}.",
         f"Images {'resized to' if splits.side else 'of'} {'x'.join(map(str, images.shape))}: {', '.join(uses)}; "
         f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.",
-        f"{config.epochs} epochs{'' if validation else ' (the last is kept)'}, batch {config.batch_size}, "
-        f"{config.optimizer.name} at {config.lr:g} ({config.schedule.name}), on {trainer.engine.device}.",
+        f"{f'{config.minutes:g} minutes' if config.minutes else f'{config.epochs} epochs'}"
+        f"{'' if validation else ' (the last epoch is kept)'}, batch {config.batch_size}, "
+        f"{config.optimizer.name} at {config.lr:g} ({config.schedule.name}), on {trainer.engine.device}"
+        + f" and {trainer.ranks.count - 1} more" * (trainer.ranks.count > 1)
+        + f", each batch in {trainer.engine.split} pieces" * (trainer.engine.split > 1)
+        + ".",
     ]
     if not fine_tuning and images.mapped and min(images.shape[1:]) >= 64 and len(images) < _FEW_PHOTOS:
         lines.append("On so few photos, a pretrained model usually does better: --model timm:resnet18.a1_in1k.")

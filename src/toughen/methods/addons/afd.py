@@ -60,9 +60,7 @@ class Afd(Addon[AfdSettings]):
         self.critic.train().requires_grad_(True)
         clean, adversarial = self.critic(torch.cat(step.features).detach(), step.batch.y.repeat(2)).chunk(2)
         loss = (adversarial - clean).mean()
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.descend(self.optimizer, loss)
         self.critic.eval().requires_grad_(False)  # in train mode, a pass would move its estimates of the norms
         step.batch.log("critic_loss", loss)
 

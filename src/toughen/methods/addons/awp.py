@@ -33,6 +33,7 @@ class Awp(Addon[AwpSettings]):
             yield
             return
         gradients = torch.autograd.grad(objective_loss(), weights, materialize_grads=True)
+        self.context.ranks.average(gradients)
         with torch.no_grad():
             shifts = [
                 gradient * (self.settings.gamma * weight.norm() / (gradient.norm() + 1e-20))

@@ -56,9 +56,7 @@ class Faat(Addon[FaatSettings]):
         clean, adversarial = self.discriminator.requires_grad_(True)(features).chunk(2)
         y = step.batch.y
         loss = 0.5 * self._entropy(clean[:, _CLEAN], y) + 0.5 * self._entropy(adversarial[:, _ADVERSARIAL], y)
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.descend(self.optimizer, loss)
         self.discriminator.requires_grad_(False)
         clean_side, adversarial_side = (q.detach().logsumexp(2).argmax(1) for q in (clean, adversarial))
         right = torch.cat([clean_side == _CLEAN, adversarial_side == _ADVERSARIAL])

@@ -47,7 +47,8 @@ class Atta(Ascending[AttaSettings]):
         batch, first = step.batch, slice(None, None, step.batch.views)  # one view of an image is carried on
         canvases = self.canvases[batch.index]
         batch.view.write(canvases, (step.adversarial_images - batch.clean).half())
-        self.canvases[batch.index[first]] = canvases[first]
+        joined = self.context.ranks.joined  # any rank may get the image next
+        self.canvases[joined(batch.index[first])] = joined(canvases[first])
 
     def end_epoch(self, end: EpochEnd) -> None:
         if self.settings.reset and end.epoch % self.settings.reset == 0:

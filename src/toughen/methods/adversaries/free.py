@@ -23,7 +23,7 @@ class Free(Adversary[FreeSettings]):
 
     settings_type = FreeSettings
     counts_steps = True
-    stored = ("delta",)
+    stored, per_rank = ("delta",), True
 
     @property
     def replays(self) -> int:

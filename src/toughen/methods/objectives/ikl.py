@@ -37,7 +37,8 @@ class Ikl(Comparing[IklSettings]):
         return cross_entropy(clean, y) + self.settings.beta * soft + self.settings.alpha / 2 * variance
 
     def after_update(self, step: Step) -> None:
-        self.sums.index_add_(0, step.batch.y, (step.clean.logits.detach() / self.settings.temperature).softmax(1))
+        joined, softened = self.context.ranks.joined, step.clean.logits.detach() / self.settings.temperature
+        self.sums.index_add_(0, joined(step.batch.y), joined(softened.softmax(1)))
 
     def end_epoch(self, end: EpochEnd) -> None:
         counts = self.sums.sum(1, keepdim=True)
