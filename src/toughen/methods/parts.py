@@ -117,10 +117,10 @@ class Part(Generic[S]):
 
     def descend(self, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
         """One step of the part's own optimiser, the same on every rank."""
-        optimizer.zero_grad()
         loss.backward()
         self.context.ranks.average_gradients(it for group in optimizer.param_groups for it in group["params"])
         optimizer.step()
+        optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.stored}
