@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         train,
     )
     from toughen.inspection import analyze
+    from toughen.reports import plot, report
     from toughen.studies import study
 
 __all__ = [
@@ -32,12 +33,14 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "plot",
     "predict",
+    "report",
     "study",
     "sweep",
     "train",
 ]
-_OUTSIDE_THE_API_MODULE = {"analyze": "inspection", "study": "studies"}
+_OUTSIDE_THE_API_MODULE = {"analyze": "inspection", "plot": "reports", "report": "reports", "study": "studies"}
 
 
 def __getattr__(name: str) -> Any:

@@ -73,7 +73,7 @@ class Analysis:
 
     @own_autograd()
     @reusing_memory()
-    def radius_curve(self, attacks: str = "cascade", limit: int | None = 500) -> RadiusCurve:
+    def radius_curve(self, attacks: str = "apgd-ce-20", limit: int | None = 500) -> RadiusCurve:
         """Accuracy at eight radii up to twice the threat's."""
         images, threats = self._sample(limit), self.threat.curve(self.images.shape)
         results: list[Result] = []

@@ -7,7 +7,19 @@ import typer
 from typer import Argument, Option
 
 import toughen
-from toughen.cli.commands import Assignments, _settings, app
+from toughen.cli.commands import (
+    Assignments,
+    Attacks,
+    Checkpoint,
+    Data,
+    Device,
+    Eps,
+    Limit,
+    Norm,
+    OwnModel,
+    _settings,
+    app,
+)
 from toughen.errors import ToughenError
 
 __all__ = ["app"]
@@ -26,6 +38,25 @@ def _seeds(text: str | None) -> int | list[int] | None:
     if text is not None and not (numbers and all(map(str.isdecimal, numbers)) and text.strip() != "0"):
         raise ToughenError(f"--seeds {text} names no seeds; write a count such as 3, or a list such as 0,1,2.")
     return None if text is None else int(text) if text.strip().isdecimal() else list(map(int, numbers))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The --out folders of train commands.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    data: Data = None,
+    attacks: Attacks = "cascade",
+    norm: Norm = None,
+    eps: Eps = None,
+    limit: Limit = None,
+    seed: int = 0,
+    device: Device = None,
+    model: OwnModel = None,
+    checkpoint: Checkpoint = "best",
+    title: str = "Robustness report",
+) -> None:
+    """Write one HTML page: the finding, a comparison, figures and settings. What it measures is kept."""
+    print(f"Wrote {typer.format_filename(toughen.report(**locals()))}.")
 
 
 @app.command()

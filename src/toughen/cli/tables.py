@@ -15,7 +15,7 @@ from toughen.methods import KINDS, PARTS
 from toughen.models import MODELS
 from toughen.reports.tables import as_markdown
 from toughen.studies import Outcome, built_in_studies
-from toughen.studies.demo import Row
+from toughen.studies.demo import Demo
 from toughen.training import recipe_names, recipe_summary, setting_names
 
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -59,7 +59,7 @@ def print_sweep(results: Sequence[Result]) -> None:
     _print_warnings(warning for result in results for warning in result.warnings)
 
 
-def print_demo(rows: Sequence[Row]) -> None:
+def print_demo(demo: Demo) -> None:
     _print_table(
         ("Method", "Clean", "Under attack", "Backward passes", "Seconds"),
         (
@@ -70,12 +70,13 @@ def print_demo(rows: Sequence[Row]) -> None:
                 f"{mean(line['backward_passes'] for line in run.history):.1f}",
                 f"{sum(line['seconds'] for line in run.history):.1f}",
             )
-            for method, run, result in rows
+            for method, run, result in demo.rows
         ),
     )
-    result = rows[0].result
+    result = demo.rows[0].score
     print(f"{result.n} test digits, attacked by {' and '.join(result.attacks)} at {result.threat}.")
     print("Backward passes are the training attack's steps for each image.")
+    print(f"Open the report in a browser: {demo.report}")
 
 
 def print_outcome(outcome: Outcome) -> None:

@@ -4,11 +4,11 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from toughen import api
@@ -23,9 +23,11 @@ from toughen.analysis import (
     RiskBound,
     Score,
 )
-from toughen.data import source_name
+from toughen.attacks import parse_attacks
+from toughen.data import Data, source_name
 from toughen.errors import ToughenError
 from toughen.inspection import analyze
+from toughen.own_code import names_a_file
 from toughen.runs import Facts, RunFolder, replacing, require_known_format
 from toughen.runs.files import FORMAT
 from toughen.threats import Threat
@@ -33,16 +35,16 @@ from toughen.threats import Threat
 log = logging.getLogger("toughen")
 
 FOLDER = "measured"
-_WEIGHTS = {"best": "model.safetensors", "last": "last.safetensors"}
+WEIGHTS = {"best": "model.safetensors", "last": "last.safetensors"}
 _KINDS: dict[str, tuple[type[Record], Callable[[Analysis, str], Record]]] = {
     "score": (Score, Analysis.score),
-    "radius": (RadiusCurve, Analysis.radius_curve),
+    "radius": (RadiusCurve, lambda analysis, _: analysis.radius_curve()),
     "ccd": (CenterDistance, lambda analysis, _: analysis.center_distance()),
     "ccd-adversarial": (CenterDistance, lambda analysis, _: analysis.center_distance(adversarial=True)),
     "tsne": (Embedding, lambda analysis, _: analysis.embedding()),
     "cross-over": (CrossOver, lambda analysis, _: analysis.cross_over()),
     "bound": (RiskBound, lambda analysis, _: analysis.risk_bound()),
-    "gallery": (Examples, lambda analysis, _: analysis.examples()),
+    "gallery": (Examples, lambda analysis, _: analysis.examples(4)),
 }
 
 
@@ -59,10 +61,20 @@ class Question:
 class Protocol:
     """What all measurements of a run share, and what changes their answers."""
 
-    data: str | None = None  # if not the run's own
+    data: Data | None = None  # if not the run's own
     limit: int | None = None
     seed: int = 0
     checkpoint: str = "best"
+
+
+def attack_names(spec: str | Sequence[str]) -> str:
+    """Checked, and in the one spelling under which a score is kept."""
+    return ",".join(attack.name for attack in parse_attacks(spec))
+
+
+def data_label(data: str) -> str:
+    """Without the folders above it, which differ from machine to machine."""
+    return data if data.startswith("hf:") else PurePath(source_name(data) or data).name
 
 
 def keep(path: Path, content: Mapping[str, Any]) -> None:
@@ -97,6 +109,7 @@ class Measured:
     moved_data: str | None = None  # where the run's own data is now
     progress: bool = False
     _images: str | None = field(default=None, init=False)  # their fingerprint, once they have been opened
+    _answers: dict[Question, Record] = field(default_factory=dict, init=False)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -112,12 +125,22 @@ class Measured:
 
     @property
     def has_weights(self) -> bool:
-        return (self.path / _WEIGHTS[self.protocol.checkpoint]).is_file()
+        return (self.path / WEIGHTS[self.protocol.checkpoint]).is_file()
+
+    @property
+    def needs_module(self) -> bool:
+        return "model" not in self.config or names_a_file(self.config["model"])
+
+    @property
+    def other_data(self) -> str | None:
+        """The name of the test data, if it is not the run's own."""
+        name = None if self.protocol.data is None else source_name(self.protocol.data) or "the given images"
+        return None if name == self.config.get("data") else name
 
     @cached_property
     def analysis(self) -> Analysis:
         opened = analyze(self.path, self._data, seed=self.protocol.seed, progress=self.progress, **self._options)
-        self._images = opened.images.fingerprint()
+        self._images, self._answers = opened.images.fingerprint(), {}
         return opened
 
     def threat(self, question: Question) -> Threat:
@@ -127,13 +150,15 @@ class Measured:
         return Threat(norm, self.config["eps"] if question.eps is None else question.eps)
 
     def kept(self, question: Question) -> Record | None:
+        if question in self._answers:
+            return self._answers[question]
         content = read_kept(self._file(question))
         if self.has_weights and content and content.get("weights") != self._weights:
             return None
         with suppress(ValueError, LookupError):
             if self._images in (None, content["images"]):
-                return _KINDS[question.kind][0].model_validate(content["answer"])
-        return None
+                self._answers[question] = _KINDS[question.kind][0].model_validate(content["answer"])
+        return self._answers.get(question)
 
     def answer(self, question: Question) -> Record:
         if record := self.kept(question):
@@ -149,15 +174,15 @@ class Measured:
             record = _KINDS[question.kind][1](analysis, question.attacks)
         stamp = {"weights": weights, "images": self._images}
         keep(self._file(question), {"asked": self._asked(question), **stamp, "answer": record.model_dump()})
-        return record
+        return self._answers.setdefault(question, record)
 
     def close(self) -> None:
         """Free the model and the images."""
         vars(self).pop("analysis", None)
 
     @property
-    def _data(self) -> str | None:
-        return self.protocol.data or self.moved_data
+    def _data(self) -> Data | None:
+        return self.moved_data if self.protocol.data is None else self.protocol.data
 
     @property
     def _options(self) -> api.Options:
@@ -165,13 +190,11 @@ class Measured:
 
     @cached_property
     def _weights(self) -> str:
-        with (self.path / _WEIGHTS[self.protocol.checkpoint]).open("rb") as file:
+        with (self.path / WEIGHTS[self.protocol.checkpoint]).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _asked(self, question: Question) -> dict[str, Any]:
-        data = source_name(self.protocol.data)
-        other_data = {"data": None if data == self.config.get("data") else data}
-        return asdict(question) | asdict(self.threat(question)) | asdict(self.protocol) | other_data
+        return asdict(question) | asdict(self.threat(question)) | vars(self.protocol) | {"data": self.other_data}
 
     def _file(self, question: Question) -> Path:
         key = hashlib.sha256(json.dumps(self._asked(question), sort_keys=True).encode()).hexdigest()

@@ -4,7 +4,8 @@ import csv
 import io
 import math
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -73,6 +74,14 @@ class Table:
         """How many of the first columns are text."""
         return 1 + len(self.varying)
 
+    def alike(self) -> dict[str, "Table"]:
+        """The measured rows, split by their data and threat."""
+        groups: dict[str, list[Row]] = defaultdict(list)
+        for row in self.rows:
+            if any(value.samples for value in row.values):
+                groups[", ".join(row.about[key] for key in ("Data", "Threat") if key in row.about)].append(row)
+        return {conditions: replace(self, rows=rows) for conditions, rows in groups.items()}
+
     def has_published(self, column: int) -> bool:
         return any(row.values[column].published is not None for row in self.rows)
 
@@ -99,16 +108,16 @@ class Table:
         facts += ["Accuracies are in percent."] * any(heading.percent for heading in self.headings)
         facts.append("Measured with one seed." if seeds == "1" else f"Measured: mean ± deviation of {seeds} seeds.")
         if any(map(self.has_published, range(len(self.headings)))):
-            facts.append('A column called "published" is the paper\'s figure for the one to its left.')
+            facts.append('A column called "published" is the paper\'s own result for the one to its left.')
         return [" ".join(facts), *self.notes]
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", one_line(text))
 
 
 def as_markdown(table: Table) -> str:
@@ -120,7 +129,7 @@ def as_markdown(table: Table) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in _one_line(text))
+    return "".join(_LATEX.get(sign, sign) for sign in one_line(text))
 
 
 def as_latex(table: Table) -> str:
@@ -144,7 +153,7 @@ def as_latex(table: Table) -> str:
 
 def _inert(text: str) -> str:
     """A spreadsheet would run these as formulas."""
-    text = _one_line(text)
+    text = one_line(text)
     return "'" * text.startswith(("=", "+", "-", "@")) + text
 
 

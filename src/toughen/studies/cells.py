@@ -4,25 +4,19 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
-from toughen.data import source_name
 from toughen.errors import ToughenError
 from toughen.methods import PARTS, Catalog, part_names, with_own_parts
 from toughen.own_code import names_a_file
-from toughen.reports.measuring import Measured, Protocol
+from toughen.reports.measuring import Measured, Protocol, data_label
 from toughen.settings import flatten
 from toughen.studies.spec import slug
 from toughen.training.config import Config, merge, parse
 from toughen.training.recipes import read_recipe
 
 _LENGTHS = {"epochs", "minutes"}  # a run has one of them
-
-
-def data_label(data: str) -> str:
-    """Without the folders above it, which differ from machine to machine."""
-    return data if data.startswith("hf:") else PurePath(source_name(data) or data).name
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, model_validator
 
-from toughen.attacks import ATTACKS, parse_attacks
+from toughen.attacks import ATTACKS
 from toughen.errors import ToughenError, unknown
-from toughen.reports.measuring import Measured, Question
+from toughen.reports.measuring import Measured, Question, attack_names
 from toughen.settings import NonNegative, Settings
 from toughen.threats import Threat, norm_name
 
@@ -40,11 +40,6 @@ MEASURES = {
     "best-epoch": Measure("Chosen epoch", None, lambda run: run.facts.best_epoch, 1),
 }
 _ROBUST = Measure("", "score", lambda score: 100 * score.robust_accuracy)
-
-
-def attack_names(spec: str) -> str:
-    """Checked, and in the one spelling under which a score is kept."""
-    return ",".join(attack.name for attack in parse_attacks(spec))
 
 
 def _checked_name(name: str) -> str:

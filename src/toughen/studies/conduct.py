@@ -20,6 +20,7 @@ from toughen.runs.files import write_text
 from toughen.settings import flatten
 from toughen.studies.cells import Cell
 from toughen.studies.estimate import estimate, in_words
+from toughen.studies.illustration import Illustration
 from toughen.studies.plan import Changes, Plan, plan_study
 from toughen.studies.results import Asked, Results
 from toughen.studies.scales import scale_named
@@ -118,6 +119,8 @@ def study(
         for number, (job, failure) in enumerate(workers.each(jobs), 1):
             if failure:
                 results.failures[job.run.name] = failure.reason
+            else:
+                results.checked.add(job.run.name)
             state = f"failed: {failure.reason}" if failure else "is done."
             say(f"[{number}/{len(jobs)}] {job.run.name} {state}", progress or bool(failure))
             _write_tables(plan, results, outcome)
@@ -136,4 +139,10 @@ def study(
         if not rebuild:
             carry_out(workers, results.jobs({cell: [] for cell in sources}))
             carry_out(workers, results.jobs(wanted))
+        if report:
+            illustration = Illustration(plan, results)
+            if not rebuild and (jobs := results.jobs(illustration.questions())):
+                say("The tables are written. Measuring for the figures and the report ...", progress)
+                carry_out(workers, jobs)
+            outcome.files += illustration.write(outcome.tables)
     return outcome

@@ -1,36 +1,43 @@
-"""Natural training, FAT and FAAT on scikit-learn's digits."""
+"""Natural training, FAT and FAAT on scikit-learn's digits, and their report."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from toughen.attacks import parse_attacks
-from toughen.data import open_split
-from toughen.engine import Engine
-from toughen.evaluation import Result, assess
+from toughen.analysis import Score
 from toughen.progress import say
+from toughen.reports import report
+from toughen.reports.measuring import Measured, Question
 from toughen.runs import RunFolder
 from toughen.training import Run, train
 
 _METHODS = ("natural", "fat", "faat")
 _SETTINGS = {"eps": 0.15, "epochs": 12, "batch_size": 64, "lr": 0.004, "validation": 0}
 _ATTACKS = "pgd-20,cw-20"
+_REPORT = "report.html"
 
 
 class Row(NamedTuple):
     method: str
     run: Run
-    result: Result
+    score: Score
 
 
-def demo(out: Path | None) -> list[Row]:
-    if out and not all(path.name in _METHODS for path in (out.iterdir() if out.is_dir() else [out])):
+class Demo(NamedTuple):
+    rows: list[Row]
+    report: Path
+
+
+def demo(out: Path | None) -> Demo:
+    """Without `out`, only the report is left, in the working folder."""
+    if out and not all(it.name in (*_METHODS, _REPORT) for it in (out.iterdir() if out.is_dir() else [out])):
         RunFolder(out).require_usable()
-    rows = []
-    for method in _METHODS:
-        say(f"Training and attacking {method} ...")
-        settings = _SETTINGS | {"method": method}
-        run = train("smallcnn", "digits", settings, out=out and out / method, progress=False)
-        test = open_split("digits", "test").to(next(run.model.parameters()).device)
-        result = assess(Engine(run.model, test.pixels()), test, parse_attacks(_ATTACKS), run.threat, seed=0)
-        rows.append(Row(method, run, result))
-    return rows
+    with TemporaryDirectory() as scratch:
+        folders, runs = {method: (out or Path(scratch)) / method for method in _METHODS}, []
+        for method, folder in folders.items():
+            say(f"Training {method} ...")
+            runs.append(train("smallcnn", "digits", _SETTINGS | {"method": method}, out=folder, progress=False))
+        page = out / _REPORT if out else Path(f"toughen-demo-{_REPORT}")
+        report(folders, page, attacks=_ATTACKS, title="Natural training, FAT and FAAT on small digits")
+        scores = [Measured(folder).answer(Question("score", _ATTACKS)) for folder in folders.values()]
+    return Demo([Row(*row) for row in zip(_METHODS, runs, map(Score.model_validate, scores), strict=True)], page)

@@ -20,7 +20,7 @@ _UPDATE = 3  # in passes of an attack, which needs no gradient for the weights
 _PROBE_STEPS = 5
 _SURVIVING = 0.5  # the share of the images that an attack works on to its end
 _PASSES = {"cascade": 150, "autoattack": 4500, "fgsm": 2}  # for each of those
-_ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2}
+_ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2, "radius": 50}
 _SHAPING = ("data", "model", "image_size", "pretrained", "weights")
 
 
@@ -37,7 +37,7 @@ def _question_passes(question: Question, images: int) -> float:
     for attack in parse_attacks(question.attacks) if question.attacks else ():
         counts = (getattr(attack.options, key, None) or 1 for key in ("steps", "rounds", "restarts", "targets"))
         passes += _SURVIVING * _PASSES.get(attack.name, int(torch.tensor(list(counts)).prod()))
-    return passes * (images if question.kind == "score" else 4 * min(images, 500))
+    return passes * images
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 
 from toughen.data import source_name
 from toughen.errors import ToughenError, unknown
-from toughen.reports.measuring import Protocol, Question
+from toughen.reports.measuring import Protocol, Question, data_label
 from toughen.settings import format_number
-from toughen.studies.cells import Cell, data_label, make_cell
+from toughen.studies.cells import Cell, make_cell
 from toughen.studies.columns import Column
 from toughen.studies.scales import FULL, Scale
 from toughen.studies.spec import MOST_CELLS, Evaluation, Row, Spec, TableSpec
@@ -169,6 +169,8 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
             column = column.model_copy(update=stand_in)
         columns.append(column)
     evaluation = table.evaluation.model_dump(exclude_none=True)
+    if "attacks" not in table.evaluation.model_fields_set and "autoattack" in (it.show for it in table.columns):
+        evaluation["attacks"] = "autoattack"
     evaluation["attacks"] = scale.attacks(evaluation["attacks"])
     if scale.test_images:
         evaluation["limit"] = min(scale.test_images, evaluation.get("limit", scale.test_images))

@@ -8,10 +8,10 @@ from pathlib import Path
 from toughen.analysis import Record, Score
 from toughen.data import source_name
 from toughen.errors import ToughenError
-from toughen.reports.measuring import Measured, Protocol, Question, read_kept
+from toughen.reports.measuring import Measured, Protocol, Question, data_label, read_kept
 from toughen.reports.tables import Heading, Row, Table, Value
 from toughen.runs import RunFolder
-from toughen.studies.cells import Cell, data_label, measured
+from toughen.studies.cells import Cell, measured
 from toughen.studies.columns import Column
 from toughen.studies.plan import Line, TablePlan
 from toughen.studies.workers import MACHINE, Job
@@ -24,8 +24,8 @@ Asked = tuple[Protocol, Question]
 class Results:
     out: Path
     failures: dict[str, str] = field(default_factory=dict)  # by the run's name
+    checked: set[str] = field(default_factory=set)  # runs whose data training has just found to be the same
     _finished: dict[tuple[Cell, Protocol], Measured] = field(default_factory=dict)
-    _answers: dict[tuple[Cell, Protocol, Question], Record] = field(default_factory=dict)
 
     def run(self, cell: Cell, protocol: Protocol) -> Measured | None:
         """Once it has finished training."""
@@ -41,11 +41,7 @@ class Results:
         return None if known and cell.name in self.failures and self._moved(cell, known) else known
 
     def answer(self, cell: Cell, protocol: Protocol, question: Question) -> Record | None:
-        if not (run := self.run(cell, protocol)):
-            return None
-        if (cell, protocol, question) not in self._answers and (record := run.kept(question)):
-            self._answers[cell, protocol, question] = record
-        return self._answers.get((cell, protocol, question))
+        return run.kept(question) if (run := self.run(cell, protocol)) else None
 
     def jobs(self, wanted: Mapping[Cell, Iterable[Asked]]) -> list[Job]:
         """For the cells that lack something and have not failed. Training checks data that has moved."""
@@ -76,9 +72,10 @@ class Results:
         ]
         return Table(plan.spec.title, scale, headings, rows, plan.notes + self._notes(plan))
 
-    @staticmethod
-    def _moved(cell: Cell, run: Measured) -> bool:
-        return run.has_weights and run.config.get("data") != source_name(cell.data)
+    def _moved(self, cell: Cell, run: Measured) -> bool:
+        return (
+            run.has_weights and cell.name not in self.checked and run.config.get("data") != source_name(cell.data)
+        )
 
     def _value(self, plan: TablePlan, line: Line, column: Column) -> Value:
         question = plan.question(column)

@@ -12,9 +12,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from toughen.errors import ToughenError, brief, unknown
 from toughen.methods import PARTS
+from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES
+from toughen.reports.measuring import attack_names
 from toughen.runs import require_known_format
 from toughen.settings import Settings, flatten
-from toughen.studies.columns import Column, ThreatChoice, attack_names
+from toughen.studies.columns import Column, ThreatChoice
 from toughen.training import setting_names
 
 MOST_CELLS = 10_000
@@ -54,7 +56,7 @@ class TableSpec(Settings):
     note: str = ""
     seeds: Annotated[list[int], BeforeValidator(parse_seeds), Field(min_length=1)] | None = None
     columns: list[Column] = Field(min_length=1)
-    figures: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    figures: list[str]
     evaluation: Evaluation = Evaluation()
     source: Row | None = None  # the run that transfer attacks are crafted on
     shared: Row = Row()  # what every row starts from
@@ -120,7 +122,10 @@ def _table(name: str, written: Mapping[str, Any], own_parts: bool) -> TableSpec:
         "evaluation": Evaluation.parse(evaluation, "evaluation."),
         "source": _row(own["source"], own_parts) if "source" in own else None,
     }
-    table = TableSpec.parse({"title": name} | own | parsed)
+    figures = [str(figure).strip().lower().replace("_", "-") for figure in _listed(own.get("figures", "bars"))]
+    for figure in set(figures) - {*TABLE_FIGURES, *RUN_FIGURES}:
+        raise unknown("figure", figure, [*TABLE_FIGURES, *RUN_FIGURES])
+    table = TableSpec.parse({"title": name} | own | parsed | {"figures": figures})
     if table.source is None and any(column.transfer for column in table.columns):
         raise ToughenError(f'{name} has a transfer column but no source; add source = {{ method = "pgd" }}.')
     return table
