@@ -191,7 +191,7 @@ class Analysis:
 
     def _versions(self, images: ImageSet, kind: str) -> Iterator[tuple[ImageSet, Tensor]]:
         """Block by block: the images "clean", after all of "pgd", or "friendly": as soon as PGD fools the model."""
-        size, attack = block_size(images), parse_attack(ATTACK)
+        size, attack = block_size(images, self.engine.device), parse_attack(ATTACK)
         for start in range(0, len(images), size):
             block = images[start : start + size].to(self.engine.device)
             x = block.pixels()

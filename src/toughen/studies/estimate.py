@@ -18,6 +18,7 @@ from toughen.studies.workers import Job
 
 _UPDATE = 3  # in passes of an attack, which needs no gradient for the weights
 _PROBE_STEPS = 5
+_USUAL_EPOCHS = 30
 _SURVIVING = 0.5  # the share of the images that an attack works on to its end
 _PASSES = {"cascade": 150, "autoattack": 4500, "fgsm": 2}  # for each of those
 _ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2, "radius": 50}
@@ -50,13 +51,15 @@ class Estimator:
         passes = sum(_question_passes(it, min(how.limit or 10**9, speed.test_images)) for how, it in job.questions)
         if not job.trains or (folder.is_run() and folder.facts().finished):
             return passes * speed.pass_seconds
-        if minutes := cell.settings.get("minutes"):
-            return 60 * float(minutes) + passes * speed.pass_seconds
+        if config.minutes:
+            return 60 * config.minutes + passes * speed.pass_seconds
         threat = config.threat if "eps" in cell.settings else api.Threat(config.norm, 0)
         method = Method.build(config.method, config.parts, threat, cell.catalog)
         adversary = method.adversary
         each = (adversary.gradient_steps * adversary.attacks + _UPDATE) * adversary.replays * method.needs.views
-        return (passes + config.epochs * min(config.limit or 10**9, speed.images) * each) * speed.pass_seconds
+        return (
+            passes + (config.epochs or _USUAL_EPOCHS) * min(config.limit or 10**9, speed.images) * each
+        ) * speed.pass_seconds
 
     def _speed(self, cell: Cell) -> _Speed:
         shaping = {key: cell.settings[key] for key in _SHAPING if key in cell.settings}
