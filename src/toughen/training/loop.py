@@ -201,6 +201,7 @@ class Trainer:
                         "The device runs out of memory even on two images; use a smaller model or image size."
                     ) from None
             self.optimizer.zero_grad()
+            self._reseed(self.ranks.rank)
             for it in self._passes:
                 it.split_further()
             log.warning("The device ran out of memory, so each batch now runs in %d pieces.", self.engine.split)
