@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from toughen.engine.live import Convolution, Normalization, PlannedOps, channels_last
+from toughen.engine.live import Convolution, Normalization, PlannedOps, channels_last, direct_conv
 from toughen.engine.strided import phase_kernel, strided_conv
 from toughen.engine.trace import Call, Trace
 from toughen.engine.winograd import transform_weight, winograd_conv
@@ -80,7 +80,7 @@ class FoldedOps(PlannedOps):
                 self._prepared[key, narrow] = phase_kernel(weight, narrow[0]), None
             y = strided_conv(x, weight, bias, self._prepared[key, narrow][0], *narrow)
         else:
-            y = torch.conv2d(x, weight, bias, *conv[3:])
+            y = direct_conv(conv, x, weight, bias)
         return self._ahead(y) if norm else y
 
     def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:

@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from toughen.engine.winograd import saved_share, transform_weight, winograd_conv
+from toughen.engine.winograd import has_wide_vectors, saved_share, transform_weight, winograd_conv
 
 # Below these widths the transforms cost more than the saved multiplications.
-_WINOGRAD_LEAST_CHANNELS = {torch.bfloat16: 128, torch.float32: 64}
+_WINOGRAD_LEAST_CHANNELS = {torch.bfloat16: 128, torch.float32: 128 if has_wide_vectors() else 64}
+_LEAVING_MAPS = {"adaptive_avg_pool2d", "flatten", "mean", "reshape", "view"}
+_LONGEST_PLAIN_ATTENTION = 1024  # tokens; memory grows with their square
 _NARROW_CHANNELS = {torch.bfloat16: 16, torch.float32: 8}
 
 
@@ -77,6 +79,46 @@ def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.channels_last if tensor.dim() == 4 else torch.preserve_format)
 
 
+def direct_conv(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`conv`, on tensors that are already in their layout and precision."""
+    slow_gradient = (x.requires_grad and _on_both_axes(conv.stride) != 1) or (
+        weight.requires_grad and weight.shape[-1] > 3
+    )
+    if not (x.is_cpu and conv.groups > 1 and weight.shape[1] == 1 and slow_gradient):
+        return torch.conv2d(x, weight, bias, *conv[3:])
+    # For these depthwise convolutions, oneDNN's bfloat16 gradients are up to 90 times slower than its float32 ones.
+    with torch.autocast("cpu", enabled=False):
+        return torch.conv2d(x.float(), weight.float(), None if bias is None else bias.float(), *conv[3:]).to(
+            x.dtype
+        )
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's fused attention has a slow bfloat16 gradient on a CPU."""
+    has_options = any(it is not None and (isinstance(it, Tensor) or it) for it in (*args, *kwargs.values()))
+    if has_options or not (query.is_cpu and query.requires_grad) or key.shape[-2] > _LONGEST_PLAIN_ATTENTION:
+        return functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
+    attended: Tensor = (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+    return attended
+
+
+def _is_learning_map(x: Any) -> bool:
+    is_map = isinstance(x, Tensor) and x.requires_grad and x.dim() == 4
+    return is_map and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
+class _KeepLayout(torch.autograd.Function):
+    """Pooling and flattening give their gradient back channels-first. Mixed layouts are up to 30 times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Tensor:
+        return incoming[0].contiguous(memory_format=torch.channels_last)
+
+
 class LiveOps(TorchFunctionMode):
     """Convolutions run channels-last in `dtype`. The head stays in float32, so logits are not rounded."""
 
@@ -91,6 +133,10 @@ class LiveOps(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _LEAVING_MAPS and args and _is_learning_map(args[0]):
+            args = (_KeepLayout.apply(args[0]), *args[1:])
+        if func is functional.scaled_dot_product_attention and self.dtype == torch.bfloat16:
+            return _attention(*args, **kwargs)
         if func is torch.conv2d:
             return self.conv2d(Convolution(*args, **kwargs))
         if func is functional.linear:
@@ -106,7 +152,7 @@ class LiveOps(TorchFunctionMode):
         padding = conv.winograd_padding(self.dtype) if self.winograd else None
         if padding is not None:
             return winograd_conv(x, transform_weight(conv.weight).to(self.dtype), bias, padding)
-        return torch.conv2d(x, channels_last(conv.weight, self.dtype), bias, *conv[3:])
+        return direct_conv(conv, x, channels_last(conv.weight, self.dtype), bias)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight is not self.head_weight:

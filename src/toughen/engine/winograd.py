@@ -106,6 +106,24 @@ def _group_size(x: Tensor, channels: int) -> int:
     return max(1, rows // tiles)
 
 
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _products(tiles: Tensor, kernel: Tensor) -> Tensor:
+    """(36, tiles, in) times (36, in, out)."""
+    if tiles.dtype != torch.float32 or not has_wide_vectors():
+        return torch.bmm(tiles, kernel)
+    # MKL leaves AMD's AVX-512 idle. As a grouped convolution, oneDNN does the same at twice the speed.
+    groups, count, _ = tiles.shape
+    image = tiles.transpose(0, 1).reshape(1, count, 1, -1).permute(0, 3, 1, 2)
+    if kernel.is_contiguous():
+        products = torch.conv_transpose2d(image, kernel.flatten(0, 1)[..., None, None], groups=groups)
+    else:
+        products = torch.conv2d(image, kernel.mT.flatten(0, 1)[..., None, None], groups=groups)
+    return products.permute(0, 2, 3, 1).reshape(count, groups, -1).transpose(0, 1)
+
+
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirrored: bool) -> Tensor:
     transforms, outputs = _transforms(x.dtype, mirrored), kernel.shape[2]
     height, width = (side + 2 * padding - 2 for side in x.shape[2:])
@@ -115,7 +133,7 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
     y_tiles = y.permute(0, 2, 3, 1).view(len(x), rows, TILE, columns, TILE, outputs)
     group = _group_size(x, max(kernel.shape[1:]))
     for images, target in zip(x.permute(0, 2, 3, 1).split(group), y_tiles.split(group), strict=True):
-        products = torch.bmm(_tiles(images, WINDOW, padding, transforms.input), kernel)
+        products = _products(_tiles(images, WINDOW, padding, transforms.input), kernel)
         tiles = transforms.output(products.view(WINDOW, WINDOW, -1, outputs))
         tiles = tiles.unflatten(2, (len(images), rows, columns)).permute(2, 3, 0, 4, 1, 5)
         if bias is None:
