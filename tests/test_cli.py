@@ -90,6 +90,8 @@ def test_demo_shows_that_adversarial_training_helps(run, tmp_path):
     robust = {name: float(value) for name, value in re.findall(r"(\w+) +[\d.]+% +([\d.]+)%", out)}
     assert min(robust["fat"], robust["faat"]) > robust["natural"] + 25
     assert (tmp_path / "kept/faat/model.safetensors").exists()
+    assert out.endswith("report.html\n")
+    assert f"<b>{robust['faat']:.1f}% robust</b>" in (tmp_path / "kept/report.html").read_text("utf-8")
 
 
 def test_help_does_not_import_torch():

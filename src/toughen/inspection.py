@@ -25,4 +25,4 @@ def analyze(
     with own_autograd():
         opened, images, engine, _ = _open(subject, data, options, progress)
     threat = opened.threat(None, None, images) if threat is None else _checked(threat)
-    return Analysis(engine, images, threat, seed, progress, opened.warnings)
+    return Analysis(opened, engine, images, threat, seed, progress)

@@ -25,9 +25,10 @@ from toughen.analysis.records import (
 from toughen.attacks import misclassified, parse_attack, parse_attacks
 from toughen.data import ImageSet
 from toughen.data.imageset import limited
+from toughen.distributed import Ranks
 from toughen.engine import BATCH_NORMS, LAST_FEATURES, Engine, middle_layer, own_autograd, reusing_memory
 from toughen.errors import ToughenError, unknown
-from toughen.evaluation import Result, assess, block_size
+from toughen.evaluation import Result, Subject, Trial, assess, block_size
 from toughen.evaluation.crafting import Attacker
 from toughen.evaluation.diagnose import PROBE_IMAGES, diagnose
 from toughen.methods.addons.features import pooled
@@ -37,6 +38,7 @@ from toughen.threats import Threat
 ATTACK = "pgd-20"  # makes the images whose features are looked at, as in the FAAT paper
 _MAPPED_CLASSES = 10  # more cannot be told apart in a picture
 _MIDDLE_GRID = 4  # a middle layer's classes differ in where things are, which a mean over the map would lose
+_COMPARED_IMAGES = 1000
 _CANDIDATE_EXAMPLES = 64  # never more than a block
 
 
@@ -47,6 +49,14 @@ def feature_layer(module: nn.Module) -> str:
     return weighted[-3][0] if len(weighted) > 2 and isinstance(weighted[-2][1], BATCH_NORMS) else LAST_FEATURES
 
 
+def _middle_stage(module: nn.Module) -> str:
+    """The stage that holds the middle layer, if more follows it. Earlier on, even clean classes are mixed."""
+    layer = middle_layer(module)
+    stage = layer.partition(".")[0]
+    *earlier, _ = (name for name, child in module.named_children() if next(child.parameters(), None) is not None)
+    return stage if stage in earlier and isinstance(module.get_submodule(stage), nn.Sequential) else layer
+
+
 def _points(coordinates: Tensor) -> list[Point]:
     return [(float(f"{x:.4g}"), float(f"{y:.4g}")) for x, y in coordinates.tolist()]
 
@@ -55,20 +65,21 @@ def _points(coordinates: Tensor) -> list[Point]:
 class Analysis:
     """Each method returns plain data, which `toughen.plot` draws. A `limit` is the most images that it uses."""
 
+    subject: Subject = field(repr=False)
     engine: Engine = field(repr=False)
     images: ImageSet = field(repr=False)
     threat: Threat
     seed: int = 0
     progress: bool = False
-    warnings: Sequence[str] = ()  # about the images
 
     @own_autograd()
     @reusing_memory()
     def score(self, attacks: str = "cascade") -> Score:
         """Clean and robust accuracy, in all and by class. With no attack, only the first means anything."""
         chosen = parse_attacks(attacks) if attacks else []
-        result = assess(self.engine, self.images, chosen, self.threat, self.seed, progress=self.progress)
-        result.warnings += self.warnings
+        trial = Trial(self.subject, self.images, self.engine, None, self.seed, None, Ranks(), self.progress)
+        result = trial.assess(chosen, self.threat)
+        trial.end()
         return Score.of(result, self.images)
 
     @own_autograd()
@@ -121,9 +132,9 @@ class Analysis:
     def cross_over(
         self, classes: Sequence[int | str] | None = None, limit: int | None = 500, layer: str | None = None
     ) -> CrossOver:
-        """How far friendly and PGD images of two classes mix in a middle layer. By default, the first two."""
-        pair = self.images.labels.unique()[:2] if classes is None else self._labels(classes)
-        images, layer = self._sample(limit, pair), layer or middle_layer(self.engine.module)
+        """How far friendly and PGD images of two classes mix in a middle layer. By default, the most alike."""
+        pair = self._most_alike() if classes is None else self._labels(classes)
+        images, layer = self._sample(limit, pair), layer or _middle_stage(self.engine.module)
         present, positions = images.labels.cpu().unique(return_inverse=True)
         if len(present) != 2:
             raise ToughenError("The cross-over needs test images of two classes; name two, or raise the limit.")
@@ -173,6 +184,15 @@ class Analysis:
 
     def _names(self, labels: Tensor) -> list[str]:
         return [class_name(self.images, label) for label in labels.tolist()]
+
+    def _most_alike(self) -> Tensor:
+        """The two classes whose mean images are nearest. No model has a say, so all are shown the same pair."""
+        images = self._sample(_COMPARED_IMAGES, self.images.labels.unique()[:_MAPPED_CLASSES])
+        small = torch.cat([adaptive_avg_pool2d(x, 8).flatten(1).cpu() for _, x in self._versions(images, "clean")])
+        labels = images.labels.cpu()
+        means = torch.stack([small[labels == label].double().mean(0) for label in labels.unique()])
+        nearest = int(torch.cdist(means, means).fill_diagonal_(torch.inf).argmin())
+        return torch.tensor([labels.unique()[position] for position in divmod(nearest, len(means))])
 
     def _labels(self, classes: Sequence[int | str]) -> Tensor:
         names = self._names(torch.arange(self.images.classes))

@@ -46,9 +46,9 @@ def _value_axis(axes: "Axes", axis: str, label: str, series: _Series) -> None:
         axes.set(**{f"{axis}lim": (-3, 103)})
     elif finite and 0 < 20 * min(finite) < max(finite):
         axes.set(**{f"{axis}scale": "log"})
-        scale = getattr(axes, f"{axis}axis")
+        scale, few_decades = getattr(axes, f"{axis}axis"), max(finite) < 150 * min(finite)
         scale.set_major_formatter("{x:g}")
-        scale.set_minor_formatter("")
+        scale.set_minor_formatter(lambda value, _: f"{value:g}" * (few_decades and f"{value:e}"[0] in "25"))
 
 
 def _dots(series: _Series, names: list[str], shown: list[int], label: str, axes: "Axes") -> None:
@@ -125,7 +125,7 @@ def bound_chart(runs: Mapping[str, RiskBound | None]) -> Chart:
             axes.plot(values, rows, linestyle="", **look)
         axes.set_yticks(rows, [short(name, 18) for name in names])
         axes.set(ylim=(len(names) - 0.5, -0.5))
-        _value_axis(axes, "x", "Risk, or loss in bits", list(sides.values()))
+        axes.set(xlabel="Risk, or loss in bits", xlim=(0, None))
 
     caption = (
         f"Both sides of FAT's Theorem 1 on {bounds[0].n:,} test images, with the cross-entropy in bits and rho = "

@@ -154,7 +154,7 @@ class Chart:
         pictures = []
         with _drawing():
             for name, look in self.legend:
-                axes = (figure := _canvas(0.45, 0.2)).add_axes((0, 0, 1, 1))
+                axes = (figure := _canvas(0.45 if look["linestyle"] else 0.2, 0.2)).add_axes((0, 0, 1, 1))
                 figure.set_layout_engine("none")
                 axes.plot([0, 1, 2], [0, 0, 0], markevery=[1], **look)
                 axes.set_axis_off()

@@ -23,14 +23,19 @@ def _class_legend(classes: Sequence[str]) -> list[tuple[str, Style]]:
     return [(name, dotted(style(index))) for index, name in enumerate(classes)]
 
 
-def _scatter(points: list[Point], labels: list[int], frame: list[Point], axes: "Axes") -> None:
-    """The panels of one run share their `frame`, so a point's movement can be seen."""
-    places, size = np.array(points), float(np.clip(6000 / len(points), 6, 22))
+def _scatter(points: list[Point], labels: list[int], frame: list[Point], names: list[str], axes: "Axes") -> None:
+    """The panels of one run share their `frame`, so a point's movement can be seen. `names` go on the classes."""
+    places, size = np.array(points), float(np.clip(9000 / len(points), 9, 22))
     for label in sorted(set(labels)):
         look = style(label)
         x, y = places[np.array(labels) == label].T
         axes.scatter(x, y, s=size, c=look["color"], marker=look["marker"], lw=0, alpha=0.75, rasterized=True)
+        if names:
+            box = {"facecolor": "white", "alpha": 0.8, "edgecolor": look["color"], "pad": 1.5}
+            middle, name = (float(np.median(x)), float(np.median(y))), short(names[label], 12)
+            axes.annotate(name, middle, (0, 11), textcoords="offset points", ha="center", size=8, bbox=box)
     axes.update_datalim(frame)
+    axes.margins(0.09)
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color="#bbbbbb")
 
@@ -38,9 +43,13 @@ def _scatter(points: list[Point], labels: list[int], frame: list[Point], axes: "
 def embedding_chart(runs: Mapping[str, Embedding | None]) -> Chart:
     drawn = styled(runs)
     panels = [
-        Panel(f"{short(name, 24)}: {kind}", partial(_scatter, points, it.labels, it.clean + it.adversarial), 3.2)
+        Panel(
+            f"{short(name, 24)}: {kind}",
+            partial(_scatter, points, it.labels, it.clean + it.adversarial, names),
+            3.2,
+        )
         for name, it, _ in drawn
-        for kind, points in (("clean", it.clean), ("PGD-20", it.adversarial))
+        for kind, points, names in (("clean", it.clean, it.classes), ("PGD-20", it.adversarial, []))
     ]
     first = drawn[0][1]
     caption = (
@@ -56,16 +65,18 @@ def cross_over_chart(runs: Mapping[str, CrossOver | None]) -> Chart:
     panels = [
         Panel(
             f"{short(name)}\n{title}: mixture {it.mixture[kind]:.2f}",
-            partial(_scatter, it.points[kind], it.labels, [point for some in it.points.values() for point in some]),
+            partial(
+                _scatter, it.points[kind], it.labels, [point for some in it.points.values() for point in some], []
+            ),
         )
         for name, it, _ in drawn
         for kind, title in _KINDS.items()
     ]
     first = drawn[0][1]
     caption = (
-        f"Two classes ({first.n:,} images) in a middle layer, on its first two principal components. Friendly PGD "
-        "stops once the model is wrong. The mixture is the share of an image's nearest clean neighbours, in the "
-        "whole layer, that are of the other class: 0 is apart, 0.5 is mixed, and more is crossed over."
+        f"Two classes that look alike ({first.n:,} images) in a middle layer, on its first two principal "
+        "components. Friendly PGD stops once the model is wrong. The mixture is the share of an image's nearest "
+        "clean neighbours that are of the other class: 0 is apart, 0.5 is mixed, and more is crossed over."
     )
     return Chart("Cross-over mixture", caption, panels, _class_legend(first.classes), together=3)
 
@@ -90,7 +101,7 @@ def _gallery(examples: Examples, axes: "Axes") -> None:
             axes.text(middle, bottom + 0.04, text, ha="center", va="top", size=8, color=colour, weight=weight)
     for column, heading in enumerate(("image", "change", "attacked")):
         axes.text(1.25 * column, -0.06, heading, ha="center", va="bottom", size=8, color="#555555")
-    axes.set(xlim=(-0.62, 3.12), ylim=(pitch * len(examples.examples), -0.3))
+    axes.set(xlim=(-0.75, 3.25), ylim=(pitch * len(examples.examples), -0.3))
     axes.set_axis_off()
 
 

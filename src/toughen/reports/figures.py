@@ -34,8 +34,8 @@ RUN_FIGURES = {  # in the order of the report
     "ccd": RunFigure(center_distance_chart, CenterDistance, ("ccd", "ccd-adversarial")),
     "cross-over": RunFigure(cross_over_chart, CrossOver, ("cross-over",)),
     "bound": RunFigure(bound_chart, RiskBound, ("bound",)),
-    "training": RunFigure(training_chart, Log),
     "backward-passes": RunFigure(backward_passes_chart, Log),
+    "training": RunFigure(training_chart, Log),
     "discriminator": RunFigure(discriminator_chart, Log),
 }
 TABLE_FIGURES = {"radar": radar_chart, "bars": bars_chart, "lines": lines_chart}
@@ -84,7 +84,7 @@ def plot(data: Record | Run | Table | Mapping[str, Record | Run], figure: str | 
         fitting = [key for key, kind in RUN_FIGURES.items() if {*map(type, named.values())} == {kind.source}]
         if not fitting:
             raise ToughenError("There is nothing of one kind to plot; pass runs, or results of one analysis.")
-        if (figure := figure or fitting[0]) not in fitting:
+        if (figure := figure or ("training" if "training" in fitting else fitting[0])) not in fitting:
             raise unknown("figure of this data", figure, fitting)
         if len({_conditions(it) for it in named.values() if isinstance(it, Record)}) > 1:
             raise ToughenError(

@@ -92,7 +92,7 @@ class Group:
         seeds = f" These are means of {len(best.scores)} seeds." * (len(best.scores) > 1)
         low, high = best.interval
         text = (
-            f"{best.entry.name} gets {best.clean:.1%} of {self.score.n:,} clean test images right, and "
+            f"The model “{best.entry.name}” gets {best.clean:.1%} of {self.score.n:,} clean test images right, and "
             f"{best.robust:.1%} (95% interval {low:.1%} to {high:.1%}) when an attacker may "
             f"{_power(self.score.threat)}."
         )
@@ -117,7 +117,7 @@ def _power(threat: Threat) -> str:
 
 
 def _lead(best: Finding, others: Sequence[Finding]) -> str:
-    close = [it.entry.name for it in others if it.has_learned and it.interval[1] >= best.interval[0]]
+    close = [f"“{it.entry.name}”" for it in others if it.has_learned and it.interval[1] >= best.interval[0]]
     if not close:
         return " No other run here is as robust."
     named = (

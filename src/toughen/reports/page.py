@@ -25,6 +25,7 @@ class Section:
 
     table: Table
     charts: list[Chart]
+    figures: list[str]  # their names
 
 
 @dataclass
@@ -72,8 +73,11 @@ class Page:
         shown = Group([it for it in group.findings if id(it.entry.run) in detailed])
         if not shown.findings:
             return []
-        charts = [run_chart(figure, [it.entry for it in shown.findings]) for figure in RUN_FIGURES]
-        if len(shown.findings) > 1:
+        above = self.sections[0].figures if len(self.sections) == 1 else []
+        charts = [
+            run_chart(figure, [it.entry for it in shown.findings]) for figure in RUN_FIGURES if figure not in above
+        ]
+        if len(shown.findings) > 1 and "radar" not in above:
             charts.insert(1, radar_chart(_radar_axes(shown)))
         return [chart for chart in charts if chart and chart.panels]
 

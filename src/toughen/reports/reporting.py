@@ -113,8 +113,5 @@ def report(
     page, destination = Page(title, entries), _destination(out)
     for entry in entries:
         _measure(page, entry, progress)
-    try:
-        page.write(destination)
-    except OSError as error:
-        raise ToughenError(f"Cannot write {out} ({error.strerror}); choose another --out.") from None
+    page.write(destination)
     return destination

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _WORST_RADIUS = 0.25
 
 
-def _spread(table: Table) -> str:
-    return " Whiskers are the deviation over seeds." * any(row.seeds > 1 for row in table.rows)
+def _caption(table: Table) -> str:
+    return "Measured figures." + " Whiskers are the deviation over seeds." * any(it.seeds > 1 for it in table.rows)
 
 
 def _panels(table: Table, draw: Any, height: float = 2.7) -> list[Panel]:
@@ -69,11 +69,14 @@ def bars_chart(table: Table) -> Chart:
         axes.bar_label(bars, texts, padding=3, size=8)
         axes.set_yticks(range(len(values)), [textwrap.fill(short(row.name, 36), 18) for row in table.rows])
         axes.margins(x=0.3)
+        axes.locator_params("x", nbins=4)
+        if table.headings[column].percent:
+            axes.set(xticks=range(0, 101, 25), xlim=(0, 125))
         axes.invert_yaxis()
         axes.grid(False, axis="y")
 
     panels = _panels(table, draw, 0.9 + 0.36 * len(table.rows))
-    return Chart("The table as bars", "Measured figures." + _spread(table), panels)
+    return Chart("The table as bars", _caption(table), panels)
 
 
 def _number(text: str) -> float | None:
@@ -111,6 +114,4 @@ def lines_chart(table: Table) -> Chart:
         axes.set(xlabel=short(key))
 
     legend = [(name, look) for name, _, look in styled(series)]
-    return Chart(
-        f"Against {key}", "Measured figures." + _spread(table), _panels(table, draw) if key else [], legend
-    )
+    return Chart(f"Against {key}", _caption(table), _panels(table, draw) if key else [], legend)

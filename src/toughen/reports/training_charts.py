@@ -41,6 +41,8 @@ def _draw(runs: Mapping[str, Log | None], curve: _Curve, marked: bool, axes: "Ax
             axes.plot(log.best_epoch, values[log.best_epoch], zorder=3, **look | _CHOSEN)
     axes.set(xlabel="Epoch", ylabel="%" * curve.percent)
     axes.margins(0.07)
+    if curve.percent and curve.level:  # or noise around the line would fill the panel
+        axes.update_datalim([(1, curve.level - 10), (1, curve.level + 10)])
     axes.locator_params("x", integer=True, min_n_ticks=1, nbins=6)
 
 
@@ -82,6 +84,9 @@ discriminator_chart = partial(
     "FAAT's discriminator",
     "It learns each image's class, and whether the features are clean or adversarial. At an accuracy of 50% it "
     "cannot tell the two apart.",
-    [_Curve("discriminator_loss", "Loss"), _Curve("discriminator_accuracy", "Accuracy, clean or not", True, 50)],
+    [
+        _Curve("discriminator_loss", "Loss"),
+        _Curve("discriminator_accuracy", "Accuracy: clean or adversarial?", True, 50),
+    ],
     False,
 )

@@ -13,10 +13,8 @@ from toughen.own_code import names_a_file
 from toughen.reports.measuring import Measured, Protocol, data_label
 from toughen.settings import flatten
 from toughen.studies.spec import slug
-from toughen.training.config import Config, merge, parse
+from toughen.training.config import _LENGTHS, Config, merge, parse
 from toughen.training.recipes import read_recipe
-
-_LENGTHS = {"epochs", "minutes"}  # a run has one of them
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from toughen.runs.files import write_text
 from toughen.settings import flatten
 from toughen.studies.cells import Cell
 from toughen.studies.estimate import estimate, in_words
-from toughen.studies.illustration import Illustration
+from toughen.studies.illustration import Illustration, likely_questions
 from toughen.studies.plan import Changes, Plan, plan_study
 from toughen.studies.results import Asked, Results
 from toughen.studies.scales import scale_named
@@ -125,9 +125,10 @@ def study(
             say(f"[{number}/{len(jobs)}] {job.run.name} {state}", progress or bool(failure))
             _write_tables(plan, results, outcome)
 
-    pending = results.jobs(sources | wanted)
+    later = likely_questions(plan) if report else {}
+    pending = results.jobs({cell: wanted.get(cell, []) + later.get(cell, []) for cell in cells.values()})
     say(f"{plan.title}. {plan.scale}".strip(), progress)
-    say(f"{len(cells)} runs, of which {len(cells) - len(pending)} are done.", progress)
+    say(f"{len(cells)} runs, of which {sum(job.trains for job in pending)} are still to train.", progress)
     if dry_run:
         _announce(pending, cells, places)
         return outcome

@@ -18,7 +18,6 @@ from toughen.studies.workers import Job
 
 _UPDATE = 3  # in passes of an attack, which needs no gradient for the weights
 _PROBE_STEPS = 5
-_USUAL_EPOCHS = 30
 _SURVIVING = 0.5  # the share of the images that an attack works on to its end
 _PASSES = {"cascade": 150, "autoattack": 4500, "fgsm": 2}  # for each of those
 _ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2, "radius": 50}
@@ -58,7 +57,7 @@ class Estimator:
         adversary = method.adversary
         each = (adversary.gradient_steps * adversary.attacks + _UPDATE) * adversary.replays * method.needs.views
         return (
-            passes + (config.epochs or _USUAL_EPOCHS) * min(config.limit or 10**9, speed.images) * each
+            passes + (config.epochs or 0) * min(config.limit or 10**9, speed.images) * each
         ) * speed.pass_seconds
 
     def _speed(self, cell: Cell) -> _Speed:

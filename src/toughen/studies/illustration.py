@@ -8,11 +8,25 @@ from pathlib import Path
 from toughen.reports.chart import Chart
 from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES, Entry, run_chart
 from toughen.reports.measuring import Question, data_label
-from toughen.reports.page import Page, Section
+from toughen.reports.page import DETAILED_RUNS, Page, Section
 from toughen.reports.tables import Table
 from toughen.studies.cells import Cell
 from toughen.studies.plan import Line, Plan, TablePlan
 from toughen.studies.results import Asked, Results
+
+
+def _headline(table: TablePlan) -> Question:
+    return Question("score", table.evaluation.attacks, table.evaluation.norm, table.evaluation.eps)
+
+
+def likely_questions(plan: Plan) -> dict[Cell, list[Asked]]:
+    """What the report will ask if no run fails, for the estimate."""
+    firsts = {line.cells[0]: table for table in plan.tables for line in table.lines}
+    analyses = [Question(kind) for figure in RUN_FIGURES.values() for kind in figure.kinds if kind != "score"]
+    return {
+        cell: [(table.protocol, it) for it in [_headline(table), *analyses * (rank < DETAILED_RUNS)]]
+        for rank, (cell, table) in enumerate(firsts.items())
+    }
 
 
 class Illustration:
@@ -53,16 +67,14 @@ class Illustration:
                     stem = f"{table.name}-{figure}" + f"-{number}" * (len(drawn) > 1)
                     files += chart.save(out / stem, self._plan.scale)
                 charts += drawn
-            sections.append(Section(tables[table.name], charts))
+            sections.append(Section(tables[table.name], charts, table.spec.figures))
         replace(self._page, sections=sections, notes=notes).write(page := out / "report.html")
         return [*files, page]
 
     def _table_entries(self, table: TablePlan) -> list[Entry]:
-        headline = Question("score", table.evaluation.attacks, table.evaluation.norm, table.evaluation.eps)
-
         def entries(line: Line) -> list[Entry]:
             runs = [run for cell in line.cells if (run := self._results.run(cell, table.protocol))]
-            return [Entry(line.name, runs[0], headline, runs[1:])] if runs else []
+            return [Entry(line.name, runs[0], _headline(table), runs[1:])] if runs else []
 
         return [entry for line in table.lines for entry in entries(line)]
 

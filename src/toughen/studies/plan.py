@@ -1,7 +1,8 @@
 """From a study as it is written, and the caller's changes, to its tables' rows and cells."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -119,15 +120,24 @@ def _sources(written: Sequence[str | None], changes: Changes) -> dict[str | None
     return {max(named, key=len) if named else sets[0]: data}
 
 
-def _line(table: TableSpec, row: Row, point: dict[str, Any], cells: list[Cell]) -> Line:
+def _line(table: TableSpec, row: Row, point: dict[str, Any], cells: list[Cell], replaced: Collection[str]) -> Line:
     point = {key: value for key, value in point.items() if cells[0].takes(key)}
-    recipe = point.get("recipe") or row.recipe or table.shared.recipe or ""
+    recipe = str(point.get("recipe") or row.recipe or table.shared.recipe or "").lower()
     as_published = recipe in recipe_names() and not row.settings and point.keys() <= {"recipe"}
     figures = (published(recipe) if as_published else {}) | table.shared.published | row.published
-    method = point.pop("recipe", None) or point.pop("method", None) or row.settings.get("method") or row.recipe
-    own = [f"{key}={value}" for key, value in row.settings.items() if key != "method"]
-    series = row.name or ", ".join([str(method or cells[0].settings.get("method", "default")), *own])
-    return Line(series + f", {method}" * bool(row.name and "method" in row.grid), point, cells, figures)
+    varied = [str(point.pop(key)) for key in ("recipe", "method") if key in point]
+    if row.name:
+        return Line(", ".join([row.name, *varied]), point, cells, figures)
+    method = [row.recipe, row.settings.get("method"), *varied]
+    own = [f"{key}={value}" for key, value in row.settings.items() if key not in ("method", *replaced)]
+    names = [str(it) for it in method if it] or [str(cells[0].settings.get("method", "default"))]
+    return Line(", ".join([*names, *own]), point, cells, figures)
+
+
+def _require_distinct(table: TableSpec, lines: Iterable[Line]) -> None:
+    for (name, _), count in Counter((line.name, line.cells[0].data) for line in lines).items():
+        if count > 1:
+            raise ToughenError(f"Two rows of {table.title} are called {name}; give each a name of its own.")
 
 
 def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
@@ -136,6 +146,11 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
     seeds: Sequence[int | None] = changes.seeds or (table.seeds or [])[: scale.seeds]
     seeds = seeds or [None]
     points = list(_points(table, len(seeds)))
+    replaced = {*scale.settings, *training}
+    for key in replaced & {"method", *(key for _, point in points for key in point)}:
+        raise ToughenError(
+            f"{key} is what sets the rows of {table.title} apart; change it in a study file instead."
+        )
     written = [_written_data(table, row, point, changes) for row, point in points]
     sources = _sources(written, changes)
 
@@ -150,11 +165,12 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
         if data in sources:
             cells = list(dict.fromkeys(cell(row, point, sources[data], seed) for seed in seeds))
             for key in (key for key in [*row.settings, *row.grid] if not cells[0].takes(key)):
-                if "method" not in row.grid | table.shared.grid | training:
+                if "method" not in row.grid | table.shared.grid:
                     raise ToughenError(f"{key} has no effect in a row whose method lacks that part; drop it.")
-            line = _line(table, row, point, cells)
+            line = _line(table, row, point, cells, replaced)
             lines.setdefault((line.name, *cells), line)
 
+    _require_distinct(table, lines.values())
     notes = [table.note] * bool(table.note)
     if left_out := [data_label(data) for data in dict.fromkeys(written) if data and data not in sources]:
         notes.append(f"The rows for {' and '.join(left_out)} are left out; --data NAME=SOURCE keeps them.")

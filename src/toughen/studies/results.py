@@ -14,10 +14,15 @@ from toughen.runs import RunFolder
 from toughen.studies.cells import Cell, measured
 from toughen.studies.columns import Column
 from toughen.studies.plan import Line, TablePlan
-from toughen.studies.workers import MACHINE, Job
+from toughen.studies.workers import SHARING, Job
 
 _NAMED_ROWS = 6
 Asked = tuple[Protocol, Question]
+
+
+def _machine(run: Measured) -> str:
+    sharers = read_kept(run.path / SHARING).get("runs_at_once")
+    return run.facts.machine + f", shared by {sharers} workers" * bool(sharers)
 
 
 @dataclass
@@ -112,14 +117,11 @@ class Results:
                 for warning in dict.fromkeys(warnings):
                     rows[f"Warning for {{rows}}: {warning}"].append(name)
                 if cell.name in self.failures or not run:
-                    reason = (
-                        f"Failed: {self.failures[cell.name]}"
-                        if cell.name in self.failures
-                        else "It has not finished."
-                    )
-                    rows[f"Missing for {{rows}}. {reason}"].append(f"{name} (seed {cell.config.seed})")
-                elif timed and (machine := read_kept(run.path / MACHINE).get("machine")):
-                    rows[f"Seconds of {{rows}} are from this device: {machine}."].append(name)
+                    reason = self.failures.get(cell.name)
+                    note = f"Failed: {{rows}}. {reason}" if reason else "Not finished: {rows}."
+                    rows[note].append(f"{name} (seed {cell.config.seed})")
+                elif timed and run.facts.machine:
+                    rows[f"The seconds of {{rows}} are from {_machine(run)}."].append(name)
         return [note.replace("{rows}", self._listed(names, len(plan.lines)), 1) for note, names in rows.items()]
 
     @staticmethod

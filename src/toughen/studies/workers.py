@@ -3,12 +3,13 @@
 import gc
 import multiprocessing
 import os
-import platform
+import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,7 +21,7 @@ from toughen.reports.measuring import FOLDER, Protocol, Question, keep
 from toughen.runs import RunFolder
 from toughen.studies.cells import measured
 
-MACHINE = Path(FOLDER, "machine.json")
+SHARING = Path(FOLDER, "sharing.json")
 
 
 @dataclass
@@ -36,14 +37,6 @@ class Failure(NamedTuple):
     expected: bool = False  # otherwise the device's state cannot be trusted
 
 
-def _describe(device: torch.device, sharers: int) -> str:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-    return name + f", shared by {sharers} runs" * (sharers > 1)
-
-
 def perform(job: Job, device: torch.device, sharers: int = 1, progress: bool = False) -> Failure | None:
     """A question that fails does not keep the others from being answered."""
     failure, folder = None, RunFolder(job.run)
@@ -56,8 +49,8 @@ def perform(job: Job, device: torch.device, sharers: int = 1, progress: bool = F
                 continue
             fresh = not (folder.is_run() and folder.facts().finished)
             api.train(settings=job.settings, out=job.run, device=device, progress=progress and fresh)
-            if fresh:
-                keep(job.run / MACHINE, {"machine": _describe(device, sharers)})
+            if fresh and sharers > 1:
+                keep(job.run / SHARING, {"runs_at_once": sharers})
         except ToughenError as error:
             failure = failure or Failure(str(error), expected=True)
         except Exception as error:  # a study carries on past whatever one cell raises
@@ -71,15 +64,14 @@ def perform(job: Job, device: torch.device, sharers: int = 1, progress: bool = F
     return failure
 
 
-def _start(device: torch.device, threads: int) -> None:
+def _start(device: torch.device, threads: int, lifeline: Connection) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
     def leave_with_the_study() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        lifeline.poll(None)  # returns once the study's end is closed, however it ended
+        os.kill(os.getpid(), signal.SIGTERM)  # on which a training run stores itself first
 
     threading.Thread(target=leave_with_the_study, daemon=True).start()
 
@@ -88,13 +80,16 @@ class Workers:
     def __init__(self, devices: Sequence[torch.device], progress: bool) -> None:
         self._devices, self._progress = devices, progress
         self._pools: dict[int, ProcessPoolExecutor] = {}
+        self._lifeline, self._alive = multiprocessing.Pipe(duplex=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._alive.close()
         for pool in self._pools.values():
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
+        self._lifeline.close()
 
     def each(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Failure | None]]:
         """In the order in which they finish."""
@@ -124,6 +119,6 @@ class Workers:
 
     def _pool(self, worker: int) -> ProcessPoolExecutor:
         if worker not in self._pools:
-            start = (self._devices[worker], max(1, torch.get_num_threads() // len(self._devices)))
+            start = (self._devices[worker], max(1, torch.get_num_threads() // len(self._devices)), self._lifeline)
             self._pools[worker] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, start)
         return self._pools[worker]
