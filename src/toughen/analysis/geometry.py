@@ -45,8 +45,10 @@ def tsne(features: Tensor, seed: int) -> Tensor:
     """(n, 2). The features are first cut to 50 principal components, as is usual."""
     from sklearn.manifold import TSNE  # takes a second to import
 
-    reduced = principal_components(features, features, _TSNE_DIMENSIONS)
-    if len(features) < 5 or not reduced.any():
+    shifted = features.double() - features[0].double()  # exactly zero for a constant model
+    reduced = principal_components(shifted, shifted, _TSNE_DIMENSIONS)
+    if len(features.unique(dim=0)) < 5:  # scikit-learn crashes on points without any spread
         return reduced[:, :2]
+    reduced = (reduced / reduced[:, 0].std()).float()
     mapper = TSNE(perplexity=min(_PERPLEXITY, (len(features) - 1) / 3), random_state=seed % 2**32, max_iter=600)
     return torch.from_numpy(mapper.fit_transform(reduced.numpy()))

@@ -119,11 +119,11 @@ def _power(threat: Threat) -> str:
 def _lead(best: Finding, others: Sequence[Finding]) -> str:
     close = [f"“{it.entry.name}”" for it in others if it.has_learned and it.interval[1] >= best.interval[0]]
     if not close:
-        return " No other run here is as robust."
+        return " That is clearly the highest here." * all(it.has_learned for it in others)
     named = (
         " and ".join(filter(None, [", ".join(close[:-1]), close[-1]])) if len(close) < 5 else f"{len(close)} others"
     )
-    return f" That is the highest here, but this test cannot separate it from {named}: the intervals overlap."
+    return f" This test cannot separate it from {named}: the intervals overlap."
 
 
 def _values(finding: Finding) -> list[Value]:

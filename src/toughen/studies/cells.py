@@ -46,7 +46,7 @@ def measured(run: Path, settings: Mapping[str, Any], protocol: Protocol, device:
 def _identity(chosen: Mapping[str, Any], config: Config, catalog: Catalog) -> dict[str, Any]:
     """The chosen settings in one spelling. A part's setting that changes nothing is left out."""
     parsed = flatten(config.model_dump(exclude={"parts"}))
-    identity = {key: value for key, value in parsed.items() if key in chosen}
+    identity = {key: value for key, value in parsed.items() if key in (*chosen, "seed")}
     identity |= {key: data_label(identity[key]) for key in ("data", "extra.data") if key in identity}
     for part, table in config.parts.items():
         kind = catalog[part].settings_type

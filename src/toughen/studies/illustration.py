@@ -15,16 +15,12 @@ from toughen.studies.plan import Line, Plan, TablePlan
 from toughen.studies.results import Asked, Results
 
 
-def _headline(table: TablePlan) -> Question:
-    return Question("score", table.evaluation.attacks, table.evaluation.norm, table.evaluation.eps)
-
-
 def likely_questions(plan: Plan) -> dict[Cell, list[Asked]]:
     """What the report will ask if no run fails, for the estimate."""
     firsts = {line.cells[0]: table for table in plan.tables for line in table.lines}
     analyses = [Question(kind) for figure in RUN_FIGURES.values() for kind in figure.kinds if kind != "score"]
     return {
-        cell: [(table.protocol, it) for it in [_headline(table), *analyses * (rank < DETAILED_RUNS)]]
+        cell: [(table.protocol, it) for it in [table.headline, *analyses * (rank < DETAILED_RUNS)]]
         for rank, (cell, table) in enumerate(firsts.items())
     }
 
@@ -74,7 +70,7 @@ class Illustration:
     def _table_entries(self, table: TablePlan) -> list[Entry]:
         def entries(line: Line) -> list[Entry]:
             runs = [run for cell in line.cells if (run := self._results.run(cell, table.protocol))]
-            return [Entry(line.name, runs[0], _headline(table), runs[1:])] if runs else []
+            return [Entry(line.name, runs[0], table.headline, runs[1:])] if runs else []
 
         return [entry for line in table.lines for entry in entries(line)]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from toughen.attacks import parse_attacks
 from toughen.data import source_name
 from toughen.errors import ToughenError, unknown
 from toughen.reports.measuring import Protocol, Question, data_label
@@ -15,6 +16,7 @@ from toughen.studies.cells import Cell, make_cell
 from toughen.studies.columns import Column
 from toughen.studies.scales import FULL, Scale
 from toughen.studies.spec import MOST_CELLS, Evaluation, Row, Spec, TableSpec
+from toughen.threats import Threat
 from toughen.training.recipes import published, recipe_names
 
 _EVALUATION = "evaluation."
@@ -68,6 +70,11 @@ class TablePlan:
     @property
     def cells(self) -> list[Cell]:
         return [cell for line in self.lines for cell in line.cells]
+
+    @property
+    def headline(self) -> Question:
+        """What the report's finding rests on."""
+        return Question("score", self.evaluation.attacks, self.evaluation.norm, self.evaluation.eps)
 
     def question(self, column: Column) -> Question | None:
         return column.question(self.evaluation, self.source.name if self.source else None)
@@ -196,6 +203,19 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
     return TablePlan(name, table, columns, Evaluation.parse(evaluation, _EVALUATION), planned, source_cell, notes)
 
 
+def _require_fit(table: TablePlan) -> None:
+    """Of each attack to its threat, which may follow from the row."""
+    questions = [*filter(None, map(table.question, table.columns)), table.headline]
+    for question, config in product(questions, (line.cells[0].config for line in table.lines)):
+        threat = Threat(question.norm or config.norm, config.eps if question.eps is None else question.eps)
+        for attack in parse_attacks(question.attacks) if question.attacks else ():
+            attack.require_fit(threat)
+    if len({line.cells[0].config.norm for line in table.lines}) > 1 and any(
+        question.eps is not None and not question.norm for question in questions
+    ):
+        raise ToughenError(f"The rows of {table.spec.title} differ in norm, so a radius needs its own; add norm.")
+
+
 def _require_effect(spec: Spec, tables: Sequence[TablePlan], changes: Changes) -> None:
     cells = [cell for table in tables for cell in table.cells]
     shared = [key for table in spec.tables.values() for key in table.shared.settings | table.shared.grid]
@@ -215,5 +235,7 @@ def _require_effect(spec: Spec, tables: Sequence[TablePlan], changes: Changes) -
 def plan_study(spec: Spec, changes: Changes) -> Plan:
     """Whatever can be refused without the data is refused here, before anything trains."""
     tables = [_table(name, table, changes) for name, table in spec.tables.items()]
+    for table in tables:
+        _require_fit(table)
     _require_effect(spec, tables, changes)
     return Plan(spec.title, changes.describe(spec.built_in), tables)

@@ -101,7 +101,7 @@ class Results:
             if (run := self.run(cell, plan.protocol)) and (records := self._records(plan, cell)):
                 about["Test images"] = f"{max(record.n for record in records):,}"
                 if any(it.eps is None and it.measure.kind and it.show != "clean" for it in plan.columns):
-                    about["Threat"] = str(run.threat(Question("", "", plan.evaluation.norm, plan.evaluation.eps)))
+                    about["Threat"] = str(run.threat(plan.headline))
         return about
 
     def _notes(self, plan: TablePlan) -> list[str]:
