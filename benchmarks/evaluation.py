@@ -1,6 +1,6 @@
-"""`cascade` and `autoattack` beside the reference AutoAttack, and PGD-20 beside adv-lib and torchattacks.
+"""`cascade` and `autoattack` beside the reference AutoAttack, in each norm, on published models.
 
-    python benchmarks/evaluation.py [CASE ...] [--pgd] [--rounds 3] [--device cuda]
+    python benchmarks/evaluation.py [CASE ...] [--rounds 3] [--device cuda]
 
 A case is MODEL,NORM,RADIUS,IMAGES. MODEL is trades, resnet2b, resnet20, or a run's folder. Each side's
 whole call is timed, on the test images from number 5,000: the cascade was tuned on earlier ones.
@@ -41,24 +41,12 @@ def open_case(name, count):
     return subject.model, subject.test_images(None, FIRST + count)[FIRST:]
 
 
-def peer(side, threat, device):
-    """A function from model, images and labels to adversarial images."""
-    if side == "pyautoattack":
-        from pyautoattack import AutoAttack
+def reference(threat, device):
+    from pyautoattack import AutoAttack
 
-        logging.disable(logging.WARNING)
-        settings = {"norm": threat.norm.capitalize(), "eps": threat.eps, "seed": 0, "device": device}
-        return lambda model, x, y: AutoAttack(model, **settings).run_standard_evaluation(x, y, batch_size=250)[0]
-    if side == "torchattacks":
-        from torchattacks import PGD
-
-        one = lambda model, x, y: PGD(model, threat.eps, threat.eps / 4, 20)(x, y)  # noqa: E731
-    else:
-        pgd_linf = harness.import_without("visdom", "adv_lib.attacks").pgd_linf
-        one = lambda model, x, y: pgd_linf(model, x, y, threat.eps, steps=20, relative_step_size=0.25)  # noqa: E731
-    return lambda model, x, y: torch.cat(
-        [one(model, *part) for part in zip(x.split(128), y.split(128), strict=True)]
-    )
+    logging.disable(logging.WARNING)
+    settings = {"norm": threat.norm.capitalize(), "eps": threat.eps, "seed": 0, "device": device}
+    return lambda model, x, y: AutoAttack(model, **settings).run_standard_evaluation(x, y, batch_size=250)[0]
 
 
 def child(case, side, device):
@@ -77,21 +65,20 @@ def child(case, side, device):
         return {"clean": int(clean.sum()), "standing": (clean & attacked).tolist()}
 
     _ = toughen.evaluate  # neither side pays for importing its library
-    attack = peer(side, threat, device) if side in ("pyautoattack", "torchattacks", "adv-lib") else None
+    attack = reference(threat, device) if side == "pyautoattack" else None
     harness.report(theirs if attack else ours, device)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
-    parser.add_argument("--pgd", action="store_true", help="compare PGD-20 under l-inf instead")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         return child(**json.loads(args.child))
-    sides = ["adv-lib", "torchattacks", "pgd-20"] if args.pgd else ["pyautoattack", "autoattack", "cascade"]
+    sides = ["pyautoattack", "autoattack", "cascade"]
     print(harness.describe_machine(args.device))
     print("\n| Case | Side | Clean | Standing | Only here | Seconds | Speed |\n" + "| --- " * 7 + "|")
     for case in args.cases:

@@ -8,7 +8,6 @@ Private memory is read from /proc, so this needs Linux.
 
 import argparse
 import json
-import os
 import random
 import re
 import sys
@@ -18,6 +17,7 @@ import time
 from pathlib import Path
 
 import harness
+import peers
 import torch
 from PIL import Image
 
@@ -52,22 +52,13 @@ def toughen_batches(folder, size):
     return (to_pixels(raw.images, torch.float32) for raw in batches)
 
 
-def torchvision_batches(folder, size):
-    from torchvision import datasets, transforms
-
-    images = datasets.ImageFolder(
-        folder, transforms.Compose([transforms.Resize((size, size)), transforms.ToTensor()])
-    )
-    return (x for x, _ in torch.utils.data.DataLoader(images, BATCH, shuffle=True, num_workers=os.cpu_count()))
-
-
 def child(job):
     peak = [0]
     threading.Thread(target=watch_private_memory, args=[peak], daemon=True).start()
 
     def work():
         started = time.perf_counter()
-        batches = (toughen_batches if job["ours"] else torchvision_batches)(job["folder"], job["size"])
+        batches = (toughen_batches if job["ours"] else peers.image_folder)(job["folder"], job["size"])
         ready = time.perf_counter()
         count = sum(map(len, batches))
         return {

@@ -47,6 +47,14 @@ def preactresnet18():
     return PreActNet(64, [64, 128, 256, 512], 2)
 
 
+def wrn_10_1():
+    return PreActNet(16, [16, 32, 64], 1)
+
+
+def wrn_10_2():
+    return PreActNet(16, [32, 64, 128], 1)
+
+
 class TwoConv(nn.Module):
     def __init__(self, channels=3, side=32, classes=10):
         super().__init__()

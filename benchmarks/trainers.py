@@ -10,12 +10,14 @@ import json
 import harness
 import networks
 import torch
+from peers import EPS, LR
+from rows import our_training
 from torch.nn.functional import cross_entropy
-from training import BATCH, EPS, LR, our_call
 
 import toughen
 from toughen.data import open_split
 
+BATCH = 128
 METHODS = ["pgd", "trades", "trades+awp"]
 
 
@@ -52,11 +54,10 @@ def child(method, side, images, device):
     x, y = data.pixels(), data.labels
     torch.manual_seed(0)
     model, _ = networks.preactresnet18(), toughen.train  # neither side pays for importing its library
-    more = {"awp.warmup": 0} if "awp" in method else {}
     fit = (
         art_call(method, model, device)
         if side == "ART"
-        else lambda x, y: our_call(model, x, y, device, method, more).model
+        else lambda x, y: our_training(model, x, y, device, method).model
     )
 
     def work():

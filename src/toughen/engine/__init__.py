@@ -8,6 +8,7 @@ from toughen.engine.graphs import recordable
 from toughen.engine.memory import reusing_memory
 from toughen.engine.modes import BATCH_NORMS, own_autograd, start_training
 from toughen.engine.reader import LAST_FEATURES, Output
+from toughen.engine.throughput import forward_operations, peak_operations
 from toughen.engine.tuning import EngineSettings, has_bfloat16, resolve_device
 from toughen.engine.update import UpdatePass
 
@@ -24,9 +25,11 @@ __all__ = [
     "Passes",
     "UpdatePass",
     "copy_module",
+    "forward_operations",
     "has_bfloat16",
     "middle_layer",
     "own_autograd",
+    "peak_operations",
     "recordable",
     "resolve_device",
     "reusing_memory",

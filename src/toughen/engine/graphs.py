@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from toughen.engine.modes import buffers_kept
 from toughen.engine.reader import Output
 from toughen.errors import brief
-from toughen.randomness import seeded
+from toughen.randomness import generator, seeded
 
 log = logging.getLogger("toughen")
 
@@ -93,6 +93,7 @@ class _Recording:
         self.weights = [it for it in module.parameters() if it.requires_grad]
         self.pending: object = None  # the pass whose activations the pool holds
         live: list[Tensor] = []
+        source = generator(x.device, "rehearsal")
 
         def forward() -> list[Tensor]:
             live[:] = [it for it in run(self.x) if it is not None]
@@ -113,15 +114,37 @@ class _Recording:
         with seeded(x.device, "rehearsal"), buffers_kept(module):
             before = _host_state(module)
             with _never_waiting():
-                self.incoming = list(map(torch.zeros_like, forward()))
+                outputs = forward()
+                self.incoming = [torch.empty_like(it).normal_(generator=source) for it in outputs]
                 differentiable = any(it.requires_grad for it in live)
-                backward()
+                expected = [*outputs, *backward()]
             if _host_state(module) != before:
                 raise RuntimeError("a pass changes its Python state")
         self.forward, self.outputs = _record(forward, pool)
         self.backward: Callable[[], None] | None = None
         if differentiable:
             self.backward, self.gradients = _record(backward, pool)
+        with seeded(x.device, "rehearsal"), buffers_kept(module):
+            self.forward()
+            replayed = [it.clone() for it in self.outputs]
+            if self.backward:
+                self.backward()
+                replayed += self.gradients
+        if _differ(replayed, expected):
+            raise RuntimeError("a replay differs from the pass itself")
+
+
+def _differ(replayed: list[Tensor], expected: list[Tensor | None]) -> bool:
+    """Beyond what another order of summing explains."""
+    pairs = [
+        (ours.float(), theirs.float())
+        for ours, theirs in zip(replayed, expected, strict=False)
+        if theirs is not None
+    ]
+    error, size = torch.stack(
+        [torch.stack([(ours - theirs).norm(), theirs.norm()]) for ours, theirs in pairs]
+    ).unbind(1)
+    return bool((error > 0.2 * size + 0.01 * size.max()).any())
 
 
 def _laid_out_as(tensor: Tensor, gradient: Tensor | None) -> Tensor | None:

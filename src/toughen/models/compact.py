@@ -12,7 +12,8 @@ _LARGEST_MAP = 16
 
 class _Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        branch: Tensor = nn.Sequential.forward(self, input)
+        conv, norm, activation = self
+        branch: Tensor = activation(norm(conv(input)))
         return input + branch
 
 

@@ -1,0 +1,104 @@
+"""The most robustness for a time: `toughen train --minutes`, and ART's fastest trainer with twice as long.
+
+    python benchmarks/budget.py toughen [--data cifar10] [--minutes 10] [--device cuda]
+    python benchmarks/budget.py art [--model compact-1-32-silu] [--threads 1]
+
+ART gets one of our networks, our augmentation and BatchNorm in train mode, as each helps it. Its time is counted
+in processor seconds, so that it may share the machine.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from itertools import count
+
+import harness
+import torch
+
+import toughen
+from toughen.data import Profile, View, open_split
+from toughen.models import Normalize, build
+
+BATCH = 128
+
+
+class Whole(torch.nn.Module):
+    """ART's trainer fails on a bare `Sequential`."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, x):
+        return self.network(x)
+
+
+def ours(args, data, folder):
+    command = ["train", "--data", data, "--minutes", str(args.minutes), "--device", args.device, "--out", folder]
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-m", "toughen", *command], check=True)
+    print(f"The command took {time.monotonic() - started:.1f} s.")
+    return toughen.load(folder, device=args.device)
+
+
+def art(args, data):
+    from art.data_generators import PyTorchDataGenerator
+    from art.defences.trainer import AdversarialTrainerFBFPyTorch
+    from art.estimators.classification import PyTorchClassifier
+
+    torch.set_num_threads(args.threads)
+    images, source = open_split(data, "train"), torch.Generator().manual_seed(0)
+    profile, x, y = Profile.of(images), images.pixels(), torch.eye(images.classes)[images.labels]
+    augment = profile.augmentation().model_copy(update={"crop": profile.augmentation().crop // 2})
+
+    def batches():
+        for index in (it for _ in count() for it in torch.randperm(len(x), generator=source).split(BATCH)):
+            yield View.draw(augment, len(index), source).apply(x[index]).contiguous(), y[index]
+
+    def fit(size, epochs):
+        torch.manual_seed(0)
+        model = Whole(build(args.model, images.shape, images.classes, Normalize(profile.mean, profile.std)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.21, momentum=0.9, weight_decay=5e-4)
+        classifier = PyTorchClassifier(
+            model, torch.nn.CrossEntropyLoss(), images.shape, images.classes, optimizer, clip_values=(0, 1)
+        )
+        classifier.loss_gradient = partial(classifier.loss_gradient, training_mode=True)
+        feed, stream = PyTorchDataGenerator(torch.utils.data.DataLoader([]), size, BATCH), batches()
+        feed.get_batch = lambda: [it.numpy() for it in next(stream)]
+        started = time.process_time()
+        AdversarialTrainerFBFPyTorch(classifier, profile.threat("linf").eps).fit_generator(feed, epochs)
+        return model.eval(), time.process_time() - started
+
+    epoch_seconds = min(fit(30 * BATCH, 1)[1] for _ in range(2)) * len(x) / (30 * BATCH)
+    cores = len(os.sched_getaffinity(0))
+    epochs = round(2 * 60 * args.minutes * cores / epoch_seconds)
+    model, seconds = fit(len(x), epochs)
+    print(f"{epochs} epochs, {seconds:.0f} processor seconds: {seconds / cores / 60:.1f} minutes of {cores} cores.")
+    return model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("side", choices=["toughen", "art"])
+    parser.add_argument("--data", default="cifar10")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--images", type=int, default=2000, help="of the test split")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model", default="compact-1-32-silu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--out", help="keep our run here")
+    args = parser.parse_args()
+    data = harness.data_folder() / args.data
+    print(harness.describe_machine(args.device), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model = ours(args, data, args.out or folder) if args.side == "toughen" else art(args, data)
+    result = toughen.evaluate(model, data, limit=args.images, progress=False)
+    print(result, f"in {result.seconds:.0f} s", *result.warnings)
+
+
+if __name__ == "__main__":
+    main()
