@@ -24,7 +24,7 @@ from toughen.data import (
     source_name,
 )
 from toughen.distributed import joining, own_device
-from toughen.engine import own_autograd, resolve_device, reusing_memory
+from toughen.engine import Engine, own_autograd, peak_operations, resolve_device, reusing_memory
 from toughen.errors import ToughenError
 from toughen.methods import PARTS, Catalog, Method, with_own_parts
 from toughen.models import is_factory
@@ -34,6 +34,7 @@ from toughen.threats import Threat
 from toughen.training.config import Config, merge, parse, plain_defaults
 from toughen.training.defaults import complete, default_model
 from toughen.training.job import Job
+from toughen.training.plan import Planner, stored_plan
 from toughen.training.recipes import DESCRIBING_KEYS, read_recipe
 from toughen.training.start import Start, with_earlier_run
 
@@ -163,11 +164,22 @@ def train(
         splits = open_training(source, sizing, asked.holdout, asked.limit, more, start.membership, progress)
         _require_trainable(images := splits.train)
         profile = Profile.of(images)
+        planner = None
+        if asked.minutes and folder and "minutes" in (stored := ranks.on_leader(folder.stored_config)):
+            chosen = stored_plan(stored, catalog) | chosen
+        elif asked.minutes:
+            operations = 60 * asked.minutes * ranks.count * min(ranks.gathered(peak_operations(device)))
+            planner = Planner(dict(chosen), profile, len(images), images.classes, device, operations, catalog)
         if not isinstance(model, nn.Module):
-            model = chosen.setdefault("model", default_model(profile))
+            model = chosen["model"] = chosen.get("model") or (
+                planner.model() if planner else default_model(profile)
+            )
         with seeded(device, asked.seed, "model"):
             module = start.model(model, images, profile).to(device)
         fine_tuning = start.has_learned(module)
+        if planner:
+            example = Engine(module, images[:2].to(device).pixels()).probe  # which names a model that cannot run
+            chosen = planner.settings(module, example, fine_tuning) | chosen
         config = complete(chosen, profile, splits, module, fine_tuning, catalog)
         config.threat.require_smaller_than(images.shape)
         method = Method.build(config.method, config.parts, config.threat, catalog)

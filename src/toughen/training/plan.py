@@ -1,0 +1,118 @@
+"""What to train when only the time is given. docs/budget.md prints this rule, with the search behind it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from toughen.data import Profile
+from toughen.engine import BATCH_NORMS, forward_operations
+from toughen.methods import Catalog, Method
+from toughen.models import build, is_architecture
+from toughen.threats import PHOTO_RADII, Threat
+from toughen.training.config import parse
+from toughen.training.defaults import default_model
+
+_LADDER = (
+    *(f"compact-1-{width}-silu" for width in (16, 24, 32, 48, 64)),
+    *("compact-2-96-silu", "compact-2-128-silu", "preactresnet18-silu", "wrn-28-10-silu", "wrn-34-20-silu"),
+)
+_SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3}
+_EPOCHS, _AT_OPERATIONS = 16, 4e7  # a network of this cost needs this many epochs, and more by the fourth root
+_PARAMETERS_AN_IMAGE = 4000
+_LONG = 5e11  # operations for each image, from which overfitting matters more than speed
+_MANY_EPOCHS = 40
+_PLANNED = {
+    "model",
+    "method",
+    "batch_size",
+    "lr",
+    "average",
+    "eps_warmup",
+    "validation",
+    "optimizer",
+    "schedule",
+    "augment",
+}
+
+
+def stored_plan(stored: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+    """The choices of a run that has begun. Timing again might choose otherwise."""
+    plan = {key: value for key, value in stored.items() if key.split(".")[0] in _PLANNED | catalog.keys()}
+    # A stored run never makes us run code.
+    return {key: value for key, value in plan.items() if key != "model" or is_architecture(value)}
+
+
+@dataclass(frozen=True)
+class Planner:
+    chosen: Mapping[str, Any]  # by the user, whose choices always win
+    profile: Profile
+    images: int
+    classes: int
+    device: torch.device
+    operations: float  # that the device could do in the time, at its peak
+    catalog: Catalog
+
+    @property
+    def _threat(self) -> Threat:
+        given = parse(self.chosen, self.catalog)
+        return given.threat if "eps" in self.chosen else self.profile.threat(given.norm)
+
+    @property
+    def _for_each_image(self) -> float:
+        return _SHARE_OF_PEAK[self.device.type] * self.operations / self.images
+
+    def method(self) -> dict[str, Any]:
+        if any(key.split(".")[0] in {"method", *self.catalog} for key in self.chosen):
+            return {}
+        threat = self._threat
+        if threat.norm != "linf" or threat.eps > 1.25 * PHOTO_RADII["linf"]:  # one step is not enough there
+            return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * threat.eps}
+        if self._for_each_image >= _LONG:
+            return {"method": "trades+awp", "pgd.steps": 2, "trades.beta": 8}
+        return {"method": "nfgsm"}
+
+    def _epochs(self, forward: float) -> float:
+        config = parse(self.method() | dict(self.chosen), self.catalog)
+        method = Method.build(config.method, config.parts, self._threat, self.catalog)
+        update = 3 * (1 + method.needs.clean_gradient) * (1 + ("awp" in config.method.split("+")))
+        passes = (2 * method.adversary.gradient_steps + update) * method.adversary.replays * method.needs.views
+        return self._for_each_image / (passes * max(forward, 1e6))
+
+    def model(self) -> str:
+        """The largest that gets enough epochs, and is not too large for so few images."""
+        if self.profile.ink:
+            return default_model(self.profile) if max(self.profile.shape) <= 32 else _LADDER[2]
+        fitting = _LADDER[0]
+        for name in _LADDER[1:]:
+            with torch.device("meta"):
+                module = build(name, self.profile.shape, self.classes)
+                forward = forward_operations(module, torch.empty(1, *self.profile.shape))
+            too_large = sum(it.numel() for it in module.parameters()) > _PARAMETERS_AN_IMAGE * self.images
+            if too_large or self._epochs(forward) < _EPOCHS * (forward / _AT_OPERATIONS) ** 0.25:
+                break
+            fitting = name
+        return fitting
+
+    def settings(self, module: nn.Module, example: torch.Tensor, fine_tuning: bool) -> dict[str, Any]:
+        epochs = self._epochs(forward_operations(module, example))
+        plan = self.method() | {"schedule.name": "linear"}
+        if epochs < _MANY_EPOCHS and "cat.patience" not in self.chosen:  # too short to overfit
+            plan |= {"validation": 0.0, "augment.crop": self.profile.augmentation().crop // 2 * (epochs > 8)}
+        if fine_tuning or "lr" in self.chosen or "optimizer.name" in self.chosen:
+            return plan
+        batch = min(epochs * self.images / 1000, self.images / 16, 512 if self.device.type == "cuda" else 256)
+        batch = self.chosen.get("batch_size") or 1 << max(5, round(math.log2(batch)))
+        updates = epochs * self.images / int(batch)
+        normalized = any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
+        lr = (0.02 if normalized else 0.004) * min(1, 1000 / updates) ** (1 / 3)
+        plan |= {
+            "optimizer.name": "muon",
+            "optimizer.weight_decay": 0.1,
+            "lr": float(f"{lr:.2g}"),
+            "batch_size": batch,
+        }
+        return plan | {"average": round(1 - 1 / min(max(updates / 40, 10), 2000), 4), "eps_warmup": 0.3}
