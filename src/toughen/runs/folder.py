@@ -56,6 +56,7 @@ class Facts:
     threads: int = 0
     ranks: int = 1
     split: int = 1
+    checkpoint_seconds: float = 0.0  # spent on writing checkpoints, by the last command
 
     @property
     def form(self) -> Form:

@@ -77,6 +77,7 @@ class Keeper:
                 written, self._warned = False, True
         self._written = time.monotonic()
         self._cost = self._written - started
+        self._facts.checkpoint_seconds += self._cost
         return written
 
     def show_history(self) -> None:
