@@ -128,7 +128,7 @@ def test_a_constant_model_does_not_lead(tmp_path, without_figures):
     text = words(toughen.report(runs, tmp_path / "report.html", data=(x, y), model=constant, **QUICK))
     assert "The model “b/run” gets 100.0%" in text
     assert re.search(r"b/run 0.0% robust .* a/run 50.0% robust .* no better than always naming", text)
-    assert "highest" not in text
+    assert "No other model" not in text
 
 
 def test_200_classes_stay_legible():

@@ -83,7 +83,8 @@ def print_outcome(outcome: Outcome) -> None:
     for table in outcome.tables.values():
         print(as_markdown(table))
     if outcome.files:
-        print(f"Wrote to {outcome.files[0].parent}: {', '.join(file.name for file in outcome.files)}")
+        forms = ", ".join(dict.fromkeys(file.suffix for file in outcome.files))
+        print(f"Wrote {len(outcome.files)} files ({forms}) to {outcome.files[0].parent}.")
     if count := len(outcome.failures):
         print(f"{count} run{'s' * (count > 1)} failed; the same command tries again.")
     for run, reason in outcome.failures.items():

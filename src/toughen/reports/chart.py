@@ -77,9 +77,9 @@ def styled(series: Mapping[str, T | None]) -> list[tuple[str, T, Style]]:
 
 
 def short(text: str, most: int = 32) -> str:
-    """Cut in the middle, as long names tend to differ at their ends."""
+    """The end stays, as a grid's rows differ there."""
     text = one_line(text)
-    return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
+    return text if len(text) <= most else f"{text[: most - 1 - most // 4]}…{text[-(most // 4) :]}"
 
 
 @contextmanager

@@ -39,6 +39,12 @@ class Finding:
         return wilson_interval(self.robust, self.scores[0].n)
 
     @property
+    def reach(self) -> tuple[float, float]:
+        """The interval, widened to take in every seed."""
+        figures = [*self.interval, *(score.robust_accuracy for score in self.scores)]
+        return min(figures), max(figures)
+
+    @property
     def has_learned(self) -> bool:
         """A constant model is as robust as its class is common, which can be more than any useful one is."""
         score = self.scores[0]
@@ -117,13 +123,13 @@ def _power(threat: Threat) -> str:
 
 
 def _lead(best: Finding, others: Sequence[Finding]) -> str:
-    close = [f"“{it.entry.name}”" for it in others if it.has_learned and it.interval[1] >= best.interval[0]]
+    close = [f"“{it.entry.name}”" for it in others if it.has_learned and it.reach[1] >= best.reach[0]]
     if not close:
-        return " That is clearly the highest here." * all(it.has_learned for it in others)
+        return " No other model here comes within its interval." * all(it.has_learned for it in others)
     named = (
         " and ".join(filter(None, [", ".join(close[:-1]), close[-1]])) if len(close) < 5 else f"{len(close)} others"
     )
-    return f" This test cannot separate it from {named}: the intervals overlap."
+    return f" This test cannot separate it from {named}."
 
 
 def _values(finding: Finding) -> list[Value]:

@@ -11,7 +11,7 @@ from toughen.reports.figures import RUN_FIGURES, Entry, run_chart
 from toughen.reports.findings import Group, alike
 from toughen.reports.measuring import Question
 from toughen.reports.table_charts import radar_chart
-from toughen.reports.tables import Table
+from toughen.reports.tables import Table, Value
 from toughen.runs import versions
 from toughen.runs.files import FORMAT, write_text
 from toughen.settings import flatten
@@ -86,7 +86,10 @@ def _radar_axes(group: Group) -> Table:
     """As in FAAT's Fig. 6: clean accuracy, each attack and time. A single attack gets the weakest class too."""
     table = group.table()
     kept = [*range(max(3, 1 + len(group.score.attacks))), -1]
-    rows = [replace(row, values=[row.values[column] for column in kept]) for row in table.rows]
+    rows = [
+        replace(row, values=[row.values[column] if finding.has_learned else Value() for column in kept])
+        for row, finding in zip(table.rows, group.findings, strict=True)
+    ]
     return replace(table, headings=[table.headings[column] for column in kept], rows=rows)
 
 

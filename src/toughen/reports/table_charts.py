@@ -3,12 +3,13 @@
 import math
 import textwrap
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from toughen.reports.chart import Chart, Panel, short, style, styled
+from toughen.reports.chart import Chart, Panel, Style, short, style, styled
 from toughen.reports.tables import Row, Table
 from toughen.settings import parse_number
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _WORST_RADIUS = 0.25
+_MOST_BARS = 40
+_PUBLISHED: Style = {"marker": "^", "color": "#444444", "linestyle": ""}
 
 
 def _caption(table: Table) -> str:
@@ -37,7 +40,7 @@ def radar_chart(table: Table) -> Chart:
         worst, best = (signs * pick(signs * means[whole], 0) for pick in (np.min, np.max))
         angles = np.linspace(0, 2 * np.pi, len(signs), endpoint=False)
         for _, values, look in drawn:
-            reach = np.divide(values - worst, best - worst, out=np.ones(len(signs)), where=best != worst)
+            reach = np.divide(values - worst, best - worst, out=np.full(len(signs), 0.5), where=best != worst)
             radii = _WORST_RADIUS + (1 - _WORST_RADIUS) * reach
             axes.plot([*angles, angles[0]], [*radii, radii[0]], **look)
         labels = (
@@ -58,15 +61,23 @@ def radar_chart(table: Table) -> Chart:
     return Chart("Accuracy, robustness and time", caption, panels, [(name, look) for name, _, look in drawn])
 
 
-def bars_chart(table: Table) -> Chart:
+def bars_chart(whole: Table) -> Chart:
+    table = replace(whole, rows=whole.rows[:_MOST_BARS])
+    cut = f" These are the first {_MOST_BARS} rows." * (len(whole.rows) > _MOST_BARS)
+    # Seconds from another machine would only squash the bars.
+    beside = [heading.percent and table.has_published(column) for column, heading in enumerate(table.headings)]
+
     def draw(column: int, axes: "Axes") -> None:
         values = [row.values[column] for row in table.rows]
         means = [value.mean if math.isfinite(value.mean) else 0 for value in values]
         colours = [style(index)["color"] for index in range(len(values))]
         deviations = np.nan_to_num([value.deviation for value in values])
-        bars = axes.barh(range(len(values)), means, 0.6, xerr=deviations, color=colours, ecolor="#777777")
+        bars = axes.barh(range(len(values)), means, 0.55, xerr=deviations, color=colours, ecolor="#777777")
         texts = [f"{it.mean:.{table.headings[column].decimals}f}".replace("nan", "n/a") for it in values]
         axes.bar_label(bars, texts, padding=3, size=8)
+        if beside[column]:
+            published = [math.nan if it.published is None else it.published for it in values]
+            axes.plot(published, np.arange(len(values)) + 0.38, **_PUBLISHED)
         axes.set_yticks(range(len(values)), [textwrap.fill(short(row.name, 36), 18) for row in table.rows])
         axes.margins(x=0.3)
         axes.locator_params("x", nbins=4)
@@ -76,7 +87,7 @@ def bars_chart(table: Table) -> Chart:
         axes.grid(False, axis="y")
 
     panels = _panels(table, draw, 0.9 + 0.36 * len(table.rows))
-    return Chart("The table as bars", _caption(table), panels)
+    return Chart("Each column", _caption(table) + cut, panels, [("published", _PUBLISHED)] * any(beside))
 
 
 def _number(text: str) -> float | None:
@@ -93,6 +104,7 @@ def lines_chart(table: Table) -> Chart:
     for row in table.rows:
         name = ", ".join([row.series, *(f"{other}={it}" for other, it in row.point.items() if other != key)])
         series[name].append((_number(row.point.get(key, "")), row))
+    label = "the training radius" if key == "eps" else short(key)
     places = sorted({x for points in series.values() for x, _ in points if x is not None})
 
     def draw(column: int, axes: "Axes") -> None:
@@ -111,7 +123,7 @@ def lines_chart(table: Table) -> Chart:
             axes.xaxis.set_major_formatter("{x:g}")
         else:
             axes.locator_params("x", nbins=5)
-        axes.set(xlabel=short(key))
+        axes.set(xlabel=label.removeprefix("the "))
 
     legend = [(name, look) for name, _, look in styled(series)]
-    return Chart(f"Against {key}", _caption(table), _panels(table, draw) if key else [], legend)
+    return Chart(f"Against {label}", _caption(table), _panels(table, draw) if key else [], legend)

@@ -140,12 +140,12 @@ def as_latex(table: Table) -> str:
             r"% Needs \usepackage{booktabs,graphicx}",
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{_latex(f'{table.title}. {table.scale}')}}}",
+            rf"\caption{{{_latex(table.title)}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{layout}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
-            rf"\par\smallskip{{\footnotesize {_latex(' '.join(table.footnotes()))}}}",
+            rf"\par\smallskip{{\footnotesize {_latex(' '.join([table.scale, *table.footnotes()]))}}}",
             "\\end{table}\n",
         ]
     )

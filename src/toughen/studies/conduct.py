@@ -127,7 +127,7 @@ def study(
 
     later = likely_questions(plan) if report else {}
     pending = results.jobs({cell: wanted.get(cell, []) + later.get(cell, []) for cell in cells.values()})
-    say(f"{plan.title}. {plan.scale}".strip(), progress)
+    say(f"{plan.title}\n{plan.scale}".strip(), progress)
     say(f"{len(cells)} runs, of which {sum(job.trains for job in pending)} are still to train.", progress)
     if dry_run:
         _announce(pending, cells, places)

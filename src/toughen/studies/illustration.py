@@ -14,6 +14,8 @@ from toughen.studies.cells import Cell
 from toughen.studies.plan import Line, Plan, TablePlan
 from toughen.studies.results import Asked, Results
 
+_MOST_DRAWN_RUNS = 20
+
 
 def likely_questions(plan: Plan) -> dict[Cell, list[Asked]]:
     """What the report will ask if no run fails, for the estimate."""
@@ -44,7 +46,12 @@ class Illustration:
         asked = [(entry, question) for entry in self._page.entries for question in self._page.questions(entry)]
         for table in self._plan.tables:
             kinds = [kind for name in table.spec.figures if name in RUN_FIGURES for kind in RUN_FIGURES[name].kinds]
-            asked += [(entry, entry.question(kind)) for entry in self._entries[table.name] for kind in kinds]
+            asked += [
+                (entry, entry.question(kind))
+                for it in self._alike(table).values()
+                for entry in it
+                for kind in kinds
+            ]
         wanted: dict[Cell, list[Asked]] = defaultdict(list)
         for entry, question in asked:
             if entry.run.has_weights:
@@ -74,19 +81,25 @@ class Illustration:
 
         return [entry for line in table.lines for entry in entries(line)]
 
+    def _alike(self, table: TablePlan) -> dict[str, list[Entry]]:
+        """The runs that one figure shows."""
+        groups: dict[str, list[Entry]] = defaultdict(list)
+        sizes = {entry.run.config.get("image_size") for entry in self._entries[table.name]}
+        for entry in self._entries[table.name]:
+            size = "x".join(map(str, entry.run.facts.shape[1:]))
+            groups[_conditions(entry) + f", {size}" * (len(sizes) > 1)].append(entry)
+        return {conditions: entries[:_MOST_DRAWN_RUNS] for conditions, entries in groups.items()}
+
     def _charts(self, figure: str, plan: TablePlan, table: Table) -> Iterator[Chart]:
         """One for each data set and threat."""
         charts: dict[str, Chart | None] = {}
         if figure in TABLE_FIGURES:
             charts = {conditions: TABLE_FIGURES[figure](rows) for conditions, rows in table.alike().items()}
         else:
-            groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-            for entry in self._entries[plan.name]:
-                groups[_conditions(entry), repr(entry.run.facts.shape)].append(entry)
-            charts = {conditions: run_chart(figure, entries) for (conditions, _), entries in groups.items()}
+            charts = {conditions: run_chart(figure, entries) for conditions, entries in self._alike(plan).items()}
         for conditions, chart in charts.items():
             if chart and chart.panels:
-                yield replace(chart, title=f"{chart.title}: {conditions}")
+                yield replace(chart, title=f"{chart.title} (tested on {conditions})")
 
 
 def _conditions(entry: Entry) -> str:

@@ -99,6 +99,8 @@ class Results:
         about = {"Data": data_label(line.cells[0].data)}
         for cell in line.cells:
             if (run := self.run(cell, plan.protocol)) and (records := self._records(plan, cell)):
+                if "image_size" in run.config:
+                    about["Data"] = f"{data_label(cell.data)} at {'x'.join(map(str, run.facts.shape[1:]))}"
                 about["Test images"] = f"{max(record.n for record in records):,}"
                 if any(it.eps is None and it.measure.kind and it.show != "clean" for it in plan.columns):
                     about["Threat"] = str(run.threat(plan.headline))

@@ -31,6 +31,7 @@ def _listed(value: Any) -> Any:
 
 def parse_seeds(value: Any) -> Any:
     """A count stands for the seeds from 0."""
+    value = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
     return list(range(min(value, MOST_CELLS + 1))) if type(value) is int else value
 
 
