@@ -7,7 +7,7 @@ import statistics
 import sys
 
 import pytest
-from helpers import write_folder
+from helpers import write_folder, write_parquet
 
 import toughen
 from toughen.cli import main
@@ -103,9 +103,12 @@ def test_other_images_under_the_same_name_are_not_taken_for_the_old(write, tmp_p
     shutil.copytree("data", "moved/data")
     assert toughen.study(name, "out", data="moved/data", **QUIET).tables["grid"].rows == first.rows
     write_folder(tmp_path / "other/data", ("ant", "bee", "cow"))
-    outcome = toughen.study(name, "out", data="other/data", **QUIET)
-    assert "its data differs" in "".join(outcome.failures.values())
-    assert outcome.tables["grid"].rows[0].values[0].samples == ()
+    with pytest.raises(toughen.ToughenError, match="its data differs"):
+        toughen.study(name, "out", data="other/data", **QUIET)
+    x, y = write_folder(tmp_path / "data")
+    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", x[39:], y[39:].tolist(), ["cat", "dog", "fox"])
+    with pytest.raises(toughen.ToughenError, match="test images of data differ"):
+        toughen.study(name, "out", **QUIET)
 
 
 def test_a_dry_run_estimates_the_time_and_writes_nothing(write, command, tmp_path):

@@ -119,8 +119,6 @@ def study(
         for number, (job, failure) in enumerate(workers.each(jobs), 1):
             if failure:
                 results.failures[job.run.name] = failure.reason
-            else:
-                results.checked.add(job.run.name)
             state = f"failed: {failure.reason}" if failure else "is done."
             say(f"[{number}/{len(jobs)}] {job.run.name} {state}", progress or bool(failure))
             _write_tables(plan, results, outcome)
@@ -133,6 +131,8 @@ def study(
         _announce(pending, cells, places)
         return outcome
     with _claimed(results.out), Workers(places, progress) as workers:
+        if not rebuild:
+            results.require_same_images(wanted, str(places[0]))
         if pending and estimate and progress and not rebuild:
             _announce(pending, cells, places)
         _write_tables(plan, results, outcome)

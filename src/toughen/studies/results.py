@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from toughen import api
 from toughen.analysis import Record, Score
-from toughen.data import source_name
 from toughen.errors import ToughenError
 from toughen.reports.measuring import Measured, Protocol, Question, data_label, read_kept
 from toughen.reports.tables import Heading, Row, Table, Value
@@ -29,7 +29,6 @@ def _machine(run: Measured) -> str:
 class Results:
     out: Path
     failures: dict[str, str] = field(default_factory=dict)  # by the run's name
-    checked: set[str] = field(default_factory=set)  # runs whose data training has just found to be the same
     _finished: dict[tuple[Cell, Protocol], Measured] = field(default_factory=dict)
 
     def run(self, cell: Cell, protocol: Protocol) -> Measured | None:
@@ -41,23 +40,37 @@ class Results:
                     self._finished[cell, protocol] = run
             except ToughenError as error:
                 self.failures[cell.name] = str(error)
-        known = self._finished.get((cell, protocol))
-        # A failure of a run whose data is elsewhere may be that the data is another.
-        return None if known and cell.name in self.failures and self._moved(cell, known) else known
+        return self._finished.get((cell, protocol))
 
     def answer(self, cell: Cell, protocol: Protocol, question: Question) -> Record | None:
         return run.kept(question) if (run := self.run(cell, protocol)) else None
 
     def jobs(self, wanted: Mapping[Cell, Iterable[Asked]]) -> list[Job]:
-        """For the cells that lack something and have not failed. Training checks data that has moved."""
+        """For the cells that lack something and have not failed."""
         jobs = []
         for cell, asked in wanted.items():
-            run = self.run(cell, Protocol())
+            trains = self.run(cell, Protocol()) is None
             missing = [it for it in dict.fromkeys(asked) if not self.answer(cell, *it)]
-            trains = run is None or self._moved(cell, run)
             if (trains or missing) and cell.name not in self.failures:
                 jobs.append(Job(cell.run(self.out), cell.settings, trains, missing))
         return jobs
+
+    def require_same_images(self, wanted: Mapping[Cell, Iterable[Asked]], device: str) -> None:
+        """A run's name holds only its data's name. One finished run vouches for all that had the same images."""
+        witnesses: dict[tuple[str, str], tuple[Cell, list[Asked]]] = {}
+        for cell, asked in wanted.items():
+            if (run := self.run(cell, Protocol())) and run.has_weights:
+                answered = [it for it in asked if self.answer(cell, *it)]
+                witnesses.setdefault((cell.data, run.facts.data_fingerprint), (cell, answered[:1]))
+        for cell, answered in witnesses.values():
+            api.train(settings=cell.settings, out=cell.run(self.out), device=device, progress=False)
+            for protocol, question in answered:
+                again = measured(cell.run(self.out), cell.settings, protocol, device)
+                if again.analysis and not again.kept(question):
+                    raise ToughenError(
+                        f"The test images of {cell.data} differ from those that {self.out} was scored on; "
+                        "choose a new folder for --out."
+                    )
 
     def table(self, plan: TablePlan, scale: str) -> Table:
         headings = [
@@ -76,11 +89,6 @@ class Results:
             for line in plan.lines
         ]
         return Table(plan.spec.title, scale, headings, rows, plan.notes + self._notes(plan))
-
-    def _moved(self, cell: Cell, run: Measured) -> bool:
-        return (
-            run.has_weights and cell.name not in self.checked and run.config.get("data") != source_name(cell.data)
-        )
 
     def _value(self, plan: TablePlan, line: Line, column: Column) -> Value:
         question = plan.question(column)
