@@ -77,8 +77,8 @@ def bars_chart(whole: Table) -> Chart:
         axes.bar_label(bars, texts, padding=3, size=8)
         if beside[column]:
             published = [math.nan if it.published is None else it.published for it in values]
-            axes.plot(published, np.arange(len(values)) + 0.38, **_PUBLISHED)
-        axes.set_yticks(range(len(values)), [textwrap.fill(short(row.name, 36), 18) for row in table.rows])
+            axes.plot(published, np.arange(len(values)) + 0.33, **_PUBLISHED)
+        axes.set_yticks(range(len(values)), [textwrap.fill(short(row.name, 44), 22) for row in table.rows])
         axes.margins(x=0.3)
         axes.locator_params("x", nbins=4)
         if table.headings[column].percent:
