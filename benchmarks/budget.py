@@ -9,19 +9,21 @@ in processor seconds, so that it may share the machine.
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
 import harness
+import psutil
 import torch
 
 import toughen
 from toughen.data import Profile, View, open_split
 from toughen.models import Normalize, build
+from toughen.runs import RunFolder
 
 BATCH = 128
 
@@ -40,8 +42,13 @@ class Whole(torch.nn.Module):
 def ours(args, data, folder):
     command = ["train", "--data", data, "--minutes", str(args.minutes), "--device", args.device, "--out", folder]
     started = time.monotonic()
-    subprocess.run([sys.executable, "-m", "toughen", *command], check=True)
+    process, memory = psutil.Popen([sys.executable, "-m", "toughen", *command]), []
+    while not psutil.wait_procs([process], 1)[0]:
+        with suppress(psutil.Error):
+            memory.append(process.memory_info().rss >> 20)
     print(f"The command took {time.monotonic() - started:.1f} s.")
+    print(f"MiB at each tenth: {memory[len(memory) // 20 :: max(1, len(memory) // 10)]}")
+    print(f"Checkpoints took {RunFolder(folder).facts().checkpoint_seconds:.2f} s.")
     return toughen.load(folder, device=args.device)
 
 

@@ -11,6 +11,7 @@ import argparse
 import subprocess
 import sys
 import time
+import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -28,11 +29,11 @@ def tests(args):
     command = [sys.executable, "-m", "pytest", "-n", "logical", "--maxprocesses=8", "-k", "cuda or fused_kernels"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     (args.out / "tests.txt").write_text(done.stdout + done.stderr)
-    print(f"CUDA tests: {done.stdout.splitlines()[-1]}\n")
+    print(f"CUDA tests: {(done.stdout or done.stderr).splitlines()[-1]}\n")
 
 
 def epochs(args):
-    """FAAT on an epoch of CIFAR-10's size, with crops and mirrors, and a profile of a few more updates."""
+    """FAAT on an epoch of CIFAR-10's size, with crops and mirrors, and a profile of forty updates."""
     x, y = rows.pictures(max(8, round(EPOCH * args.scale**2)))
     settings = {"method": "faat", "epochs": 1, "validation": 0, "augment.flip": True, "device": args.device}
     with (args.out / "profile.txt").open("w") as profile:
@@ -43,7 +44,7 @@ def epochs(args):
             epoch = toughen.train(name, (x, y), settings=settings, progress=False).history[0]["seconds"]
             print(f"{name}: a FAAT epoch of {len(x):,} takes {epoch:.1f} s, after a first call of {first:.1f} s.\n")
             with torch.profiler.profile() as profiler:
-                toughen.train(name, few, settings=settings, progress=False)
+                toughen.train(name, (x[:5120], y[:5120]), settings=settings, progress=False)
             order = "self_cpu_time_total" if args.device == "cpu" else "self_device_time_total"
             print(name, profiler.key_averages().table(order, 30, max_name_column_width=100), sep="\n", file=profile)
 
@@ -59,7 +60,10 @@ def check(args):
         print(harness.describe_machine(args.device), end="\n\n")
         for name in args.steps:
             started = time.perf_counter()
-            steps[name](args)
+            try:
+                steps[name](args)
+            except Exception:  # the other steps still count
+                traceback.print_exc(file=figures)
             print(f"{name}: {time.perf_counter() - started:.0f} s", file=sys.stderr)
     print((args.out / "figures.md").read_text())
 

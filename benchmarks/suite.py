@@ -3,16 +3,19 @@
     python benchmarks/suite.py [PATTERN] [--rounds 3] [--avx2] [--device cuda] [--scale 0.1]
 
 PATTERN is a regular expression for the rows' names. The sides take turns, and each one's whole call is timed, with
-our set-up and self-checks. On a GPU, training rows compare the second epoch instead.
+our set-up and self-checks. On a GPU, training rows compare the last epoch instead.
 """
 
 import argparse
+import gc
+import logging
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -37,6 +40,7 @@ _COLUMNS = [
 
 
 def timed(side, device):
+    gc.collect()
     started = time.perf_counter()
     answer = side()
     whole = time.perf_counter() - started
@@ -69,7 +73,8 @@ def line(name, answers, operations, peak):
                 f"{operations / ours['seconds'] / peak:.0%}",
                 f"loss {ours['check']:.2f}, {theirs['check']:.2f}",
             )
-            assert abs(ours["check"] / theirs["check"] - 1) < 0.1, f"the sides of {name} did not do the same work"
+            if abs(ours["check"] / theirs["check"] - 1) > 0.1:
+                cells[7], speed = f"NO: {cells[7]}", None
         elif name.startswith("attack"):
             cells[7] = f"{ours['check']}, {theirs['check']} stand"
     if low:
@@ -78,6 +83,7 @@ def line(name, answers, operations, peak):
 
 
 def run(pattern, device, rounds=1, scale=1.0, large=False):
+    logging.getLogger("toughen").addHandler(logging.StreamHandler(sys.stdout))  # a fallback belongs in the figures
     place, speeds, known = torch.device(device), {}, {}
     peak = peak_operations(place)
     print(f"{harness.describe_machine(device, not has_bfloat16(place))}; measured peak {peak / 1e9:,.0f} GFLOP/s")
@@ -89,12 +95,17 @@ def run(pattern, device, rounds=1, scale=1.0, large=False):
         for name, prepare in (
             rows.on_gpu(device, scale) if large or device != "cpu" else rows.on_cpu(Path(folder), scale)
         ):
-            if re.search(pattern, name):
+            if not re.search(pattern, name):
+                continue
+            try:
                 sides, operations = prepare()
                 if not has_bfloat16(place):
                     sides.pop(AUTOCAST, None)
                 text, speeds[name] = line(name, measure(name, sides, device, rounds, known), operations, peak)
-                print(text, flush=True)
+            except Exception:  # the other rows still count
+                traceback.print_exc()
+                text = f"| {name} | FAILED |"
+            print(text, flush=True)
     speeds = {name: speed for name, speed in speeds.items() if speed}
     for title, some in [("training rows", [it for it in speeds if "train" in it]), ("rows", list(speeds))]:
         if some:

@@ -67,6 +67,10 @@ def test_a_resumed_run_keeps_its_choices_and_the_time_used(clock, tmp_path, monk
     assert clock.now == ended
 
 
+def test_a_budget_that_start_up_uses_up_is_named(clock):
+    assert "more minutes" in quick_train(epochs=None, minutes=1, started=-70).warnings[0]
+
+
 def test_a_stored_plan_never_runs_code(clock, tmp_path):
     marker, source = tmp_path / "ran", tmp_path / "net.py"
     source.write_text(f"from helpers import tiny_net\nopen({str(marker)!r}, 'w').close()")

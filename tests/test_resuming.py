@@ -237,15 +237,16 @@ def test_an_evaluation_resumes(kind, tmp_path):
         assert names[0] == names[1] != []
 
 
-def test_a_model_whose_code_has_changed_is_attacked_afresh():
+@pytest.mark.parametrize("change", [lambda x: 1.1 * x, lambda x: 2 * x.detach() - x], ids=["scores", "gradients"])
+def test_a_model_whose_code_has_changed_is_attacked_afresh(change):
     class Scaled(nn.Module):
         def forward(self, x):
-            return x * scale
+            return change(x) if changed else x
 
-    model, scale = nn.Sequential(Scaled(), tiny_net()), 1.0
+    model, changed = nn.Sequential(Scaled(), tiny_net()), False
     with searches(stop_at=2), pytest.raises(KeyboardInterrupt):
         toughen.evaluate(model, blobs(), attacks="fgsm", progress=False)
-    scale = 1.1
+    changed = True
     with searches() as made:
         toughen.evaluate(model, blobs(), attacks="fgsm", progress=False)
     assert len(made) == 3

@@ -1,5 +1,6 @@
 """Arguments in, tables out. torch is imported only once a command runs."""
 
+import gc
 import sys
 
 from toughen.cli.comparing import app
@@ -12,3 +13,5 @@ def main() -> None:
     except ToughenError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python would spend a second on collecting torch as it exits

@@ -125,10 +125,10 @@ def assess(
         for where, x, y in _blocks(data, engine.device, ranks):
             answers, outcomes = attacker.ask(x, y), []
             unbroken = right = smaller.clean[where].to(x.device) if smaller else ~misclassified(answers, y)
+            seen = (answers, *attacker.signature(x, y)) if journal else ()
             for attack in attacks:
                 standing = smaller.attacks[attack.name].robust[where].to(x.device) if smaller else right
                 work = partial(_attack_block, attacker, attack, x, y, where.start, standing, unbroken, gallery)
-                seen = (answers, attacker.source and attacker.ask(x, y, attacker.source)) if journal else ()
                 key = (engine.tuning, attack.name, where.start, x, y, standing, *seen)
                 outcomes.append(journal.recall(key, work) if journal else work())
                 unbroken = unbroken & ~torch.tensor(outcomes[-1].broken, device=x.device)

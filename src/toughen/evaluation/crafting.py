@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from toughen.attacks import Attack, Search, intermediate_level
+from toughen.attacks import Attack, Search, intermediate_level, log_odds
 from toughen.engine import Engine
 from toughen.errors import ToughenError
 from toughen.randomness import seeded
@@ -20,12 +20,18 @@ class Attacker:
     threat: Threat
     seed: int
 
-    def ask(self, x: Tensor, y: Tensor, engine: Engine | None = None) -> Tensor:
+    def signature(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """How the attacked model answers a few images, forwards and backwards."""
+        with seeded(x.device, self.seed, "signature"):
+            logits, _, gradient = (self.source or self.engine).gradient(x[:4], log_odds, y[:4])
+        return [logits, gradient.sign()]
+
+    def ask(self, x: Tensor, y: Tensor) -> Tensor:
         """The model's scores. A random model makes the same draw whenever a block with these labels comes, or
         each further attack would be another chance to lose by luck.
         """
         with seeded(x.device, self.seed, "verdict", y.tolist()):
-            return (engine or self.engine).scores(x)
+            return self.engine.scores(x)
 
     def search(
         self,

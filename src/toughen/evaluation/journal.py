@@ -41,9 +41,9 @@ def _digest(*items: object) -> str:
 
 
 class Journal:
-    """An outcome is found again only for the same weights, settings, pixels and clean scores.
+    """An outcome is found again only for the same weights, settings, pixels, scores and gradients.
 
-    The scores give away a change to the model's code. A cache that cannot be written loses only the resuming.
+    The last two give away a change to the model's code. A cache that cannot be written loses only the resuming.
     """
 
     def __init__(self, engines: Sequence[Engine], *settings: object) -> None:

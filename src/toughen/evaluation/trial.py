@@ -41,6 +41,8 @@ class Trial:
         journal = Journal(engines, self._seed, threat, names, self._save, self.images.labels)
         self._ranks.require_same("models or settings", journal.name)
         self._journals.append(journal)
+        if self._save and not any(self._ranks.gathered(any(self._save.glob("*.png")))):
+            journal.end()  # whatever it has saved is gone
         if resumes := any(self._ranks.gathered(journal.resumes)):
             say(f"Resuming the evaluation at {threat}.", self._progress)
         gallery = Gallery(self._save, self.images.shape[0], resumes) if self._save else None

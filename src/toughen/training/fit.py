@@ -16,6 +16,7 @@ from toughen.training.loop import Trainer
 from toughen.training.signals import Interrupted, Signals
 
 _VALIDATION_ATTACK = "pgd-10"
+_FEWEST_UPDATES = 50
 _SHOWN = {
     "loss": "loss {:.3f}",
     "train_accuracy": "train accuracy {:.1%}",
@@ -119,6 +120,11 @@ class Fit:
                 line |= _validate(trainer, self.engine, self.held_out)
         if trainer.guard.warning:
             line["warning"] = trainer.guard.warning
+        elif self.budget and trainer.finished and trainer.updates_done < _FEWEST_UPDATES:
+            line["warning"] = (
+                f"The time, start-up included, allowed only {trainer.updates_done} updates, so the model has hardly "
+                "learned; give it more minutes, in a new folder."
+            )
         self.keeper.log_epoch(line)
         if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch
             record.best_epoch, record.best_weights = line["epoch"], snapshot(trainer.kept)

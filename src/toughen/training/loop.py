@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -99,6 +100,7 @@ class Trainer:
         return self._passes[-1]
 
     def _context(self, source: torch.Generator) -> Context:
+        me = weakref.proxy(self)  # a cycle would hold the graphs' GPU memory after the run
         return Context(
             self.model,
             self.engine.classes,
@@ -107,7 +109,7 @@ class Trainer:
             features=self.update_pass.features,
             images=self.data.distinct,
             padding=self.config.augment.crop,
-            tune=lambda module: self._tuned(self._engine(module, 1), None),
+            tune=lambda module: me._tuned(me._engine(module, 1), None),
             generator=source,
             ranks=self.ranks,
         )

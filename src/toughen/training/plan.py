@@ -105,14 +105,16 @@ class Planner:
         if fine_tuning or "lr" in self.chosen or "optimizer.name" in self.chosen:
             return plan
         batch = min(epochs * self.images / 1000, self.images / 16, 512 if self.device.type == "cuda" else 256)
-        batch = self.chosen.get("batch_size") or 1 << max(5, round(math.log2(batch)))
-        updates = epochs * self.images / int(batch)
+        batch = 1 << max(5, round(math.log2(batch)))
+        batch = parse({"batch_size": batch, **self.chosen}, self.catalog).batch_size
+        updates = epochs * self.images / batch
         normalized = any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
         lr = (0.02 if normalized else 0.004) * min(1, 1000 / updates) ** (1 / 3)
+        warmup = 0.5 if plan.get("method") == "nfgsm" else 0.3
         plan |= {
             "optimizer.name": "muon",
             "optimizer.weight_decay": 0.1,
             "lr": float(f"{lr:.2g}"),
             "batch_size": batch,
         }
-        return plan | {"average": round(1 - 1 / min(max(updates / 40, 10), 2000), 4), "eps_warmup": 0.3}
+        return plan | {"average": round(1 - 1 / min(max(updates / 40, 10), 2000), 4), "eps_warmup": warmup}
