@@ -62,7 +62,9 @@ def _settings(assignments: list[str] | None) -> dict[str, Any]:
 
 
 @app.command()
-def demo(out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three runs here.")] = None) -> None:
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three runs and the report here.")] = None,
+) -> None:
     """Train natural, FAT and FAAT models on small digits, attack them and compare. Needs no network."""
     from toughen.cli.tables import print_demo
     from toughen.studies.demo import demo

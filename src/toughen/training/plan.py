@@ -14,7 +14,6 @@ from toughen.methods import Catalog, Method
 from toughen.models import build, is_architecture
 from toughen.threats import PHOTO_RADII, Threat
 from toughen.training.config import parse
-from toughen.training.defaults import default_model
 
 _LADDER = (
     *(f"compact-1-{width}-silu" for width in (16, 24, 32, 48, 64)),
@@ -84,8 +83,6 @@ class Planner:
 
     def model(self) -> str:
         """The largest that gets enough epochs, and is not too large for so few images."""
-        if self.profile.ink:
-            return default_model(self.profile) if max(self.profile.shape) <= 32 else _LADDER[2]
         fitting = _LADDER[0]
         for name in _LADDER[1:]:
             with torch.device("meta"):
