@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-EPS, LR = 8 / 255, 0.01
+EPS, LR = 8 / 255, 0.002
 
 
 class Passes(NamedTuple):
@@ -46,7 +46,8 @@ def training_loop(model, x, y, batch_size, epochs, passes, autocast=False):
                     loss = cross_entropy(model.train()(adversarial), y[index])
                     if passes.clean:
                         with torch.set_grad_enabled(passes.clean == "learn"):
-                            loss = loss + cross_entropy(model(x[index]), y[index])
+                            clean = cross_entropy(model(x[index]), y[index])
+                        loss = loss + clean
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

@@ -1,6 +1,7 @@
 """Auto-PGD: PGD that sets its own step (Croce and Hein 2020), and its form for l1 (Croce and Hein 2021)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -176,22 +177,30 @@ def apgd(search: Search, engine: Engine, index: Tensor, loss: Loss, target: Tens
     return climb(search, engine, index, threat.project(x, start), loss, target, steps - 2 * outer, threat)
 
 
-def _attempt(search: Search, loss: Loss, targets: Tensor, steps: int) -> None:
-    if len(index := search.standing()):
-        search.judge(index, apgd(search, search.engine, index, loss, targets[index], steps).points)
+def _attempt(search: Search, index: Tensor, loss: Loss, target: Tensor, steps: int) -> None:
+    search.judge(index, apgd(search, search.engine, index, loss, target, steps).points)
 
 
 def apgd_ce(search: Search, options: ApgdOptions, loss: Loss = log_odds) -> None:
     for _ in range(options.restarts or (5 if search.threat.norm == "l1" else 1)):
-        _attempt(search, search.aimed(loss), search.y, options.steps)
+        if len(index := search.standing()):
+            _attempt(search, index, search.aimed(loss), search.y[index], options.steps)
 
 
-def target_pairs(search: Search, count: int) -> list[Tensor]:
-    """For each rank of wrong class on the clean images, the pairs (y, that class)."""
+def target_rounds(search: Search, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The standing images and their pairs (y, a wrong class), for the likeliest classes in turn.
+
+    Where few images stand, several turns go together, since a small batch wastes the device.
+    """
     logits = search.engine.using(float32=True).logits(search.x)
-    return [torch.stack([search.y, targets], 1) for targets in likely_targets(logits, search.y, count).T]
+    targets = likely_targets(logits, search.y, count).T
+    while len(targets) and len(index := search.standing()):
+        together = max(1, search.engine.chunk // len(index))
+        now, targets = targets[:together, index], targets[together:]
+        index = index.repeat(len(now))
+        yield index, torch.stack([search.y[index], now.flatten()], 1)
 
 
 def apgd_targeted(search: Search, options: TargetedOptions) -> None:
-    for pairs in target_pairs(search, options.targets or (5 if search.threat.norm == "l1" else 9)):
-        _attempt(search, targeted_ratio, pairs, options.steps)
+    for index, pairs in target_rounds(search, options.targets or (5 if search.threat.norm == "l1" else 9)):
+        _attempt(search, index, targeted_ratio, pairs, options.steps)

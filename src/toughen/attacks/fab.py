@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toughen.attacks.apgd import TargetedOptions, target_pairs
+from toughen.attacks.apgd import TargetedOptions, target_rounds
 from toughen.attacks.losses import lead
 from toughen.attacks.rows import Rows
 from toughen.attacks.search import Search, misclassified
@@ -24,9 +24,8 @@ class _State(Rows):
 def fab_targeted(search: Search, options: TargetedOptions) -> None:
     # Every iterate lies within rounding of the boundary, so low precision would decide its side at random.
     engine, geometry = search.engine.using(float32=True), search.threat.geometry
-    for pairs in target_pairs(search, options.targets or 9):
-        index = search.standing()
-        state = _State(index, search.x[index], pairs[index], search.x[index])
+    for index, pairs in target_rounds(search, options.targets or 9):
+        state = _State(index, search.x[index], pairs, search.x[index])
         for _ in range(options.steps):
             if len(state) == 0:
                 break

@@ -33,9 +33,11 @@ class FoldedOps(PlannedOps):
             if uses[weight] == 1 and (norm := self._only_reader(call))
         }
         self._prepared: dict[object, tuple[Tensor, Any]] = {}
+        self._methods: dict[object, Callable[[Tensor], Tensor]] = {}
 
     def refresh(self) -> None:
         self._prepared.clear()
+        self._methods.clear()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -57,14 +59,27 @@ class FoldedOps(PlannedOps):
         return self._constant_norm(conv.readers[0].args, conv.readers[0].kwargs)
 
     def conv2d(self, conv: Convolution) -> Tensor:
-        if not self._are_stored(conv.weight, conv.bias):
-            return super().conv2d(conv)
-        norm = self._folds.get(id(conv.weight))
+        # On small batches, choosing the method would take as long as the convolution.
+        call = (
+            id(conv.weight),
+            id(conv.bias),
+            conv.input.shape[1:],
+            conv.input.requires_grad,
+            *map(repr, conv[3:]),
+        )
+        if (run := self._methods.get(call)) is None:
+            if not self._are_stored(conv.weight, conv.bias):
+                return super().conv2d(conv)
+            run = self._methods[call] = self._method(conv)
+        y = run(channels_last(conv.input, self.dtype))
+        return self._ahead(y) if id(conv.weight) in self._folds else y
+
+    def _method(self, conv: Convolution) -> Callable[[Tensor], Tensor]:
         padding = conv.winograd_padding(self.dtype) if self.winograd else None
         key = (id(conv.weight), id(conv.bias), padding is None)
         if key not in self._prepared:
             weight, bias = conv.weight, conv.bias
-            if norm:
+            if norm := self._folds.get(id(conv.weight)):
                 scale, shift = norm.affine()
                 weight = weight * scale.view(-1, 1, 1, 1)
                 bias = shift if bias is None else shift + bias * scale
@@ -72,16 +87,13 @@ class FoldedOps(PlannedOps):
                 weight = channels_last(weight, self.dtype) if padding is None else transform_weight(weight)
             self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         weight, bias = self._prepared[key]
-        x = channels_last(conv.input, self.dtype)
         if padding is not None:
-            y = winograd_conv(x, weight, bias, padding)
-        elif x.requires_grad and (narrow := conv.narrow_stride(self.dtype)):
-            if (key, narrow) not in self._prepared:
-                self._prepared[key, narrow] = phase_kernel(weight, narrow[0]), None
-            y = strided_conv(x, weight, bias, self._prepared[key, narrow][0], *narrow)
-        else:
-            y = direct_conv(conv, x, weight, bias)
-        return self._ahead(y) if norm else y
+            return lambda x: winograd_conv(x, weight, bias, padding)
+        if conv.input.requires_grad and (narrow := conv.narrow_stride(self.dtype)):
+            phases = phase_kernel(weight, narrow[0])
+            return lambda x: strided_conv(x, weight, bias, phases, *narrow)
+        settings = conv._replace(input=weight)  # not the images, which would be kept alive
+        return lambda x: direct_conv(settings, x, weight, bias)
 
     def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:
         if self._claim(x):

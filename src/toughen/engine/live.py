@@ -81,10 +81,10 @@ def channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def direct_conv(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`conv`, on tensors that are already in their layout and precision."""
-    slow_gradient = (x.requires_grad and _on_both_axes(conv.stride) != 1) or (
-        weight.requires_grad and weight.shape[-1] > 3
-    )
-    if not (x.is_cpu and conv.groups > 1 and weight.shape[1] == 1 and slow_gradient):
+    depthwise = conv.groups > 1 and x.is_cpu and weight.shape[1] == 1
+    if not depthwise or not (
+        (x.requires_grad and _on_both_axes(conv.stride) != 1) or (weight.requires_grad and weight.shape[-1] > 3)
+    ):
         return torch.conv2d(x, weight, bias, *conv[3:])
     # For these depthwise convolutions, oneDNN's bfloat16 gradients are up to 90 times slower than its float32 ones.
     with torch.autocast("cpu", enabled=False):

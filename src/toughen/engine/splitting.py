@@ -13,6 +13,7 @@ from toughen.engine.tuning import Tuning
 
 _CPU_LAYER_BYTES = 6 << 20  # one layer's output should stay in the cache until the next reads it
 _CPU_WEIGHT_SHARE = 0.5  # but each chunk reads every weight again, so those must stay a small share
+_CPU_CALL_BYTES = 3 << 19  # and each call has a fixed cost, so the mean output must not be tiny
 _CPU_MOST_BYTES = 1 << 30
 _CPU_MEMORY_SHARE = 0.35  # for one pass, as an update may hold two
 _GPU_MEMORY_SHARE, _GPU_MOST_IMAGES = 0.125, 1024
@@ -25,6 +26,7 @@ class Footprint(NamedTuple):
     largest: float
     total: float
     width: int  # of one number
+    count: int
 
     @classmethod
     def of(cls, module: nn.Module, probe: Tensor, tuning: Tuning | None) -> "Footprint":
@@ -34,7 +36,7 @@ class Footprint(NamedTuple):
         outputs = {id(tensor): tensor.numel() for tensor in [probe, *(call.result for call in trace.calls)]}
         largest, total = (width * measure(outputs.values()) / len(probe) for measure in (max, sum))
         # A scripted module hides its layers.
-        return cls(largest, total, width) if trace.calls else cls(16 * largest, 200 * total, width)
+        return cls(largest, total, width, len(outputs)) if trace.calls else cls(16 * largest, 200 * total, width, 1)
 
 
 def _memory(device: torch.device) -> int:
@@ -56,13 +58,13 @@ def first_split(footprint: Footprint, device: torch.device, batch: int) -> int:
 def chunk_size(
     module: nn.Module, footprint: Footprint, device: torch.device, tuning: Tuning | None, batch: int
 ) -> int:
-    largest, total, width = footprint
+    largest, total, width, count = footprint
     if device.type == "cuda" or (tuning and tuning.compiled):
         # `scores` runs the same chunks in float32.
         return max(1, min(batch, _GPU_MOST_IMAGES, int(_GPU_MEMORY_SHARE * _memory(device) / (total * 4 / width))))
     weights = width * sum(parameter.numel() for parameter in module.parameters())
     weights *= 3 if tuning and tuning.winograd else 1  # about that much larger once transformed
-    size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total))
+    size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total), _CPU_CALL_BYTES * count / total)
     return 1 << max(1, int(min(size, _CPU_MOST_BYTES / total, 1024))).bit_length() - 1
 
 
