@@ -90,22 +90,23 @@ def training(make, count, device, method="pgd", batch=128, side=32, classes=10, 
 
 
 @cache
-def robust(make, device):
+def robust(make, device, images=None):
     """A briefly hardened network and its test images: CIFAR-10's if they are there."""
     torch.manual_seed(0)
     if "TOUGHEN_TEST_DATA" in os.environ:
-        train, test = (open_split(harness.data_folder() / "cifar10", split) for split in ("train", "test"))
+        train = open_split(harness.data_folder() / "cifar10", "train", images)
+        test = open_split(harness.data_folder() / "cifar10", "test")
         x, y = test[5000:].pixels(), test[5000:].labels  # the cascade was tuned on earlier ones
     else:
         x, y = pictures(10_000)
-        train, x, y = (x[5000:], y[5000:]), x[:5000], y[:5000]
+        train, x, y = (x[5000:][:images], y[5000:][:images]), x[:5000], y[:5000]
     settings = {"optimizer": "muon", "lr": 0.01, "augment.crop": 0, "validation": 0}
     run = toughen.train(make(), train, method="nfgsm", epochs=1, device=device, settings=settings, progress=False)
     return run.model, x.to(device), y.to(device)
 
 
-def attack(name, count, device, make=networks.wrn_10_1, autocast=False):
-    model, x, y = robust(make, device)
+def attack(name, count, device, make=networks.wrn_10_1, autocast=False, trained_on=None):
+    model, x, y = robust(make, device, trained_on)
     threat = toughen.Threat("l2", 0.5) if "l2" in name else toughen.Threat("linf", EPS)
     x, y, ball = x[:count], y[:count], (threat.geometry.order, threat.eps)
     sides = {
@@ -131,7 +132,7 @@ def _command(*words):
 @cache
 def _files(folder):
     """A stored run, its data, its bare weights and a folder of photos."""
-    model, x, y = robust(networks.wrn_10_1, "cpu")
+    model, x, y = robust(networks.wrn_10_1, "cpu", None)
     x, y = (255 * x).round().byte().numpy(), y.numpy()
     np.savez(folder / "data.npz", x_train=x[:2048], y_train=y[:2048], x_test=x[-1000:], y_test=y[-1000:])
     torch.save(model.state_dict(), folder / "weights.pt")
@@ -223,5 +224,5 @@ def on_gpu(device, scale):
     for name, make in _LARGE.items():
         yield (
             f"attack cascade, {name}",
-            partial(attack, "cascade", count(250), device, make, autocast=name != "wrn-34-10"),
+            partial(attack, "cascade", count(250), device, make, autocast=True, trained_on=count(50_000)),
         )
