@@ -68,6 +68,8 @@ class Planner:
         if any(key.split(".")[0] in {"method", *self.catalog} for key in self.chosen):
             return {}
         threat = self._threat
+        if threat.norm == "linf" and self.profile.ink:  # short attacks stall there, so each goes on from the last
+            return {"method": "atta", "atta.steps": 5, "atta.step": threat.eps / 6}
         if threat.norm != "linf" or threat.eps > 1.25 * PHOTO_RADII["linf"]:  # one step is not enough there
             return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * threat.eps}
         if self._for_each_image >= _LONG:
