@@ -13,7 +13,7 @@ from toughen.settings import NonNegative, Number, Positive, Settings, Share, fla
 from toughen.threats import Threat, norm_name
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
-_LENGTHS = {"epochs", "minutes"}
+LENGTHS = {"epochs", "minutes"}
 _USUAL_EPOCHS = 30
 
 
@@ -101,9 +101,9 @@ def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Cata
         # `optimizer = "adamw"` is short for `optimizer.name`.
         layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
     for layer in layers:
-        if layer.keys() >= _LENGTHS:
+        if layer.keys() >= LENGTHS:
             raise ToughenError("Epochs and minutes both set a run's length; give one of them.")
-    replaced = _LENGTHS if _LENGTHS & layers[1].keys() else set()
+    replaced = LENGTHS if LENGTHS & layers[1].keys() else set()
     chosen = {key: value for key, value in layers[0].items() if key not in replaced} | layers[1]
     method = str(chosen.get("method", Config().method))
     absent = catalog.keys() - part_names(method, catalog)
