@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
     largest: float
     total: float
     width: int  # of one number
-    count: int
+    calls: int
 
     @classmethod
     def of(cls, module: nn.Module, probe: Tensor, tuning: Tuning | None) -> "Footprint":
@@ -58,13 +58,13 @@ def first_split(footprint: Footprint, device: torch.device, batch: int) -> int:
 def chunk_size(
     module: nn.Module, footprint: Footprint, device: torch.device, tuning: Tuning | None, batch: int
 ) -> int:
-    largest, total, width, count = footprint
+    largest, total, width, calls = footprint
     if device.type == "cuda" or (tuning and tuning.compiled):
         # `scores` runs the same chunks in float32.
         return max(1, min(batch, _GPU_MOST_IMAGES, int(_GPU_MEMORY_SHARE * _memory(device) / (total * 4 / width))))
     weights = width * sum(parameter.numel() for parameter in module.parameters())
     weights *= 3 if tuning and tuning.winograd else 1  # about that much larger once transformed
-    size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total), _CPU_CALL_BYTES * count / total)
+    size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total), _CPU_CALL_BYTES * calls / total)
     return 1 << max(1, int(min(size, _CPU_MOST_BYTES / total, 1024))).bit_length() - 1
 
 
