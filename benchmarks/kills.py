@@ -53,9 +53,9 @@ def outcome(folder):
 
 def survives(method, epochs, kills, folder, chance):
     """Returns how the kills landed. It fails unless weights and metrics equal the unbroken run's."""
-    started = time.monotonic()
     start(method, epochs, folder / "unbroken").join()
-    slice_of_time, broken, landed = (time.monotonic() - started) / (kills + 1), folder / "broken", Counter()
+    seconds = sum(json.loads(it)["seconds"] for it in (folder / "unbroken/metrics.jsonl").read_text().splitlines())
+    slice_of_time, broken, landed = seconds / (kills + 1), folder / "broken", Counter()
     for way, _ in zip(cycle(WAYS), range(kills)):
         process, begun = start(method, epochs, broken), time.time()
         facts, writing = broken / "run.json", broken / "resume.pt.partial"
