@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from toughen.errors import ToughenError, brief
@@ -52,6 +53,23 @@ def storing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with storing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def locked(path: Path, occupied: str) -> Iterator[None]:
+    """Hold the lock file `path`, in a folder that is made if need be. `occupied` says who else may hold it."""
+    folder, lock = path.parent, FileLock(path, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise ToughenError(f"{occupied} in {folder}; let it finish first.") from None
+    except OSError as error:
+        raise ToughenError(f"Cannot write to {folder} ({error.strerror}); choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

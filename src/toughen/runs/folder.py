@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import tomli_w
 import torch
-from filelock import FileLock, Timeout
 from numpy.typing import ArrayLike
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -22,7 +21,7 @@ from torch import Tensor
 
 from toughen.data import Form, Membership
 from toughen.errors import ToughenError, unknown
-from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, reading, require_known_format, storing, write_text
+from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, locked, reading, require_known_format, storing, write_text
 from toughen.settings import flatten
 
 log = logging.getLogger("toughen")
@@ -224,15 +223,8 @@ class RunFolder:
     @contextmanager
     def claimed(self, config: Mapping[str, Any], facts: Facts, defaults: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for training. A run that fails before it has stored any weights leaves nothing."""
-        created, lock = not self.path.exists(), FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise ToughenError(f"Another process is training in {self.path}; let it finish first.") from None
-        except OSError as error:
-            raise ToughenError(f"Cannot write to {self.path} ({error.strerror}); choose another --out.") from None
-        try:
+        created = not self.path.exists()
+        with locked(self.path / _LOCK, "Another process is training"):
             if self.has_finished(config, facts, defaults):  # asked again, now that nobody else can write
                 raise ToughenError(f"Another process has just finished {self.path}; nothing is left to do.")
             try:
@@ -244,8 +236,6 @@ class RunFolder:
                 if not any((self.path / name).exists() for name in _WITH_WEIGHTS):
                     self._remove(created)
                 raise
-        finally:
-            lock.release()
 
     def _remove(self, whole: bool) -> None:
         with suppress(OSError):

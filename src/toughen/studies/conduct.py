@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from toughen.engine import resolve_device
 from toughen.errors import ToughenError, brief
 from toughen.progress import say
 from toughen.reports.measuring import keep, read_kept
 from toughen.reports.tables import Table, as_csv, as_latex, as_markdown
-from toughen.runs.files import write_text
+from toughen.runs.files import locked, write_text
 from toughen.settings import flatten
 from toughen.studies.cells import Cell
 from toughen.studies.estimate import estimate, in_words
@@ -52,19 +51,9 @@ def _claimed(out: Path) -> Iterator[None]:
     """Other studies' files may be there, and those of nobody else: the tables would overwrite them."""
     if out.is_file() or (not read_kept(out / _MARK) and {it.name for it in out.glob("*")} - {_LOCK, "runs"}):
         raise ToughenError(f"{out} already holds other files; choose a new folder for --out.")
-    lock = FileLock(out / _LOCK, timeout=0)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise ToughenError(f"Another study is running in {out}; let it finish first.") from None
-    except OSError as error:
-        raise ToughenError(f"Cannot write to {out} ({error.strerror}); choose another --out.") from None
-    try:
+    with locked(out / _LOCK, "Another study is running"):
         keep(out / _MARK, {})
         yield
-    finally:
-        lock.release()
 
 
 def _write_tables(plan: Plan, results: Results, outcome: Outcome) -> None:
