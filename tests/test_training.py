@@ -7,6 +7,7 @@ import torch
 from helpers import blobs, quick_train, same_weights, tiny_net, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import toughen
 from toughen import ToughenError
@@ -71,6 +72,9 @@ def test_best_and_last_checkpoints(tmp_path, monkeypatch):
     assert same_weights(run.model, seen[1])
     assert same_weights(toughen.load(tmp_path, tiny_net()), seen[1])
     assert same_weights(toughen.load(tmp_path, tiny_net(), checkpoint="last"), seen[2])
+    toughen.export(run, tmp_path / "exported.safetensors", checkpoint="last")
+    exported = load_file(tmp_path / "exported.safetensors")
+    assert all(torch.equal(exported[name], it) for name, it in seen[2].state_dict().items())
 
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(tmp_path):

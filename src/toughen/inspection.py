@@ -3,10 +3,10 @@
 from typing import Unpack
 
 from toughen.analysis import Analysis
-from toughen.api import Model, Options, _checked, _open
 from toughen.data import Data
 from toughen.engine import own_autograd
 from toughen.errors import ToughenError
+from toughen.opening import Model, Options, checked_threat, open_for_attack
 from toughen.threats import Threat
 
 
@@ -23,6 +23,6 @@ def analyze(
     if options.get("sources"):
         raise ToughenError("The analyses attack the model itself; drop sources.")
     with own_autograd():
-        opened, images, engine, _ = _open(subject, data, options, progress)
-    threat = opened.threat(None, None, images) if threat is None else _checked(threat)
+        opened, images, engine, _ = open_for_attack(subject, data, options, progress)
+    threat = opened.threat(None, None, images) if threat is None else checked_threat(threat)
     return Analysis(opened, engine, images, threat, seed, progress)

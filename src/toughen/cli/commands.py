@@ -47,7 +47,7 @@ Checkpoint = Annotated[str, Option(help="best or last.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
-def _settings(assignments: list[str] | None) -> dict[str, Any]:
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
     settings = {}
     for assignment in assignments or ():
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
@@ -119,7 +119,7 @@ def train(
         extra=extra,
         recipe=recipe,
         out=out,
-        settings=_settings(assignments),
+        settings=parse_assignments(assignments),
         started=started,
     )
     if _speaks():
@@ -143,7 +143,7 @@ def _channels(text: str | None) -> list[float] | None:
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     """The arguments that `evaluate` and `sweep` share, as the Python functions take them."""
     plain = ("attacks", "seed", "limit", "image_size", "device", "model", "checkpoint", "weights", "sources")
-    engine = {key.removeprefix("engine."): value for key, value in _settings(given["assignments"]).items()}
+    engine = {key.removeprefix("engine."): value for key, value in parse_assignments(given["assignments"]).items()}
     return {key: given[key] for key in plain} | {
         "mean": _channels(given["mean"]),
         "std": _channels(given["std"]),

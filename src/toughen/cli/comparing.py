@@ -17,8 +17,8 @@ from toughen.cli.commands import (
     Limit,
     Norm,
     OwnModel,
-    _settings,
     app,
+    parse_assignments,
 )
 from toughen.errors import ToughenError
 
@@ -94,7 +94,7 @@ def study(
         data=_data(data or []),
         scale=scale,
         seeds=_seeds(seeds),
-        settings=_settings(assignments),
+        settings=parse_assignments(assignments),
         devices=devices,
         report=report,
         estimate=estimate,

@@ -27,6 +27,7 @@ from toughen.attacks import parse_attacks
 from toughen.data import Data, source_name
 from toughen.errors import ToughenError
 from toughen.inspection import analyze
+from toughen.opening import Model, Options
 from toughen.own_code import names_a_file
 from toughen.runs import Facts, RunFolder, replacing, require_known_format
 from toughen.runs.files import FORMAT
@@ -105,7 +106,7 @@ class Measured:
 
     path: Path
     protocol: Protocol = field(default_factory=Protocol)
-    options: api.Options = field(default_factory=api.Options)  # the device, the user's module, the engine
+    options: Options = field(default_factory=Options)  # the device, the user's module, the engine
     moved_data: str | None = None  # where the run's own data is now
     progress: bool = False
     _images: str | None = field(default=None, init=False)  # their fingerprint, once they have been opened
@@ -139,6 +140,7 @@ class Measured:
 
     @cached_property
     def analysis(self) -> Analysis:
+        _ = self.has_weights and self._weights  # hashed first, as the run may still be training
         opened = analyze(self.path, self._data, seed=self.protocol.seed, progress=self.progress, **self._options)
         self._images, self._answers = opened.images.fingerprint(), {}
         return opened
@@ -163,16 +165,15 @@ class Measured:
     def answer(self, question: Question) -> Record:
         if record := self.kept(question):
             return record
-        weights = self._weights if self.has_weights else None  # read first, as the run may still be training
         analysis = replace(self.analysis, threat=self.threat(question))
         if question.source:
-            options: api.Options = {**self._options, "sources": self.path.parent / question.source}
+            options: Options = {**self._options, "sources": self._source(question.source)}
             asked: dict[str, Any] = {"attacks": question.attacks, "threat": analysis.threat, "seed": analysis.seed}
             result = api.evaluate(self.path, self._data, progress=self.progress, **asked, **options)
             record = Score.of(result, analysis.images)
         else:
             record = _KINDS[question.kind][1](analysis, question.attacks)
-        stamp = {"weights": weights, "images": self._images}
+        stamp = {"weights": self._weights, "images": self._images}
         keep(self._file(question), {"asked": self._asked(question), **stamp, "answer": record.model_dump()})
         return self._answers.setdefault(question, record)
 
@@ -180,12 +181,18 @@ class Measured:
         """Free the model and the images."""
         vars(self).pop("analysis", None)
 
+    def _source(self, name: str) -> Model:
+        source = Measured(self.path.parent / name)
+        if not source.facts.finished:  # its attacks would be too weak, and their scores would be kept
+            raise ToughenError(f"The source of the transfer attacks, {name}, has not finished training.")
+        return api.load(source.path, self.options.get("model")) if source.needs_module else source.path
+
     @property
     def _data(self) -> Data | None:
         return self.moved_data if self.protocol.data is None else self.protocol.data
 
     @property
-    def _options(self) -> api.Options:
+    def _options(self) -> Options:
         return {**self.options, "limit": self.protocol.limit, "checkpoint": self.protocol.checkpoint}
 
     @cached_property

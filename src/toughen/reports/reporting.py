@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import nn
 
-from toughen.api import Location, Options, _checked, _stored
 from toughen.data import Data
 from toughen.engine import resolve_device
 from toughen.errors import ToughenError, unknown
+from toughen.opening import Location, Options, checked_threat, stored_path
 from toughen.progress import progress_bar, say
 from toughen.reports.figures import Entry
 from toughen.reports.measuring import WEIGHTS, Measured, Protocol, Question, attack_names
@@ -97,11 +97,11 @@ def report(
     if checkpoint not in WEIGHTS:
         raise unknown("checkpoint", checkpoint, WEIGHTS)
     resolve_device(device or "auto")
-    paths = [RunFolder.existing(_stored(run)).path.resolve() for run in given]
+    paths = [RunFolder.existing(stored_path(run)).path.resolve() for run in given]
     if not isinstance(runs, Mapping):
         paths = list(dict.fromkeys(paths))
     if threat is not None:
-        norm, eps = norm or _checked(threat).norm, threat.eps if eps is None else eps
+        norm, eps = norm or checked_threat(threat).norm, threat.eps if eps is None else eps
     headline = Question("score", attack_names(attacks), norm and norm_name(norm), parse_number(eps))
     protocol, entries = Protocol(data, limit, seed, checkpoint), []
     for name, path in zip(map(str, runs) if isinstance(runs, Mapping) else _names(paths), paths, strict=True):
