@@ -1,6 +1,7 @@
 """Training for a time. The clock is the test's own, so nothing here depends on the machine's speed."""
 
 import signal
+from dataclasses import replace
 from itertools import count, pairwise
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from toughen import ToughenError
 from toughen.data import Profile
 from toughen.methods import PARTS
 from toughen.models import build
+from toughen.training import fit
+from toughen.training.guards import Guard
 from toughen.training.loop import Trainer
 from toughen.training.muon import Muon, orthogonalized
 from toughen.training.plan import Planner
@@ -33,8 +36,9 @@ def clock(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Trainer, "update", slow)
-    for module in ("budget", "run"):
-        monkeypatch.setattr(f"toughen.training.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in ("budget", "run", "fit", "guards"):
+        own = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
+        monkeypatch.setattr(f"toughen.training.{module}.time", own)
     return clock
 
 
@@ -47,6 +51,39 @@ def test_a_run_ends_on_time_with_its_schedule_complete(slowing, clock):
     falling = clock.rates[len(clock.rates) // 10 :]
     assert all(later < earlier for earlier, later in pairwise(falling))
     assert clock.rates[-1] < 0.001 * run.config.lr
+
+
+def slowed(clock, function, seconds):
+    def slow(*arguments):
+        clock.now += seconds
+        return function(*arguments)
+
+    return slow
+
+
+@pytest.mark.parametrize("seconds", [66, 80, 105, 112, 120])
+def test_time_is_kept_for_the_guards_last_check(seconds, clock, monkeypatch):
+    monkeypatch.setattr(Guard, "_check", slowed(clock, Guard._check, 5))
+    quick_train(epochs=None, minutes=seconds / 60, method="fast")
+    assert 0.95 * seconds <= clock.now <= seconds
+
+
+@pytest.mark.parametrize("seconds", [20, 33, 37, 60])
+def test_time_is_kept_for_the_last_validation(seconds, clock, monkeypatch):
+    monkeypatch.setattr(fit, "_validate", slowed(clock, fit._validate, 5))  # 64 images, at 14 passes to 5
+    run = quick_train(data=blobs(1024), epochs=None, minutes=seconds / 60, method="fast", validation=1 / 16)
+    assert seconds - 6 <= clock.now <= seconds
+    assert "validation_robust" in run.history[-1]
+
+
+def test_the_plan_is_for_the_time_that_decoding_leaves(clock, monkeypatch):
+    monkeypatch.setattr("toughen.training.run.peak_operations", lambda device: 1e9)
+    clock.step = lambda: 60
+    whole, late = (
+        toughen.train(data=blobs(), minutes=5, device="cpu", progress=False, started=clock.now - spent).config
+        for spent in (0, 298)
+    )
+    assert (whole.model, late.model) == ("compact-1-24-silu", "compact-1-16-silu")
 
 
 def test_a_resumed_run_keeps_its_choices_and_the_time_used(clock, tmp_path, monkeypatch):
@@ -106,7 +143,17 @@ def test_the_users_choices_win():
     assert planner(1e14).method() == {"method": "nfgsm"}
     assert planner(1e14, eps=16 / 255).method()["pgd.steps"] > 1
     assert planner(1e14, **{"pgd.steps": 3}).method() == {}
+    assert planner(1e14, method="NFGSM").settings(tiny_net(), torch.rand(2, 3, 32, 32), False)["eps_warmup"] == 0.5
     assert "optimizer.name" not in planner(1e14, lr=0.1).settings(tiny_net(), torch.rand(2, 3, 32, 32), False)
+
+
+def test_the_long_method_needs_enough_epochs_of_this_very_model():
+    assert planner(7e16).method(1e9)["method"] == "trades+awp"
+    assert planner(7e16).method(35e9)["method"] == "nfgsm"
+
+
+def test_extra_images_allow_a_larger_model():
+    assert replace(planner(1e19, images=300), extra_images=10**6).model().startswith("wrn")
 
 
 def test_orthogonalizing_keeps_the_singular_vectors_and_evens_the_values():

@@ -11,8 +11,10 @@ from helpers import write_folder, write_parquet
 
 import toughen
 from toughen.cli import main
+from toughen.reports.measuring import Measured, Question
 from toughen.reports.page import Page
 from toughen.reports.tables import Heading, Row, Table, Value, as_csv, as_latex, as_markdown
+from toughen.runs import RunFolder
 from toughen.studies import built_in_studies
 from toughen.studies.plan import Changes, plan_study
 from toughen.studies.spec import read_study
@@ -119,6 +121,31 @@ def test_a_dry_run_estimates_the_time_and_writes_nothing(write, command, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+def test_a_transfer_source_is_another_run_and_a_finished_one(write, tmp_path):
+    write("import torch\nnet = lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))", "own.py")
+    text = 'model = "own.py:net"\nmethods = "pgd"\nsource = "pgd"\ncolumns = { show = "fgsm", transfer = true }'
+    outcome = toughen.study(write(SHARED + text), "out", allow_code=True, **QUIET)
+    assert outcome.tables["grid"].rows[0].values[0].samples
+    (row,), (source,) = (tmp_path.glob(f"out/runs/*-seed{seed}-*") for seed in (0, 1000))
+    facts = RunFolder(source).facts()
+    facts.finished = False
+    RunFolder(source).write_facts(facts)
+    with pytest.raises(toughen.ToughenError, match="not finished"):
+        Measured(row, options={"model": "own.py:net"}).answer(Question("score", "pgd-2", source=source.name))
+
+
+@pytest.mark.parametrize("change", ["", 'method = "pgd"', "evaluation = { eps = 0.01 }"])
+def test_published_figures_stand_only_beside_their_own_experiment(change, write):
+    (table,) = plan_study(read_study(write(f'recipe = "faat-cifar10"\n{change}')), Changes()).tables
+    assert table.lines[0].published.get("clean") == (None if change else 86.74)
+
+
+def test_a_table_names_what_the_clock_chose(write):
+    text = 'data = "data"\nminutes = 0.001\ncolumns = "clean"\nrows = [{ name = "default" }, "natural"]'
+    rows = toughen.study(write(text), "out", **QUIET).tables["grid"].rows
+    assert [row.about["Trained"].split(", ")[1] for row in rows] == ["nfgsm", "natural"]
+
+
 def test_a_file_as_people_save_it(write):
     tidy = read_study(write('data = "data"\nbatch_size = 8\ncolumns = ["clean", "pgd-20"]\nmethods = ["fat"]'))
     text = '\ufeffData = "data"\r\nBatch-Size = 8\r\nCOLUMNS = ["Clean", " PGD-20"]\r\nMethods = "fat"\r\n'
@@ -145,6 +172,9 @@ def test_a_file_as_people_save_it(write):
         ('methods = ["pgd"]\ncolumns = [{ show = "fgsm", transfer = true }]', "", "no source"),
         ('methods = ["pgd"]\ncolumns = [{ show = "fgsm", eps = 8 }]', "", "8/255"),
         ('methods = ["pgd"]\ncolumns = ["cw-l2"]', "", "defined for l2 only"),
+        ('methods = ["pgd"]', "--set norm=l2", "set for linf"),
+        ('methods = ["pgd"]\nsource = { method = "pgd", seed = 0 }', "", "one of its own runs"),
+        ('methods = ["pgd"]\n[tables.grid]\nmethods = ["fat"]', "", "one file"),
         ('methods = ["own.py:Part"]', "", "--allow-code"),
         ('methods = ["pgd"]\nmodel = "own.py:net"', "", "--allow-code"),
         ('methods = ["pgd"]', "--out data", "other files"),

@@ -41,6 +41,15 @@ class Method:
         return [self.adversary, self.objective, *self.addons]
 
     @property
+    def work(self) -> int:
+        """Roughly, the most that an epoch spends on one image, in forward passes."""
+        learned = 1 + self.needs.clean_gradient
+        probed = 1 + any(addon.name == "awp" for addon in self.addons)
+        return (
+            (2 * self.adversary.gradient_steps + 3 * learned * probed) * self.adversary.replays * self.needs.views
+        )
+
+    @property
     def has_own_parts(self) -> bool:
         return any(type(part) not in PARTS.values() for part in self.parts)
 

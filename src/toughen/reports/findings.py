@@ -79,7 +79,8 @@ class Group:
     @property
     def title(self) -> str:
         shape = "x".join(map(str, self.findings[0].entry.run.facts.shape[1:]))
-        return f"{self.data}, {self.score.n:,} test images of {shape}, {self.score.threat}"
+        attacks = " and ".join(self.score.attacks)
+        return f"{self.data}, {self.score.n:,} test images of {shape}, {attacks} at {self.score.threat}"
 
     @property
     def ranked(self) -> list[Finding]:

@@ -13,7 +13,7 @@ from toughen.own_code import names_a_file
 from toughen.reports.measuring import Measured, Protocol, data_label
 from toughen.settings import flatten
 from toughen.studies.spec import slug
-from toughen.training.config import LENGTHS, Config, merge, parse
+from toughen.training.config import Config, layered, merge, parse
 from toughen.training.recipes import read_recipe
 
 
@@ -59,10 +59,8 @@ def _identity(chosen: Mapping[str, Any], config: Config, catalog: Catalog) -> di
 
 def make_cell(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow_code: bool) -> Cell:
     """Later layers win. A setting of a part that the method lacks is dropped, so that a grid can span methods."""
-    given: dict[str, Any] = {}
-    for layer in (read_recipe(recipe), *layers):
-        given = {key: it for key, it in given.items() if not (key in LENGTHS and layer.keys() & LENGTHS)}
-        given |= {key.lower().replace("-", "_"): value for key, value in layer.items()}
+    layers = [read_recipe(recipe), *layers]
+    given = layered({key.lower().replace("-", "_"): it for key, it in layer.items()} for layer in layers)
     given.pop("format", None)
     if "device" in given and given.pop("device") != "auto":
         raise ToughenError("A study's device is not a setting; choose it with --device.")

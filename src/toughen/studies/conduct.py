@@ -117,7 +117,8 @@ def study(
     say(f"{plan.title}\n{plan.scale}".strip(), progress)
     say(f"{len(cells)} runs, of which {sum(job.trains for job in pending)} are still to train.", progress)
     if dry_run:
-        _announce(pending, cells, places)
+        if estimate:
+            _announce(pending, cells, places)
         return outcome
     with _claimed(results.out), Workers(places, progress) as workers:
         if not rebuild:

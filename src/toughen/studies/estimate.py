@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from toughen import api
 from toughen.attacks import parse_attacks
 from toughen.data import open_source
-from toughen.methods import Method
+from toughen.methods import Catalog, Method
 from toughen.reports.measuring import Question
 from toughen.runs import RunFolder
 from toughen.studies.cells import Cell
 from toughen.studies.workers import Job
+from toughen.training.config import Config
 
-_UPDATE = 3  # in passes of an attack, which needs no gradient for the weights
-_PROBE_STEPS = 5
+_PROBE = {"method": "pgd", "pgd.steps": 5, "epochs": 3, "validation": 0, "engine.compile": False}
+_SMALL_BATCH, _TELLING_SECONDS = 16, 0.3  # a shorter probe times little but Python
 _SURVIVING = 0.5  # the share of the images that an attack works on to its end
 _PASSES = {"cascade": 150, "autoattack": 4500, "fgsm": 2}  # for each of those
 _ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2, "radius": 50}
@@ -25,7 +26,7 @@ _SHAPING = ("data", "model", "image_size", "pretrained", "weights")
 
 
 class _Speed(NamedTuple):
-    pass_seconds: float  # for one image
+    pass_seconds: float  # forward and back, for one image
     images: int
     test_images: int
 
@@ -40,6 +41,11 @@ def _question_passes(question: Question, images: int) -> float:
     return passes * images
 
 
+def _training_passes(config: Config, catalog: Catalog) -> float:
+    """For one image in one epoch. The radius does not change them."""
+    return Method.build(config.method, config.parts, api.Threat(config.norm, 0), catalog).work / 2
+
+
 @dataclass
 class Estimator:
     device: torch.device
@@ -52,29 +58,29 @@ class Estimator:
             return passes * speed.pass_seconds
         if config.minutes:
             return 60 * config.minutes + passes * speed.pass_seconds
-        threat = config.threat if "eps" in cell.settings else api.Threat(config.norm, 0)
-        method = Method.build(config.method, config.parts, threat, cell.catalog)
-        adversary = method.adversary
-        each = (adversary.gradient_steps * adversary.attacks + _UPDATE) * adversary.replays * method.needs.views
-        return (
-            passes + (config.epochs or 0) * min(config.limit or 10**9, speed.images) * each
-        ) * speed.pass_seconds
+        images = (config.epochs or 0) * min(config.limit or 10**9, speed.images)
+        return (passes + images * _training_passes(config, cell.catalog)) * speed.pass_seconds
 
     def _speed(self, cell: Cell) -> _Speed:
         shaping = {key: cell.settings[key] for key in _SHAPING if key in cell.settings}
         if repr(shaping) not in self._speeds:
-            batch = cell.config.batch_size if self.device.type == "cuda" else 16
-            probe = {"method": "pgd", "pgd.steps": _PROBE_STEPS, "epochs": 2, "batch_size": batch, "validation": 0}
-            probe |= {"limit": 2 * batch, "engine.compile": False}
             splits = {name: len(listing.labels) for name, listing in open_source(cell.data, True).splits.items()}
-            logging.disable(logging.WARNING)  # so short a run may well be told that it has collapsed
-            try:
-                run = api.train(settings=shaping | probe, device=self.device, progress=False)
-            finally:
-                logging.disable(logging.NOTSET)
-            seconds = run.history[-1]["seconds"] / min(2 * batch, splits["train"]) / (_PROBE_STEPS + _UPDATE)
+            for batch in [_SMALL_BATCH] * (self.device.type == "cpu") + [cell.config.batch_size]:
+                images = min(2 * batch, splits["train"])
+                run = self._probe(shaping | {"batch_size": batch, "limit": images})
+                # The first epoch also sets up, and the last one also runs the guards.
+                if (seconds := min(line["seconds"] for line in run.history)) > _TELLING_SECONDS:
+                    break
+            seconds /= images * _training_passes(run.config, cell.catalog)
             self._speeds[repr(shaping)] = _Speed(seconds, splits["train"], splits.get("test", splits["train"] // 5))
         return self._speeds[repr(shaping)]
+
+    def _probe(self, settings: Mapping[str, Any]) -> api.Run:
+        logging.disable(logging.WARNING)  # so short a run may well be told that it has collapsed
+        try:
+            return api.train(settings={**settings, **_PROBE}, device=self.device, progress=False)
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def estimate(jobs: Sequence[Job], cells: Mapping[str, Cell], devices: Sequence[torch.device]) -> float:

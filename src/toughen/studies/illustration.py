@@ -1,7 +1,7 @@
 """A study's figures and its report: what they need measured, and the files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,9 +36,8 @@ class Illustration:
         self._entries = {table.name: self._table_entries(table) for table in plan.tables}
         distinct: dict[object, Entry] = {}
         for entry in (entry for entries in self._entries.values() for entry in entries):
-            known = distinct.setdefault(
-                (entry.run.path, entry.run.protocol, entry.run.threat(entry.headline)), entry
-            )
+            key = entry.run.path, entry.run.protocol, entry.run.threat(entry.headline), entry.headline.attacks
+            known = distinct.setdefault(key, entry)
             known.other_seeds = max(known.other_seeds, entry.other_seeds, key=len)
         self._page = Page(plan.title, _named_apart(list(distinct.values())), plan.scale)
 
@@ -108,7 +107,15 @@ def _conditions(entry: Entry) -> str:
 
 def _named_apart(entries: Sequence[Entry]) -> list[Entry]:
     """Rows of different tables or data sets may share a name."""
-    for suffix in (_conditions, lambda entry: entry.run.path.name.rpartition("-")[2]):
-        counts = Counter(entry.name for entry in entries)
-        entries = [replace(it, name=f"{it.name} ({suffix(it)})") if counts[it.name] > 1 else it for it in entries]
+    suffixes: list[Callable[[Entry], str]] = [
+        _conditions,
+        lambda entry: entry.run.path.name.rpartition("-")[2],
+        lambda entry: f"{entry.run.protocol.checkpoint} epoch",
+        lambda entry: entry.headline.attacks,
+    ]
+    for suffix in suffixes:
+        differences = Counter(name for name, _ in {(it.name, suffix(it)) for it in entries})
+        entries = [
+            replace(it, name=f"{it.name} ({suffix(it)})") if differences[it.name] > 1 else it for it in entries
+        ]
     return list(entries)

@@ -20,6 +20,7 @@ from toughen.threats import Threat
 from toughen.training.recipes import published, recipe_names
 
 _EVALUATION = "evaluation."
+_SOURCE_SEED = 1000  # a run that shared a row's seed would share its start, or be that very run
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,14 @@ def _sources(written: Sequence[str | None], changes: Changes) -> dict[str | None
     return {max(named, key=len) if named else sets[0]: data}
 
 
-def _line(table: TableSpec, row: Row, point: dict[str, Any], cells: list[Cell], replaced: Collection[str]) -> Line:
+def _line(
+    table: TableSpec, row: Row, point: dict[str, Any], cells: list[Cell], replaced: Collection[str], built_in: bool
+) -> Line:
     point = {key: value for key, value in point.items() if cells[0].takes(key)}
     recipe = str(point.get("recipe") or row.recipe or table.shared.recipe or "").lower()
+    changed = table.shared.settings.keys() - {"data"} or table.evaluation.eps not in (None, cells[0].config.eps)
     as_published = recipe in recipe_names() and not row.settings and point.keys() <= {"recipe"}
+    as_published &= built_in or not changed
     figures = (published(recipe) if as_published else {}) | table.shared.published | row.published
     varied = [str(point.pop(key)) for key in ("recipe", "method") if key in point]
     if row.name:
@@ -147,7 +152,7 @@ def _require_distinct(table: TableSpec, lines: Iterable[Line]) -> None:
             raise ToughenError(f"Two rows of {table.title} are called {name}; give each a name of its own.")
 
 
-def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
+def _table(name: str, table: TableSpec, changes: Changes, built_in: bool) -> TablePlan:
     scale, asked = changes.scale, changes.settings
     training = {key: it for key, it in asked.items() if not key.startswith(_EVALUATION) and key != "data"}
     seeds: Sequence[int | None] = changes.seeds or (table.seeds or [])[: scale.seeds]
@@ -174,7 +179,7 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
             for key in (key for key in [*row.settings, *row.grid] if not cells[0].takes(key)):
                 if "method" not in row.grid | table.shared.grid:
                     raise ToughenError(f"{key} has no effect in a row whose method lacks that part; drop it.")
-            line = _line(table, row, point, cells, replaced)
+            line = _line(table, row, point, cells, replaced, built_in)
             lines.setdefault((line.name, *cells), line)
 
     _require_distinct(table, lines.values())
@@ -199,7 +204,9 @@ def _table(name: str, table: TableSpec, changes: Changes) -> TablePlan:
         evaluation["limit"] = min(scale.test_images, evaluation.get("limit", scale.test_images))
     evaluation |= {key.removeprefix(_EVALUATION): it for key, it in asked.items() if key.startswith(_EVALUATION)}
     planned = list(lines.values())
-    source_cell = cell(table.source, {}, planned[0].cells[0].data, seeds[0]) if table.source else None
+    source_cell = cell(table.source, {}, planned[0].cells[0].data, _SOURCE_SEED) if table.source else None
+    if any(source_cell in line.cells for line in planned):
+        raise ToughenError(f"The source of {table.title} is one of its own runs; give the source another seed.")
     return TablePlan(name, table, columns, Evaluation.parse(evaluation, _EVALUATION), planned, source_cell, notes)
 
 
@@ -234,7 +241,7 @@ def _require_effect(spec: Spec, tables: Sequence[TablePlan], changes: Changes) -
 
 def plan_study(spec: Spec, changes: Changes) -> Plan:
     """Whatever can be refused without the data is refused here, before anything trains."""
-    tables = [_table(name, table, changes) for name, table in spec.tables.items()]
+    tables = [_table(name, table, changes, spec.built_in) for name, table in spec.tables.items()]
     for table in tables:
         _require_fit(table)
     _require_effect(spec, tables, changes)

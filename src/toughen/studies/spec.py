@@ -135,17 +135,19 @@ def _table(name: str, written: Mapping[str, Any], own_parts: bool) -> TableSpec:
 def _spec(name: str, written: Mapping[str, Any], own_parts: bool = False) -> Spec:
     """Each of `tables` starts from the keys above it."""
     top = _lowered(dict(written))
-    tables = {}
+    tables = []
     for key, value in _table_of(top.pop("tables", {}), "tables").items():
         table = _table_of(value, f"tables.{key}")
         inherited = {key: value for key, value in top.items() if key not in _OWN_TO_A_TABLE}
         both = {key: top[key] | it for key, it in table.items() if type(it) is type(inherited.get(key)) is dict}
-        tables[slug(key) or "table"] = _table(key, inherited | table | both, own_parts)
+        tables.append((slug(key) or "table", _table(key, inherited | table | both, own_parts)))
     if not tables or any(key in top for key in ("rows", "methods", "grid")):
-        tables = {slug(name) or "study": _table(name, top, own_parts)} | tables
-    if len(tables) < len(written.get("tables", ())):
-        raise ToughenError("Two tables would be written to one file; name them in distinct letters and digits.")
-    return Spec.parse({"title": top.get("title", name), "tables": tables})
+        tables.insert(0, (slug(name) or "study", _table(name, top, own_parts)))
+    if len(dict(tables)) < len(tables):
+        raise ToughenError(
+            "Two tables would be written to one file; name each apart from the others and from the study's file."
+        )
+    return Spec.parse({"title": top.get("title", name), "tables": dict(tables)})
 
 
 @cache

@@ -1,6 +1,6 @@
 """The settings of a run. The command line, Python, recipes and config.toml all share them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
@@ -13,7 +13,7 @@ from toughen.settings import NonNegative, Number, Positive, Settings, Share, fla
 from toughen.threats import Threat, norm_name
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
-LENGTHS = {"epochs", "minutes"}
+_LENGTHS = {"epochs", "minutes"}
 _USUAL_EPOCHS = 30
 
 
@@ -93,6 +93,21 @@ def plain_defaults(catalog: Catalog = PARTS) -> dict[str, Any]:
     }
 
 
+def layered(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Later settings win. Either length replaces the other, and a radius never passes to another norm."""
+    chosen: dict[str, Any] = {}
+    radius_for = None
+    for layer in layers:
+        if layer.keys() >= _LENGTHS:
+            raise ToughenError("Epochs and minutes both set a run's length; give one of them.")
+        replaced = _LENGTHS if _LENGTHS & layer.keys() else set()
+        chosen = {key: value for key, value in chosen.items() if key not in replaced} | dict(layer)
+        radius_for = norm_name(chosen.get("norm", "linf")) if "eps" in layer else radius_for
+    if radius_for and radius_for != (norm := norm_name(chosen.get("norm", "linf"))):
+        raise ToughenError(f"The radius {chosen['eps']} was set for {radius_for}; give one together with {norm}.")
+    return chosen
+
+
 def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Catalog = PARTS) -> dict[str, Any]:
     """The settings that the user chose, by dotted name. Overrides win; None means not chosen."""
     valid, layers = setting_names(catalog), []
@@ -100,11 +115,7 @@ def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Cata
         flat = {key.lower().replace("-", "_"): value for key, value in flatten(layer).items() if value is not None}
         # `optimizer = "adamw"` is short for `optimizer.name`.
         layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
-    for layer in layers:
-        if layer.keys() >= LENGTHS:
-            raise ToughenError("Epochs and minutes both set a run's length; give one of them.")
-    replaced = LENGTHS if LENGTHS & layers[1].keys() else set()
-    chosen = {key: value for key, value in layers[0].items() if key not in replaced} | layers[1]
+    chosen = layered(layers)
     method = str(chosen.get("method", Config().method))
     absent = catalog.keys() - part_names(method, catalog)
     for key in chosen:
@@ -116,10 +127,6 @@ def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: Cata
             raise ToughenError(
                 f"{key} has no effect, as the method {method} has no part {part}; add it or drop it."
             )
-    if "eps" not in layers[1] and "eps" in layers[0] and "norm" in layers[1]:
-        recipe_norm = norm_name(layers[0].get("norm", Config().norm))
-        if norm_name(layers[1]["norm"]) != recipe_norm:
-            raise ToughenError(f"The recipe's radius is for {recipe_norm}; give a radius with the other norm.")
     return {key: value for key, value in chosen.items() if key.split(".")[0] not in absent}
 
 

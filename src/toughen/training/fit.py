@@ -16,6 +16,7 @@ from toughen.training.loop import Trainer
 from toughen.training.signals import Interrupted, Signals
 
 _VALIDATION_ATTACK = "pgd-10"
+_VALIDATION_WORK = 14  # in forward passes for each image; about half of them leave early
 _FEWEST_UPDATES = 50
 _SHOWN = {
     "loss": "loss {:.3f}",
@@ -63,7 +64,7 @@ class Fit:
     ) -> None:
         self.trainer, self.held_out, self.keeper = trainer, held_out, keeper
         self.budget, self.signals, self.progress = budget, signals, progress
-        self.engine = trainer.engine
+        self.engine, self._validation_seconds = trainer.engine, 0.0
         if trainer.average and len(held_out):
             self.engine = Engine(
                 trainer.kept, held_out[: trainer.config.batch_size].pixels(), trainer.config.engine
@@ -101,7 +102,7 @@ class Fit:
     def _pause(self, epoch_ended: bool = False) -> None:
         """Between batches, the ranks agree on the time, and on whether to store or stop."""
         trainer, keeper = self.trainer, self.keeper
-        progress = self.budget.advanced(trainer.progress) if self.budget else None
+        progress = self._by_clock(self.budget, epoch_ended) if self.budget else None
         views = trainer.ranks.gathered((progress, keeper.is_due(epoch_ended), self.signals.received))
         trainer.clock, due, _ = views[0]
         if received := max(signal for _, _, signal in views):
@@ -112,12 +113,23 @@ class Fit:
         elif epoch_ended:
             keeper.show_history()
 
+    def _by_clock(self, budget: Budget, epoch_ended: bool) -> float:
+        """The run's progress. Until a validation has been timed, its passes are counted."""
+        trainer = self.trainer
+        work = (_VALIDATION_WORK if trainer.method.adversary.attacks else 1) * len(self.held_out)
+        counted = budget.batch_seconds * work / (trainer.method.work * trainer.sizes[0])
+        budget.closing = (self._validation_seconds or counted) + trainer.guard.seconds
+        return budget.advanced(trainer.progress, not epoch_ended)
+
     def _close_epoch(self, means: dict[str, float], seconds: float) -> None:
-        trainer, record, started = self.trainer, self.keeper.record, time.perf_counter()
+        trainer, record, started = self.trainer, self.keeper.record, time.monotonic()
         line: dict[str, Any] = {"epoch": trainer.epochs_done + 1, **means, "seconds": seconds}
         if len(self.held_out):
             with self.signals.at_once(trainer.ranks.count == 1):
                 line |= _validate(trainer, self.engine, self.held_out)
+            self._validation_seconds = time.monotonic() - started
+            if self.budget and trainer.ranks.gathered(self.budget.left)[0] < 0:  # no time for another
+                trainer.finished = True
         if trainer.guard.warning:
             line["warning"] = trainer.guard.warning
         elif self.budget and trainer.finished and trainer.updates_done < _FEWEST_UPDATES:
@@ -128,8 +140,6 @@ class Fit:
         self.keeper.log_epoch(line)
         if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch
             record.best_epoch, record.best_weights = line["epoch"], snapshot(trainer.kept)
-        if self.budget:
-            self.budget.closing = time.perf_counter() - started
         figures = ", ".join(form.format(line[name]) for name, form in _SHOWN.items() if name in line)
         of = f" ({trainer.progress:.0%} of the time)" if self.budget else f"/{trainer.config.epochs}"
         say(f"Epoch {line['epoch']}{of}: {figures}", self.progress)

@@ -1,5 +1,6 @@
 """Watch for the two ways in which adversarial training fails without an error."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,6 +61,7 @@ class Guard:
         self._recent: deque[tuple[Tensor, Tensor, Tensor]] = deque()
         self._found = _Findings()
         self.warning: str | None = None  # once it is set, training must end
+        self.seconds = 0.0  # that the latest check took
 
     def watch(self, step: Step, right: Tensor, threat: Threat, updates: int, last: bool) -> None:
         """`right` tells which of the step's adversarial images the model got right."""
@@ -73,7 +75,11 @@ class Guard:
                 self._recent.popleft()
         if updates < INTERVAL or (updates % INTERVAL and not last):
             return
+        if self._found.weights_update == updates - 1:  # one update, at the schedule's end, after a good check
+            return
+        started = time.monotonic()
         found, problem = self._found, self._check(threat, updates)
+        self.seconds = time.monotonic() - started
         found.failures = found.failures + 1 if problem and updates > INTERVAL else 0
         if problem and found.failures and (last or (found.weights and found.failures >= _PATIENCE)):
             outcome = "No check found better weights"

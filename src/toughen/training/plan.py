@@ -23,7 +23,8 @@ _SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3}
 _EPOCHS, _AT_OPERATIONS = 16, 4e7  # a network of this cost needs this many epochs, and more by the fourth root
 _PARAMETERS_AN_IMAGE = 4000
 _LONG = 5e11  # operations for each image, from which overfitting matters more than speed
-_MANY_EPOCHS = 40
+_LONG_EPOCHS, _MANY_EPOCHS = 25, 40
+_LONG_METHOD = {"method": "trades+awp", "pgd.steps": 2, "trades.beta": 8}
 _PLANNED = {
     "model",
     "method",
@@ -54,6 +55,7 @@ class Planner:
     device: torch.device
     operations: float  # that the device could do in the time, at its peak
     catalog: Catalog
+    extra_images: int = 0
 
     @property
     def _threat(self) -> Threat:
@@ -64,7 +66,8 @@ class Planner:
     def _for_each_image(self) -> float:
         return _SHARE_OF_PEAK[self.device.type] * self.operations / self.images
 
-    def method(self) -> dict[str, Any]:
+    def method(self, forward: float = 0) -> dict[str, Any]:
+        """For a model whose forward pass takes so many operations."""
         if any(key.split(".")[0] in {"method", *self.catalog} for key in self.chosen):
             return {}
         threat = self._threat
@@ -72,33 +75,32 @@ class Planner:
             return {"method": "atta", "atta.steps": 5, "atta.step": threat.eps / 6}
         if threat.norm != "linf" or threat.eps > 1.25 * PHOTO_RADII["linf"]:  # one step is not enough there
             return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * threat.eps}
-        if self._for_each_image >= _LONG:
-            return {"method": "trades+awp", "pgd.steps": 2, "trades.beta": 8}
+        if self._for_each_image >= _LONG and self._epochs(_LONG_METHOD, forward) >= _LONG_EPOCHS:
+            return _LONG_METHOD
         return {"method": "nfgsm"}
 
-    def _epochs(self, forward: float) -> float:
-        config = parse(self.method() | dict(self.chosen), self.catalog)
+    def _epochs(self, plan: Mapping[str, Any], forward: float) -> float:
+        config = parse({**plan, **self.chosen}, self.catalog)
         method = Method.build(config.method, config.parts, self._threat, self.catalog)
-        update = 3 * (1 + method.needs.clean_gradient) * (1 + ("awp" in config.method.split("+")))
-        passes = (2 * method.adversary.gradient_steps + update) * method.adversary.replays * method.needs.views
-        return self._for_each_image / (passes * max(forward, 1e6))
+        return self._for_each_image / (method.work * max(forward, 1e6))
 
     def model(self) -> str:
         """The largest that gets enough epochs, and is not too large for so few images."""
-        fitting = _LADDER[0]
+        fitting, most_parameters = _LADDER[0], _PARAMETERS_AN_IMAGE * (self.images + self.extra_images)
         for name in _LADDER[1:]:
             with torch.device("meta"):
                 module = build(name, self.profile.shape, self.classes)
                 forward = forward_operations(module, torch.empty(1, *self.profile.shape))
-            too_large = sum(it.numel() for it in module.parameters()) > _PARAMETERS_AN_IMAGE * self.images
-            if too_large or self._epochs(forward) < _EPOCHS * (forward / _AT_OPERATIONS) ** 0.25:
+            too_large = sum(it.numel() for it in module.parameters()) > most_parameters
+            if too_large or self._epochs(self.method(), forward) < _EPOCHS * (forward / _AT_OPERATIONS) ** 0.25:
                 break
             fitting = name
         return fitting
 
     def settings(self, module: nn.Module, example: torch.Tensor, fine_tuning: bool) -> dict[str, Any]:
-        epochs = self._epochs(forward_operations(module, example))
-        plan = self.method() | {"schedule.name": "linear"}
+        forward = forward_operations(module, example)
+        plan = dict(self.method(forward))
+        epochs = self._epochs(plan, forward)
         if epochs < _MANY_EPOCHS and "cat.patience" not in self.chosen:  # too short to overfit
             plan |= {"validation": 0.0, "augment.crop": self.profile.augmentation().crop // 2 * (epochs > 8)}
         if fine_tuning or "lr" in self.chosen or "optimizer.name" in self.chosen:
@@ -109,8 +111,9 @@ class Planner:
         updates = epochs * self.images / batch
         normalized = any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
         lr = (0.02 if normalized else 0.004) * min(1, 1000 / updates) ** (1 / 3)
-        warmup = 0.5 if plan.get("method") == "nfgsm" else 0.3
+        warmup = 0.5 if "nfgsm" in parse(plan | dict(self.chosen), self.catalog).method.split("+") else 0.3
         plan |= {
+            "schedule.name": "linear",
             "optimizer.name": "muon",
             "optimizer.weight_decay": 0.1,
             "lr": float(f"{lr:.2g}"),

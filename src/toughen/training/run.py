@@ -168,8 +168,18 @@ def train(
         if asked.minutes and folder and "minutes" in (stored := ranks.on_leader(folder.stored_config)):
             chosen = stored_plan(stored, catalog) | chosen
         elif asked.minutes:
-            operations = 60 * asked.minutes * ranks.count * min(ranks.gathered(peak_operations(device)))
-            planner = Planner(dict(chosen), profile, len(images), images.classes, device, operations, catalog)
+            seconds = max(60 * asked.minutes - (time.monotonic() - started), 1)  # decoding may have taken much
+            operations = ranks.count * min(ranks.gathered(seconds * peak_operations(device)))
+            planner = Planner(
+                dict(chosen),
+                profile,
+                len(images),
+                images.classes,
+                device,
+                operations,
+                catalog,
+                len(splits.extra or ()),
+            )
         if not isinstance(model, nn.Module):
             model = chosen["model"] = chosen.get("model") or (
                 planner.model() if planner else default_model(profile)
