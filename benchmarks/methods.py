@@ -25,7 +25,7 @@ def main():
     folder = harness.data_folder() / "cifar10"
     train, test = open_split(folder, "train", args.images), open_split(folder, "test", TEST_IMAGES)
     print(harness.describe_machine(args.device))
-    print("\n| Method | Clean | Cascade | Backward passes | Seconds | Warnings |\n" + "| --- " * 6 + "|")
+    print("\n| Method | Clean | Cascade | Backward passes | Warnings |\n" + "| --- " * 5 + "|")
     for method in args.methods:
         settings = {"recipe": "cifar10-quick", "epochs": args.epochs, "validation": 0, "device": args.device}
         run = toughen.train(data=train, method=method, progress=False, **settings)
@@ -33,7 +33,7 @@ def main():
         print(
             f"| `{method}` | {100 * result.clean_accuracy:.1f} | {100 * result.robust_accuracy:.1f} "
             f"| {mean(line['backward_passes'] for line in run.history):.1f} "
-            f"| {sum(line['seconds'] for line in run.history):.0f} | {' '.join(run.warnings + result.warnings)} |",
+            f"| {' '.join(run.warnings + result.warnings)} |",
             flush=True,
         )
 

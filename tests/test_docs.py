@@ -5,24 +5,53 @@ import shlex
 from pathlib import Path
 
 import pytest
+from helpers import write_images
+from PIL import Image
+from typer.main import get_command
 
 from toughen.cli import app
+from toughen.studies.plan import Changes, plan_study
+from toughen.studies.spec import read_study
+from toughen.training.config import merge, parse
+from toughen.training.recipes import read_recipe
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["start", "python", "training", "evaluation", "reports", "studies"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OFFLINE = "--set pretrained=false --epochs 1 --set pgd.steps=1"
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+def blocks(page, languages):
+    return re.findall(rf"```({languages})\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "sh|python")], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    for language, code in blocks:
+    write_images(tmp_path, ["photos/cat", "photos/dog", "new-photos"], 5)
+    Image.open("new-photos/000.png").save("one.jpg")
+    for language, code in blocks(page, "sh|python"):
         if language == "python":
             exec(code, {})
         elif code.startswith("toughen"):
             for line in code.splitlines():
-                app(shlex.split(line)[1:], standalone_mode=False)
+                app(shlex.split(line + f" {OFFLINE}" * ("timm:" in line))[1:], standalone_mode=False)
     assert list(tmp_path.glob("**/runs/*/model.safetensors"))
+
+
+def test_the_other_commands_have_real_options():
+    commands, text = get_command(app).commands, "".join(code for it in PAGES for _, code in blocks(it, "text"))
+    lines = re.findall(r"\btoughen (\w+) (.*[^.\n])$", text, re.MULTILINE)
+    assert len(lines) > 8
+    for name, arguments in lines:
+        commands[name].make_context(name, shlex.split(arguments))
+
+
+def test_the_toml_examples_are_valid(tmp_path):
+    for name in ("studies", "recipes"):
+        (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{name}.md", "toml")[0][1])
+    assert parse(merge(read_recipe(tmp_path / "recipes.toml"), {})).method == "fat+trades+faat"
+    for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
+        assert plan_study(read_study(file), Changes()).tables[0].lines
 
 
 def test_links_lead_somewhere():
@@ -30,7 +59,7 @@ def test_links_lead_somewhere():
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
