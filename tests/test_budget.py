@@ -152,6 +152,12 @@ def test_the_long_method_needs_enough_epochs_of_this_very_model():
     assert planner(7e16).method(35e9)["method"] == "nfgsm"
 
 
+def test_few_images_overfit_sooner_unless_the_model_has_learned():
+    few = planner(5e13, images=2000)
+    assert few.method()["method"] == "trades+awp"
+    assert few.method(fine_tuning=True) == planner(5e13).method() == {"method": "nfgsm"}
+
+
 def test_extra_images_allow_a_larger_model():
     assert replace(planner(1e19, images=300), extra_images=10**6).model().startswith("wrn")
 

@@ -22,7 +22,7 @@ _LADDER = (
 _SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3}
 _EPOCHS, _AT_OPERATIONS = 16, 4e7  # a network of this cost needs this many epochs, and more by the fourth root
 _PARAMETERS_AN_IMAGE = 4000
-_LONG = 5e11  # operations for each image, from which overfitting matters more than speed
+_LONG = 3e6  # times the square of the image count: the operations from which overfitting matters more than speed
 _LONG_EPOCHS, _MANY_EPOCHS = 25, 40
 _LONG_METHOD = {"method": "trades+awp", "pgd.steps": 2, "trades.beta": 8}
 _PLANNED = {
@@ -66,7 +66,7 @@ class Planner:
     def _for_each_image(self) -> float:
         return _SHARE_OF_PEAK[self.device.type] * self.operations / self.images
 
-    def method(self, forward: float = 0) -> dict[str, Any]:
+    def method(self, forward: float = 0, fine_tuning: bool = False) -> dict[str, Any]:
         """For a model whose forward pass takes so many operations."""
         if any(key.split(".")[0] in {"method", *self.catalog} for key in self.chosen):
             return {}
@@ -75,7 +75,8 @@ class Planner:
             return {"method": "atta", "atta.steps": 5, "atta.step": threat.eps / 6}
         if threat.norm != "linf" or threat.eps > 1.25 * PHOTO_RADII["linf"]:  # one step is not enough there
             return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * threat.eps}
-        if self._for_each_image >= _LONG and self._epochs(_LONG_METHOD, forward) >= _LONG_EPOCHS:
+        overfits = not fine_tuning and self._for_each_image >= _LONG * self.images
+        if overfits and self._epochs(_LONG_METHOD, forward) >= _LONG_EPOCHS:
             return _LONG_METHOD
         return {"method": "nfgsm"}
 
@@ -87,19 +88,21 @@ class Planner:
     def model(self) -> str:
         """The largest that gets enough epochs, and is not too large for so few images."""
         fitting, most_parameters = _LADDER[0], _PARAMETERS_AN_IMAGE * (self.images + self.extra_images)
+        method = self.method()
         for name in _LADDER[1:]:
             with torch.device("meta"):
                 module = build(name, self.profile.shape, self.classes)
                 forward = forward_operations(module, torch.empty(1, *self.profile.shape))
             too_large = sum(it.numel() for it in module.parameters()) > most_parameters
-            if too_large or self._epochs(self.method(), forward) < _EPOCHS * (forward / _AT_OPERATIONS) ** 0.25:
+            needed = max(_EPOCHS * (forward / _AT_OPERATIONS) ** 0.25, _LONG_EPOCHS * (method == _LONG_METHOD))
+            if too_large or self._epochs(method, forward) < needed:
                 break
             fitting = name
         return fitting
 
     def settings(self, module: nn.Module, example: torch.Tensor, fine_tuning: bool) -> dict[str, Any]:
         forward = forward_operations(module, example)
-        plan = dict(self.method(forward))
+        plan = dict(self.method(forward, fine_tuning))
         epochs = self._epochs(plan, forward)
         if epochs < _MANY_EPOCHS and "cat.patience" not in self.chosen:  # too short to overfit
             plan |= {"validation": 0.0, "augment.crop": self.profile.augmentation().crop // 2 * (epochs > 8)}
