@@ -1,4 +1,4 @@
-"""An add-on of your own: pull each adversarial image's features towards its clean ones.
+"""An add-on of your own: pull each adversarial image's features towards its clean ones. From the clone's root:
 
 toughen train --data digits --method fat+examples/feature_pull.py:Pull --set pull.weight=0.5 --out runs/pull
 """

@@ -82,7 +82,9 @@ def test_from_a_folder_to_predictions_and_an_export(run, tmp_path):
 
 def test_list(run):
     out = run("list")[1]
-    assert all(name in out for name in ("faat", "wrn-D-K", "pgd-N", "mnist-quick", "digits", "tau_rises"))
+    assert all(
+        name in out for name in ("faat", "wrn-D-K", "pgd-N", "mnist-quick", "digits", "tau_rises", "eps_warmup")
+    )
 
 
 def test_demo_shows_that_adversarial_training_helps(run, tmp_path):

@@ -1,7 +1,7 @@
 """What the commands print."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from statistics import mean
 
 from rich import box
@@ -116,5 +116,7 @@ def print_catalog() -> None:
     _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
     print_studies()
     _print_names("Data sets", NAMED_SETS)
-    groups = groupby((name.rpartition(".") for name in setting_names()), key=lambda name: name[0] + name[1])
-    _print_names("Settings", {group: ", ".join(name[2] for name in names) for group, names in groups})
+    groups = defaultdict(list)
+    for group, dot, name in (name.rpartition(".") for name in setting_names()):
+        groups[group + dot].append(name)
+    _print_names("Settings", {group: ", ".join(names) for group, names in groups.items()})

@@ -134,8 +134,8 @@ class Fit:
             line["warning"] = trainer.guard.warning
         elif self.budget and trainer.finished and trainer.updates_done < _FEWEST_UPDATES:
             line["warning"] = (
-                f"The time, start-up included, allowed only {trainer.updates_done} updates, so the model has "
-                "hardly learned; give it more minutes, in a new folder."
+                f"The time, start-up included, allowed only {trainer.updates_done} updates, so the model may "
+                "have learned little; give it more minutes, in a new folder."
             )
         self.keeper.log_epoch(line)
         if _merit(line) >= max(map(_merit, record.history)):  # a tie goes to the later epoch

@@ -18,13 +18,14 @@ def describe(trainer: Trainer, splits: Splits, validation: int, fine_tuning: boo
         uses.append(f"{len(splits.test):,} {'held out ' * bool(splits.membership.held_out)}to test")
     if splits.extra:
         uses.append(f"{len(splits.extra):,} extra as {config.extra.share:.0%} of each batch")
+    length = config.minutes or config.epochs
     lines = [
         f"{'Fine-tuning' if fine_tuning else 'Training'} {config.model or type(trainer.model).__name__} "
         f"({parameters:,} parameters) with {config.method} against {config.threat}.",
         f"{images.classes:,} classes{': ' * bool(names)}{listed}.",
         f"Images {'resized to' if splits.side else 'of'} {'x'.join(map(str, images.shape))}: {', '.join(uses)}; "
         f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.",
-        f"{f'{config.minutes:g} minutes' if config.minutes else f'{config.epochs} epochs'}"
+        f"{length:g} {'minute' if config.minutes else 'epoch'}{'s' * (length != 1)}"
         f"{'' if validation else ' (the last epoch is kept)'}, batch {config.batch_size}, "
         f"{config.optimizer.name} at {config.lr:g} ({config.schedule.name}), on {trainer.engine.device}"
         + f" and {trainer.ranks.count - 1} more" * (trainer.ranks.count > 1)
