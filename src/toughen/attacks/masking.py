@@ -47,7 +47,8 @@ def random_search_pays(search: Search, clean: Tensor, gaps: Tensor, curved: bool
     if not suspect and not outdoes(sample, _SQUARE_ROUNDS[0], _CLOSE_RIVAL * (1 - gaps[sample])):
         return False
     # Far images have had only short attacks, so the gradients get a long one before the real comparison.
-    sample, search.stage = _spread(ranked, min(32, 6 + len(ranked) // 8)), "apgd-ce"
+    # Square may win on a few images in a hundred only, so where it is likely to, the sample keeps growing.
+    sample, search.stage = _spread(ranked, min(256 if suspect else 32, 6 + len(ranked) // 8)), "apgd-ce"
     peak = apgd(search, search.engine, sample, log_odds, search.y[sample], 100)
     gap = torch.minimum(gaps[sample], margin(peak.logits, search.y[sample]) / clean[sample])
     left = ~search.broken[sample]
