@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -71,6 +72,10 @@ class TablePlan:
     @property
     def cells(self) -> list[Cell]:
         return [cell for line in self.lines for cell in line.cells]
+
+    @cached_property
+    def has_budgets(self) -> bool:
+        return any(cell.config.minutes for cell in self.cells)
 
     @property
     def headline(self) -> Question:

@@ -105,7 +105,7 @@ class Results:
 
     def _about(self, plan: TablePlan, line: Line) -> dict[str, str]:
         about = {"Data": data_label(line.cells[0].data)}
-        if any(cell.config.minutes for cell in plan.cells):  # the clock may choose otherwise for each row and seed
+        if plan.has_budgets:  # the clock may choose otherwise for each row and seed
             runs = [run.config for cell in line.cells if (run := self.run(cell, plan.protocol))]
             if chosen := dict.fromkeys(f"{it['model']}, {it['method'].replace('+ce', '')}" for it in runs):
                 about["Trained"] = " or ".join(chosen)
