@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from pickle import UnpicklingError
 
 import torch
 from safetensors.torch import load_file
@@ -12,10 +11,21 @@ from torch import Tensor, nn
 
 from toughen.errors import ToughenError
 from toughen.models.catalog import build, head_layers
+from toughen.models.inert_pickle import Inert, as_dict
 from toughen.models.normalize import Normalize
 from toughen.models.pretrained import is_timm
+from toughen.models.torch_files import read_torch_file
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_MAX_NESTING = 16  # a container may hold itself
+# By the name of their placeholder.
+_UNREAD_TENSORS = {
+    "torch._utils._rebuild_sparse_tensor": "holds sparse tensors; call to_dense() on them before saving",
+    "torch._utils._rebuild_qtensor": "holds quantised tensors; save the weights of the floating-point model",
+    "torch._utils._rebuild_meta_tensor_no_storage": "holds meta tensors, which have no values; save real weights",
+    "torch._utils._rebuild_wrapper_subclass": "holds tensor wrappers such as DTensor; save plain tensors",
+    "torch.negated_view": "holds lazily negated tensors; call resolve_neg() on them before saving",
+}
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DataParallel and torch.compile
 # From the Wide ResNet of TRADES, which most published checkpoints use, to ours.
 _WIDE_RESNET_NAMES = {
@@ -27,28 +37,53 @@ _WIDE_RESNET_NAMES = {
 
 
 def read_weights(file: str | PathLike[str]) -> dict[str, Tensor]:
+    """Return the state dict in a safetensors or `torch.save` file. Whatever else the file holds is ignored."""
     path = Path(file).expanduser()
     if not path.is_file():
         raise ToughenError(f"The weight file {file} does not exist; check the path.")
-    try:
-        if path.suffix.lower() == ".safetensors":
+    if path.suffix.lower() == ".safetensors":
+        try:
             return load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        if isinstance(error, UnpicklingError) and "GLOBAL" in str(error):
+        except Exception:
             raise ToughenError(
-                f"{file} holds pickled objects, and loading them could run code; save only model.state_dict()."
+                f"{file} is not a weight file, or is cut short; download or save it again."
             ) from None
-        raise ToughenError(f"{file} is not a weight file, or is cut short; download or save it again.") from None
-    while isinstance(stored, Mapping) and (
-        inner := [key for key in _CONTAINERS if isinstance(stored.get(key), Mapping)]
-    ):
-        stored = stored[inner[0]]
-    if not (isinstance(stored, Mapping) and stored and all(isinstance(value, Tensor) for value in stored.values())):
-        raise ToughenError(
-            f"{file} holds no state dict, at its top or under {', '.join(_CONTAINERS)}; save one there."
-        )
-    return dict(stored)
+    stored = _innermost_container(read_torch_file(path))
+    entries = as_dict(stored) or {}
+    weights = {key: value for key, value in entries.items() if isinstance(key, str) and isinstance(value, Tensor)}
+    if not weights or len(weights) < len(entries):
+        raise ToughenError(f"{file} {_why_no_state_dict(stored)}.")
+    return weights
+
+
+def _innermost_container(stored: object) -> object:
+    """Follow the keys under which checkpoints keep their state dict, as far as they lead."""
+    for _ in range(_MAX_NESTING):
+        entries = as_dict(stored) or {}
+        inner = [entries[key] for key in _CONTAINERS if as_dict(entries.get(key)) is not None]
+        if not inner:
+            break
+        stored = inner[0]
+    return stored
+
+
+def _why_no_state_dict(stored: object) -> str:
+    """Return what a file holds in place of a state dict, and what to do about it."""
+    entries = as_dict(stored) or {}
+    if _is_module(stored) or any(_is_module(entries.get(key)) for key in _CONTAINERS):
+        return "holds a whole pickled nn.Module, and loading that could run code; save only model.state_dict()"
+    for value in entries.values():
+        if isinstance(value, tuple) and value:  # a quantised layer's (weight, bias)
+            value = value[0]
+        if isinstance(value, Inert) and value.name in _UNREAD_TENSORS:
+            return _UNREAD_TENSORS[value.name]
+    if isinstance(stored, Inert) and not entries:
+        return "holds a pickled object, and loading that could run code; save only model.state_dict()"
+    return f"holds no state dict, at its top or under {', '.join(_CONTAINERS)}; save one there"
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, Inert) and isinstance(value.state, dict) and "_modules" in value.state
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
