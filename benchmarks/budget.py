@@ -81,7 +81,7 @@ def art(args, data):
         return model.eval(), time.process_time() - started
 
     epoch_seconds = min(fit(30 * BATCH, 1)[1] for _ in range(2)) * len(x) / (30 * BATCH)
-    cores = len(os.sched_getaffinity(0))
+    cores = os.process_cpu_count()
     epochs = round(2 * 60 * args.minutes * cores / epoch_seconds)
     model, seconds = fit(len(x), epochs)
     print(f"{epochs} epochs, {seconds:.0f} processor seconds: {seconds / cores / 60:.1f} minutes of {cores} cores.")

@@ -8,9 +8,9 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+# The thread count changes the rounding, so the tests and the processes that they start all use one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

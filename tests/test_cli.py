@@ -2,6 +2,9 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import write_folder, write_images
@@ -76,8 +79,52 @@ def test_from_a_folder_to_predictions_and_an_export(run, tmp_path):
     found = json.loads(run("predict b photos/cat more/cat/000.png --json")[1])["predictions"]
     assert len(found) == 11
     assert run("predict b more")[1].splitlines()[0] == "{path}\t{class_name}\t{confidence:.1%}".format(**found[-1])
-    assert run("export b --out b/model.onnx")[::2] == (0, "")
-    assert (tmp_path / "b/model.onnx").exists()
+    assert run("export b --out b/model.pt2")[::2] == (0, "")
+    assert (tmp_path / "b/model.pt2").exists()
+
+
+def test_an_onnx_export_names_the_python_that_it_needs(run, monkeypatch):
+    run("train --data data --out a --epochs 1")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with monkeypatch.context() as patch:
+        patch.setattr("toughen.deploy.formats.sys", SimpleNamespace(version_info=(3, 15, 1)))
+        status, _, error = run("export a --out model.onnx")
+    assert status == 2
+    assert error.startswith("ONNX needs Python 3.14")
+    assert error.count("\n") == 1
+
+
+def test_version(run):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert run("--version") == (0, f"toughen {project['version']}\n", "")
+
+
+NOISY_MODEL = """
+import warnings
+from torch import nn
+
+def build():
+    import timm.models.layers  # timm warns that this module is deprecated
+    import huggingface_hub.utils
+    huggingface_hub.utils.logging.get_logger("huggingface_hub.noise").handle(library_record(huggingface_hub))
+    warnings.warn("from the user's own code")
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+
+def library_record(library):
+    import logging
+    return logging.LogRecord("noise", logging.WARNING, library.__file__, 1, "from a library", (), None)
+"""
+
+
+def test_a_command_ends_with_its_result_and_shows_no_library_warning(tmp_path):
+    write_folder(tmp_path / "data")
+    (tmp_path / "net.py").write_text(NOISY_MODEL)
+    command = "-m toughen train --data data --model net.py:build --epochs 1 --out run"
+    done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert "from the user's own code" in done.stderr
+    assert "from a library" not in done.stderr
+    assert "deprecated" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("Epoch 1/1")
 
 
 def test_list(run):

@@ -22,7 +22,7 @@ def graphs(monkeypatch, device):
         return graph
 
     real = partial(torch.compile, fullgraph=True)
-    counting = lambda function, dynamic: real(function, backend=backend, dynamic=dynamic)  # noqa: E731
+    counting = partial(real, backend=backend)
     monkeypatch.setattr(torch, "compile", counting if device.type == "cpu" else real)
     return captured
 

@@ -72,6 +72,7 @@ def test_predict_sees_what_training_saw(folder):
 
 
 def test_exports_work_without_toughen(folder, monkeypatch):
+    pytest.importorskip("onnxruntime")
     for suffix in ("onnx", "pt2", "safetensors"):
         assert toughen.export(folder / "run", folder / f"model.{suffix}") < 1e-4
     files = sorted(folder.glob("data/*/*"))

@@ -26,6 +26,8 @@ def blocks(page, languages):
 
 @pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "sh|python")], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
+    if any("onnx" in code for _, code in blocks(page, "sh|python")):
+        pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     write_images(tmp_path, ["photos/cat", "photos/dog", "new-photos"], 5)
     Image.open("new-photos/000.png").save("one.jpg")

@@ -40,7 +40,7 @@ def assert_matches(engine, x, y, logit_error=1e-4, gradient_error=1e-3):
     assert error(answer.logits, logits) < logit_error
     assert error(engine.logits(x), logits) < logit_error
     # The median, because rounding can flip a ReLU or a pooling choice in one image.
-    assert median(map(error, answer.gradient, gradient)) < max(gradient_error, 0.1 * x.is_cuda)
+    assert median(map(error, answer.gradient, gradient, strict=True)) < max(gradient_error, 0.1 * x.is_cuda)
 
 
 class Tangled(nn.Module):

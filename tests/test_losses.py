@@ -43,7 +43,7 @@ def prepared(spec, settings=None, scale=1, progress=0.0):
 
 def by_hand(step, formula, *more):
     columns = step.clean.logits.tolist(), step.adversarial.logits.tolist(), Y, *more
-    return pytest.approx(sum(map(formula, *columns)) / len(Y), rel=1e-10)
+    return pytest.approx(sum(map(formula, *columns, strict=True)) / len(Y), rel=1e-10)
 
 
 def mart(z, adversarial, y):

@@ -34,7 +34,7 @@ def test_every_pair_trains_or_is_refused(pair, threat, device):
         return
     run = quick_train(data=blobs(20), **settings)
     assert all(math.isfinite(value) for line in run.history for value in line.values())
-    assert not any(map(torch.equal, run.model.cpu().parameters(), tiny_net().parameters()))
+    assert not any(map(torch.equal, run.model.cpu().parameters(), tiny_net().parameters(), strict=True))
 
 
 def exact_run(method, **settings):
@@ -117,7 +117,7 @@ def test_a_parts_own_networks_learn_in_the_main_optimiser():
     quick_train(method=recorded, mylbgat={"teacher": "wrn-10-1"})
     learned = [parameter for part in parts for parameter in part.parameters()]
     assert len(learned) == len(own) > 20
-    assert not any(map(torch.equal, learned, own))
+    assert not any(map(torch.equal, learned, own, strict=True))
 
 
 def test_own_adversary_and_objective():

@@ -21,12 +21,11 @@ def with_first(layer):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(tiny_net()),
         lambda: with_first(nn.utils.weight_norm(nn.Conv2d(3, 8, 3))),
         lambda: with_first(nn.utils.spectral_norm(nn.Conv2d(3, 8, 3))),
         lambda: nn.DataParallel(tiny_net()),
     ],
-    ids=["script", "weight_norm", "spectral_norm", "DataParallel"],
+    ids=["weight_norm", "spectral_norm", "DataParallel"],
 )
 def test_wrapped_modules_learn(make):
     run = quick_train(make(), epochs=25, lr=0.1, average=0.5)

@@ -162,7 +162,7 @@ def test_each_batch_has_its_share_of_extra_data_streamed_or_not(tmp_path, device
         (12, 8),
     ]
     for raw, other in zip(streamed, resident, strict=True):
-        assert all(map(torch.equal, raw, other))
+        assert all(map(torch.equal, raw, other, strict=True))
         assert torch.allclose(raw.images, pixels[raw.rows])
         assert torch.equal(raw.labels, labels[raw.rows])
 

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
 from toughen.errors import ToughenError
-
-T = TypeVar("T")
 
 _PATIENCE = timedelta(days=1)  # one rank's share of an evaluation can take that much longer than another's
 
@@ -33,7 +31,7 @@ class Ranks:
         """One rank writes and speaks for all."""
         return self.rank == 0
 
-    def gathered(self, value: T) -> list[T]:
+    def gathered[T](self, value: T) -> list[T]:
         """Each rank's value, which must hold no GPU tensor."""
         values = [value] * self.count
         if self.count > 1:
@@ -41,7 +39,7 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
-    def on_leader(self, work: Callable[[], T]) -> T:
+    def on_leader[T](self, work: Callable[[], T]) -> T:
         """Only the leader works. All get its answer, or its refusal."""
         if self.count == 1:
             return work()

@@ -16,7 +16,7 @@ def parse_number(value: Any) -> Any:
     numerator, _, denominator = value.partition("/")
     try:
         return float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise ToughenError(f"{value!r} is not a number; write it like 0.3 or 8/255.") from None
 
 

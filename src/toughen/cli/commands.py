@@ -47,6 +47,21 @@ Checkpoint = Annotated[str, Option(help="best or last.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"toughen {toughen.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
     settings = {}
     for assignment in assignments or ():

@@ -23,7 +23,7 @@ class View(NamedTuple):
     mirrored: Tensor | None
 
     @classmethod
-    def draw(cls, settings: AugmentSettings, count: int, generator: torch.Generator) -> "View":
+    def draw(cls, settings: AugmentSettings, count: int, generator: torch.Generator) -> View:
         device = generator.device
         corners = torch.randint(2 * settings.crop + 1, (2, count), generator=generator, device=device)
         mirrored = torch.rand(count, generator=generator, device=device) < 0.5 if settings.flip else None

@@ -26,7 +26,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from toughen.data.listing import Shelf
-from toughen.data.pictures import Done, Form, Item, decode, in_parallel, own_form, quietly
+from toughen.data.pictures import Form, Item, decode, in_parallel, own_form, quietly
 from toughen.errors import ToughenError
 from toughen.progress import progress_bar
 
@@ -68,7 +68,7 @@ def _entry(*identity: object) -> Iterator[Path]:
         yield folder
 
 
-def each_image(
+def each_image[Done](
     shelf: Shelf, rows: NDArray[np.int64], work: Callable[[Item, str], Done], job_size: int = _JOB_IMAGES
 ) -> Iterator[list[Done]]:
     """`work` on each image, in parallel and in order, a few images at a time."""

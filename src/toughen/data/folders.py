@@ -29,7 +29,7 @@ class Tree:
     folders: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, root: Path) -> "Tree":
+    def of(cls, root: Path) -> Tree:
         tree = cls(root)
         try:
             tree._walk("", ())

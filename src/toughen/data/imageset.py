@@ -40,7 +40,7 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: Tensor | slice) -> "ImageSet":
+    def __getitem__(self, index: Tensor | slice) -> ImageSet:
         def taken(column: Tensor) -> Tensor:
             return column[index if isinstance(index, slice) else index.to(column.device)]
 
@@ -78,7 +78,7 @@ class ImageSet:
     def classes(self) -> int:
         return len(self.class_names) if self.class_names else int(self.labels.max()) + 1
 
-    def to(self, device: torch.device) -> "ImageSet":
+    def to(self, device: torch.device) -> ImageSet:
         if device == self.device:
             return replace(self, labels=self.labels.to(device))
         return ImageSet(self.images.to(device), self.labels.to(device), self.class_names, digests=self.digests)
@@ -99,20 +99,20 @@ class ImageSet:
         hashes = [digest(image) for it in eight_bit for image in it.permute(0, 2, 3, 1).contiguous().numpy()]
         return torch.tensor(hashes, dtype=torch.long)[:, None].repeat(1, 2)
 
-    def hashed(self) -> "ImageSet":
+    def hashed(self) -> ImageSet:
         return replace(self, digests=self.hashes())
 
     def identities(self) -> Tensor:
         """Equal for copies of an image, whatever their files' names and formats, and their size here."""
         return self.hashes()[:, 0].contiguous()
 
-    def resized(self, size: tuple[int, ...]) -> "ImageSet":
+    def resized(self, size: tuple[int, ...]) -> ImageSet:
         if self.shape[1:] == size:
             return self
         other = ImageSet(resized(self.images, size), self.labels, self.class_names)
         return replace(other, digests=torch.stack([self.identities(), other.identities()], 1))
 
-    def in_fixed_order(self) -> "ImageSet":
+    def in_fixed_order(self) -> ImageSet:
         """An order that follows from the pixels and labels alone, and not from how they were stored."""
         hashed = self.hashed()
         by_pixels = hashed[hashed.hashes()[:, 1].argsort(stable=True)]
@@ -143,7 +143,7 @@ class ImageSet:
             )
         self.require_labels_below(outputs)
 
-    def relabelled(self, class_names: tuple[str, ...] | None) -> "ImageSet":
+    def relabelled(self, class_names: tuple[str, ...] | None) -> ImageSet:
         """With the labels that a model trained on `class_names` uses. Classes are matched by name.
 
         For a model without names, a class that is called 7 is its output 7.
@@ -165,7 +165,7 @@ class ImageSet:
             )
         return replace(self, labels=table[self.labels], class_names=class_names)
 
-    def hold_out(self, count: int, seed: int) -> tuple["ImageSet", "ImageSet"]:
+    def hold_out(self, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
         """The rest, and a seeded sample of `count` images in which each class has its share."""
         order = _stratified_order(self.labels, seed)
         return self[order[count:].sort().values], self[order[:count].sort().values]

@@ -115,7 +115,7 @@ class Source:
     @classmethod
     def of(
         cls, title: object, parts: Mapping[str, Part], listed: Sequence[str] = (), published: bool = False
-    ) -> "Source":
+    ) -> Source:
         """Number the classes of all splits alike. Numbers point into `listed`, if there is such a list."""
         parts = {split: parts[split] for split in ("train", "val", "test") if split in parts}
         for split, part in parts.items():

@@ -44,9 +44,8 @@ def _idx(folder: Path, name: str) -> NDArray[np.uint8]:
     content = path.read_bytes() if path.is_file() else gzip.decompress((folder / f"{name}.gz").read_bytes())
     if content[:3] != b"\0\0\x08":
         raise ValueError(f"{name} is not an IDX file of bytes")
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * content[3]).reshape(
-        np.frombuffer(content, ">u4", content[3], 4)
-    )
+    shape = np.frombuffer(content, ">u4", count=content[3], offset=4).tolist()
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
 def _mnist(names: Sequence[str], folder: Path) -> Read:

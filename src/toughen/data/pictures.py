@@ -4,11 +4,10 @@ import hashlib
 import io
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,11 +27,9 @@ SUFFIXES = (
     *(".heic", ".heif"),  # not readable, but to skip a phone's photos would lose data
 )
 _EXIF_ORIENTATION = 0x0112
-THREADS = min(os.cpu_count() or 1, 16)
+THREADS = min(os.process_cpu_count() or 1, 16)
 
 Item = str | bytes | NDArray[np.uint8]  # a path, a file's content, or (height, width, 1 or 3) pixels
-Job = TypeVar("Job")
-Done = TypeVar("Done")
 
 
 class Form(NamedTuple):
@@ -59,19 +56,12 @@ def digest(image: NDArray[Any]) -> int:
     return int.from_bytes(content.digest()[:8], signed=True)
 
 
-def in_parallel(work: Callable[[Job], Done], jobs: Iterable[Job], threads: int = THREADS) -> Iterator[Done]:
+def in_parallel[Job, Done](
+    work: Callable[[Job], Done], jobs: Iterable[Job], threads: int = THREADS
+) -> Iterator[Done]:
     """`map`, a few jobs ahead. Threads will do, since Pillow and NumPy release the interpreter's lock."""
-    pending: deque[Future[Done]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        try:
-            for job in jobs:
-                pending.append(pool.submit(work, job))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        yield from pool.map(work, jobs, buffersize=2 * threads)
 
 
 @contextmanager

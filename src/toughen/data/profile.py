@@ -24,7 +24,7 @@ class Profile:
     named_objects: bool  # the classes are known not to be digits or letters
 
     @classmethod
-    def of(cls, data: ImageSet) -> "Profile":
+    def of(cls, data: ImageSet) -> Profile:
         stride = -(-len(data) * math.prod(data.shape) // _SAMPLED_VALUES)
         pixels = data[::stride].pixels(torch.float32)
         std, mean = torch.std_mean(pixels, (0, 2, 3), correction=0)

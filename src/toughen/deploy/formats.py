@@ -1,6 +1,7 @@
 """Each format's writer, which returns the written file as a function from pixels to scores."""
 
 import json
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,11 +39,16 @@ def _program(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram
     return torch.export.export(Scores(module).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
 
 
+def _require_onnx() -> None:
+    if all(find_spec(package) for package in _ONNX_PACKAGES):
+        return
+    if sys.version_info >= (3, 15):
+        raise ToughenError("ONNX needs Python 3.14, as onnxruntime has no build for newer ones; or export as .pt2.")
+    raise ToughenError(f"ONNX needs three more packages; add them with `pip install {' '.join(_ONNX_PACKAGES)}`.")
+
+
 def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any], path: Path) -> Scorer:
-    if not all(map(find_spec, _ONNX_PACKAGES)):
-        raise ToughenError(
-            f"ONNX needs three more packages; add them with `pip install {' '.join(_ONNX_PACKAGES)}`."
-        )
+    _require_onnx()
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_ONNX_BYTES:
         raise ToughenError("The model is past the limit of 2 GiB for an ONNX file; export it as .pt2.")
     import onnxruntime

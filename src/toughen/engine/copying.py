@@ -10,7 +10,7 @@ def snapshot(module: nn.Module, device: torch.device | str = "cpu") -> dict[str,
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """`copy.deepcopy`, which also copes with TorchScript and with weights that a hook computes."""
+    """`copy.deepcopy`, which also copes with weights that a hook computes."""
     computed = {
         id(value): value.detach().clone()
         for layer in module.modules()

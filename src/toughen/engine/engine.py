@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, Self, TypedDict, TypeVar, Unpack
+from typing import NamedTuple, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from toughen.randomness import generator, seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
-
-T = TypeVar("T")
 
 _PROBE_IMAGES = 4
 
@@ -120,7 +118,7 @@ class Engine:
         for path in self._shared.paths.values():
             path.stop_recording()
 
-    def _within_memory(self, work: Callable[[], T]) -> T:
+    def _within_memory[T](self, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()
@@ -246,7 +244,7 @@ class Engine:
         with self.pinned():
             totals = once()
             for _ in range(self.draws - 1):
-                totals = list(map(torch.add, totals, once()))
+                totals = list(map(torch.add, totals, once(), strict=True))
         return totals if self.draws == 1 else [total / self.draws for total in totals]
 
     def _map_once(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:

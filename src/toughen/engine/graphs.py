@@ -60,23 +60,14 @@ def _never_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _forget_workspaces() -> None:
-    """So that a graph has cuBLAS's scratch memory in its own pool. In torch 2.14, freeing one graph frees what all
-    others on its stream still use. There is no public call for this; torch's own graphs use this one.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-
-
 def _record(work: Callable[[], list[Any]], pool: Any) -> tuple[Callable[[], None], list[Any]]:
     """A function that repeats `work`, and the tensors that it then fills."""
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # to free an old graph would spoil this recording
-    _forget_workspaces()
     try:
         with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
             results = work()
     finally:
-        _forget_workspaces()
         if collecting:
             gc.enable()
     return graph.replay, results

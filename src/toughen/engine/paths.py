@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -94,9 +93,10 @@ class TunedPath(Path):
             return _run(self.module, self.reader, self._ops, x)
         key = (x.shape, x.requires_grad, torch.is_grad_enabled())
         if key not in self._compiled:
-            # torch.compile allows a code object 8 variants in a process, so each graph gets its own.
-            own = FunctionType(_run.__code__.replace(), _run.__globals__)
-            self._compiled[key] = torch.compile(own, dynamic=False)
+            # Isolated, because torch.compile otherwise allows `_run` only 8 variants in the whole process.
+            # torch's type hints lack that argument.
+            compiled = torch.compile(_run, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
+            self._compiled[key] = compiled
         return self._compiled[key](self.module, self.reader, self._ops, x.contiguous())
 
     def forget(self) -> None:

@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     calls: int
 
     @classmethod
-    def of(cls, module: nn.Module, probe: Tensor, tuning: Tuning | None) -> "Footprint":
+    def of(cls, module: nn.Module, probe: Tensor, tuning: Tuning | None) -> Footprint:
         with torch.no_grad(), Trace(probe) as trace:
             module(probe)
         width = tuning.dtype.itemsize if tuning else probe.element_size()

@@ -26,7 +26,7 @@ class Tap(Protocol):
 
 
 class _Listener(TorchFunctionMode):
-    def __init__(self, tap: "ArgumentTap", caught: list[Tensor]) -> None:
+    def __init__(self, tap: ArgumentTap, caught: list[Tensor]) -> None:
         super().__init__()
         self.tap, self.caught = tap, caught
 
@@ -51,7 +51,7 @@ class ArgumentTap:
     later_calls: int
 
     @classmethod
-    def at(cls, call: Call, trace: Trace) -> "ArgumentTap":
+    def at(cls, call: Call, trace: Trace) -> ArgumentTap:
         later = trace.calls[trace.calls.index(call) + 1 :]
         return cls(call.func, sum(other.func is call.func for other in later))
 
@@ -66,7 +66,7 @@ class LayerTap:
     names: tuple[str, ...]
 
     @classmethod
-    def named(cls, names: str, module: nn.Module) -> "LayerTap":
+    def named(cls, names: str, module: nn.Module) -> LayerTap:
         layers = [layer for layer, _ in module.named_modules() if layer]
         for name in names.split(LAYER_SEPARATOR):
             if name not in layers:

@@ -5,7 +5,6 @@ import time
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from toughen.engine.modes import frozen
 from toughen.engine.tuning import has_bfloat16
@@ -15,6 +14,8 @@ _CHANNELS, _SIDE, _TIMINGS = 256, 16, 8
 
 def forward_operations(module: nn.Module, images: Tensor) -> float:
     """Multiplications and additions, for one image."""
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which is slow
+
     with frozen(module), FlopCounterMode(display=False) as counter:
         module(images.clone())
     return int(counter.get_total_flops()) / len(images)

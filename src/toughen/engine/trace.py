@@ -16,8 +16,8 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Tensor
-    source: "Call | None"  # made the first argument
-    readers: list["Call"] = field(default_factory=list)
+    source: Call | None  # made the first argument
+    readers: list[Call] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -39,7 +39,7 @@ class Tuning:
         traits |= {"fused": self.fused, "CUDA graphs": self.graphed}
         return ", ".join([str(self.dtype).removeprefix("torch."), *(name for name in traits if traits[name])])
 
-    def and_safer(self) -> Iterator["Tuning"]:
+    def and_safer(self) -> Iterator[Tuning]:
         """This tuning, then those to try if it disagrees with the plain module."""
         eager = replace(self, compiled=False)
         direct = replace(eager, winograd=False, fused=False)

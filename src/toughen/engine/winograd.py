@@ -31,7 +31,7 @@ class _Transform(NamedTuple):
     square: Tensor
 
     @classmethod
-    def of(cls, side: Tensor, dtype: torch.dtype) -> "_Transform":
+    def of(cls, side: Tensor, dtype: torch.dtype) -> _Transform:
         return cls(side.to(dtype).contiguous(), torch.kron(side.contiguous(), side.contiguous()).to(dtype))
 
     def __call__(self, tiles: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _attack_block(
     with seeded(x.device, *key, "model"):
         before = tally()
         search = attacker.search(attack, x, y, generator(x.device, *key), skipped=~standing)
-        broken, costs = search.broken.tolist(), list(map(operator.sub, tally(), before))
+        broken, costs = search.broken.tolist(), list(map(operator.sub, tally(), before, strict=True))
         outcome = Outcome(broken, list(map(search.credits.get, range(len(x)))), list(search.warnings), costs)
         if gallery:
             outcome.unsaved = gallery.add(search, unbroken & search.broken, y, start, attacker.source is None)

@@ -29,7 +29,7 @@ def _useful_bypass(engine: Engine, x: Tensor, y: Tensor, threat: Threat) -> tupl
     for bypass in bypasses[engine.reader.squashed :]:  # only a bypass undoes the saturation
         try:
             gradient = plain.using(bypass=bypass).gradient(start, log_odds, y).gradient
-        except (RuntimeError, IndexError):  # such as a call to NumPy, which refuses a tensor that needs a gradient
+        except RuntimeError, IndexError:  # such as a call to NumPy, which refuses a tensor that needs a gradient
             if bypass == "preprocessing" and not gradients:
                 raise
             continue

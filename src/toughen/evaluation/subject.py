@@ -39,7 +39,7 @@ class Subject:
     warnings: list[str] = field(default_factory=list)  # about its test images
 
     @classmethod
-    def named(cls, name: object, model: nn.Module | str | None = None, checkpoint: str = "best") -> "Subject":
+    def named(cls, name: object, model: nn.Module | str | None = None, checkpoint: str = "best") -> Subject:
         if isinstance(name, nn.Module):
             return cls(name)
         if not isinstance(name, str | PathLike):

@@ -22,7 +22,7 @@ class Method:
     @classmethod
     def build(
         cls, spec: str, settings: Mapping[str, Mapping[str, Any]], threat: Threat, catalog: Catalog = PARTS
-    ) -> "Method":
+    ) -> Method:
         parts: list[Any] = [
             catalog[name](catalog[name].settings_type.parse(settings.get(name, {}), f"{name}.").completed(threat))
             for name in part_names(spec, catalog)

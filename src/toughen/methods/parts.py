@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,6 @@ class PartSettings(Settings):
         return self
 
 
-S = TypeVar("S", bound=PartSettings)
-M = TypeVar("M", bound=nn.Module)
-
-
 @dataclass(frozen=True)
 class Context:
     """What a part is told before training."""
@@ -47,7 +43,7 @@ class Context:
     generator: torch.Generator  # this part's alone
     ranks: Ranks = field(default_factory=Ranks)  # under torchrun, each has its share of every batch
 
-    def build(self, make: Callable[[], M]) -> M:
+    def build[M: nn.Module](self, make: Callable[[], M]) -> M:
         """A network of the part's own, initialised from its seed, on the device."""
         with seeded(self.example.device, self.generator.initial_seed()):
             return make().to(self.example)
@@ -67,7 +63,7 @@ class EpochEnd(NamedTuple):
     accuracy: Callable[[str], float]  # of the live model on the validation images, under these attacks or ""
 
 
-class Part(Generic[S]):
+class Part[S: PartSettings]:
     """A part implements only what it uses. Its docstring's first line is its summary in `toughen list`."""
 
     name: ClassVar[str]  # by default the class's, in lower case
@@ -143,13 +139,13 @@ class Climb(NamedTuple):
     target: Tensor
 
     @classmethod
-    def cross_entropy(cls, batch: Batch, engine: Engine) -> "Climb":
+    def cross_entropy(cls, batch: Batch, engine: Engine) -> Climb:
         if engine.batch_statistics:  # the images' gradients mix, so their sizes matter too
             return cls(lambda logits, y: softplus(log_odds(logits, y)), batch.y)
         return cls(log_odds, batch.y)
 
 
-class Objective(Part[S]):
+class Objective[S: PartSettings](Part[S]):
     """What loss is taken on the adversarial images?"""
 
     near_clean: ClassVar[bool] = False  # its attack starts just beside the clean image, not anywhere in the ball
@@ -158,7 +154,7 @@ class Objective(Part[S]):
         return Climb.cross_entropy(batch, engine)
 
 
-class Adversary(Part[S], ABC):
+class Adversary[S: PartSettings](Part[S], ABC):
     """How are the adversarial images made?"""
 
     attacks: ClassVar[bool] = True
@@ -183,5 +179,5 @@ class Adversary(Part[S], ABC):
         """The images to learn from. `threat` grows during a radius warm-up."""
 
 
-class Addon(Part[S]):
+class Addon[S: PartSettings](Part[S]):
     """What else shapes the update?"""

@@ -111,4 +111,6 @@ class Step:
             logits, features = self.through(
                 self.run, torch.cat([self.batch.clean, self.adversarial_images]), "both"
             )
-            return list(map(Output, logits.chunk(2), [None, None] if features is None else features.chunk(2)))
+            return list(
+                map(Output, logits.chunk(2), [None, None] if features is None else features.chunk(2), strict=True)
+            )

@@ -20,7 +20,7 @@ class Normalize(nn.Module):
     @classmethod
     def checked(
         cls, mean: float | Sequence[float] | None, std: float | Sequence[float] | None, channels: int
-    ) -> "Normalize":
+    ) -> Normalize:
         """From a user's figures: one for all channels, or one for each."""
         means, stds = (
             torch.as_tensor(given).flatten().tolist()

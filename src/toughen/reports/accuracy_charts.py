@@ -23,7 +23,7 @@ def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
     drawn = styled(runs)
     first = drawn[0][1]
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         axes.axvline(first.threat.eps, color="#888888", linewidth=0.8)
         for _, curve, look in drawn:
             axes.plot(curve.radii, 100 * np.array(curve.accuracies), clip_on=False, **look)
@@ -39,7 +39,7 @@ def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
     )
 
 
-def _value_axis(axes: "Axes", axis: str, label: str, series: _Series) -> None:
+def _value_axis(axes: Axes, axis: str, label: str, series: _Series) -> None:
     finite = [value for values, _ in series for value in values if math.isfinite(value)]
     axes.set(**{f"{axis}label": label})
     if label.endswith("(%)"):
@@ -51,7 +51,7 @@ def _value_axis(axes: "Axes", axis: str, label: str, series: _Series) -> None:
         scale.set_minor_formatter(lambda value, _: f"{value:g}" * (few_decades and f"{value:e}"[0] in "25"))
 
 
-def _dots(series: _Series, names: list[str], shown: list[int], label: str, axes: "Axes") -> None:
+def _dots(series: _Series, names: list[str], shown: list[int], label: str, axes: Axes) -> None:
     rows = np.arange(len(shown) + 1)
     for number, (values, look) in enumerate(series):
         nudge = 0.55 * ((number + 0.5) / len(series) - 0.5)
@@ -65,7 +65,7 @@ def _dots(series: _Series, names: list[str], shown: list[int], label: str, axes:
     _value_axis(axes, "x", label, series)
 
 
-def _sorted_curves(series: _Series, label: str, worst_is_high: bool, axes: "Axes") -> None:
+def _sorted_curves(series: _Series, label: str, worst_is_high: bool, axes: Axes) -> None:
     for values, look in series:
         ordered = np.sort(values)[:: -1 if worst_is_high else 1]
         axes.plot(1 + np.arange(len(values)), ordered, markevery=max(1, len(values) // 8), **look)
@@ -118,7 +118,7 @@ def bound_chart(runs: Mapping[str, RiskBound | None]) -> Chart:
         "bound (right side)": ([it.bound for it in bounds], {"color": COLOURS[0], "marker": "o"}),
     }
 
-    def draw(axes: "Axes") -> None:
+    def draw(axes: Axes) -> None:
         rows = range(len(names))
         axes.hlines(rows, [it.risk for it in bounds], [it.bound for it in bounds], color="#bbbbbb", zorder=1)
         for values, look in sides.values():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toughen.reports.tables import one_line
 from toughen.runs import replacing
@@ -17,7 +17,6 @@ if TYPE_CHECKING:  # matplotlib takes a second to import, which a study's worker
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-T = TypeVar("T")
 Style = dict[str, Any]
 
 # Okabe and Ito's colours, then Tol's. No two series share a marker, so colour is never the only cue.
@@ -51,7 +50,7 @@ _RC: Any = {
 
 class Panel(NamedTuple):
     title: str
-    draw: Callable[["Axes"], object]
+    draw: Callable[[Axes], object]
     height: float = 2.7
     polar: bool = False
 
@@ -71,7 +70,7 @@ def dotted(look: Style) -> Style:
     return look | {"linestyle": ""}
 
 
-def styled(series: Mapping[str, T | None]) -> list[tuple[str, T, Style]]:
+def styled[T](series: Mapping[str, T | None]) -> list[tuple[str, T, Style]]:
     """A series keeps its look from chart to chart, also where others are absent."""
     return [(name, it, style(index)) for index, (name, it) in enumerate(series.items()) if it is not None]
 
@@ -91,19 +90,19 @@ def _drawing() -> Iterator[None]:
         yield
 
 
-def _canvas(width: float, height: float) -> "Figure":
+def _canvas(width: float, height: float) -> Figure:
     from matplotlib.figure import Figure
 
     return Figure((width, height), layout="constrained")
 
 
-def _place(figure: "Figure", panel: Panel, *position: int) -> None:
+def _place(figure: Figure, panel: Panel, *position: int) -> None:
     axes = figure.add_subplot(*position, projection="polar" if panel.polar else None)
     axes.set_title(panel.title, pad=30 if panel.polar else None)
     panel.draw(axes)
 
 
-def _address(figure: "Figure", **options: Any) -> str:
+def _address(figure: Figure, **options: Any) -> str:
     figure.savefig(file := io.BytesIO(), format="svg", dpi=180, metadata={"Date": None}, **options)
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
@@ -116,7 +115,7 @@ class Chart:
     legend: list[tuple[str, Style]] = field(default_factory=list)
     together: int = 1  # this many panels in a row belong to one run
 
-    def figure(self, footer: str = "") -> "Figure":
+    def figure(self, footer: str = "") -> Figure:
         count = len(self.panels)
         rows = self.together if self.together > 1 and count > self.together else math.ceil(count / _MOST_ACROSS)
         columns = math.ceil(count / rows)
@@ -165,7 +164,7 @@ class Chart:
         longest = max((len(short(name, 48)) for name, _ in self.legend), default=0)
         return max(1, int(width / (0.75 + 0.08 * longest)))
 
-    def _add_legend(self, figure: "Figure", place: Any, columns: int) -> None:
+    def _add_legend(self, figure: Figure, place: Any, columns: int) -> None:
         from matplotlib.lines import Line2D
 
         if self.legend:

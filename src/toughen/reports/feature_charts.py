@@ -23,7 +23,7 @@ def _class_legend(classes: Sequence[str]) -> list[tuple[str, Style]]:
     return [(name, dotted(style(index))) for index, name in enumerate(classes)]
 
 
-def _scatter(points: list[Point], labels: list[int], frame: list[Point], names: list[str], axes: "Axes") -> None:
+def _scatter(points: list[Point], labels: list[int], frame: list[Point], names: list[str], axes: Axes) -> None:
     """The panels of one run share their `frame`, so a point's movement can be seen. `names` go on the classes."""
     places, size = np.array(points), float(np.clip(9000 / len(points), 9, 22))
     for label in sorted(set(labels)):
@@ -85,7 +85,7 @@ def _verdict(answer: Answer) -> str:
     return f"{short(answer.name, 14)}\n{answer.confidence:.0%}, {'right' if answer.right else 'WRONG'}"
 
 
-def _gallery(examples: Examples, axes: "Axes") -> None:
+def _gallery(examples: Examples, axes: Axes) -> None:
     pitch = 1.45
     for row, example in enumerate(examples.examples):
         pictures = (example.image, example.perturbation, example.adversarial_image)

@@ -65,7 +65,7 @@ def run_chart(figure: str, entries: list[Entry]) -> Chart | None:
     return replace(charts[0], panels=panels) if panels else None
 
 
-def plot(data: Record | Run | Table | Mapping[str, Record | Run], figure: str | None = None) -> "Figure":
+def plot(data: Record | Run | Table | Mapping[str, Record | Run], figure: str | None = None) -> Figure:
     """Draw an analysis, a run's training or a study's table. A mapping from names draws several side by side.
 
     `figure` chooses "backward-passes" or "discriminator" for runs, and "radar" or "lines" for a table.

@@ -94,7 +94,7 @@ def read_kept(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = content["format"]
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         return {}
     require_known_format(version, path)
     return content

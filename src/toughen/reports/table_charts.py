@@ -67,7 +67,7 @@ def bars_chart(whole: Table) -> Chart:
     # Seconds from another machine would only squash the bars.
     beside = [heading.percent and table.has_published(column) for column, heading in enumerate(table.headings)]
 
-    def draw(column: int, axes: "Axes") -> None:
+    def draw(column: int, axes: Axes) -> None:
         values = [row.values[column] for row in table.rows]
         means = [value.mean if math.isfinite(value.mean) else 0 for value in values]
         colours = [style(index)["color"] for index in range(len(values))]
@@ -107,7 +107,7 @@ def lines_chart(table: Table) -> Chart:
     label = "the training radius" if key == "eps" else short(key)
     places = sorted({x for points in series.values() for x, _ in points if x is not None})
 
-    def draw(column: int, axes: "Axes") -> None:
+    def draw(column: int, axes: Axes) -> None:
         for _, points, look in styled(series):
             along = sorted(
                 (x, row.values[column].mean, row.values[column].deviation) for x, row in points if x is not None

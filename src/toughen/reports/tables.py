@@ -74,7 +74,7 @@ class Table:
         """How many of the first columns are text."""
         return 1 + len(self.varying)
 
-    def alike(self) -> dict[str, "Table"]:
+    def alike(self) -> dict[str, Table]:
         """The measured rows, split by their data and threat."""
         groups: dict[str, list[Row]] = defaultdict(list)
         for row in self.rows:

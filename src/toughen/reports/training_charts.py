@@ -30,7 +30,7 @@ class _Curve(NamedTuple):
     level: float | None = None  # a line to compare with
 
 
-def _draw(runs: Mapping[str, Log | None], curve: _Curve, marked: bool, axes: "Axes") -> None:
+def _draw(runs: Mapping[str, Log | None], curve: _Curve, marked: bool, axes: Axes) -> None:
     if curve.level is not None:
         axes.axhline(curve.level, color="#888888", linewidth=0.8)
     for _, log, look in styled(runs):

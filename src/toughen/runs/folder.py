@@ -84,7 +84,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     @classmethod
-    def existing(cls, path: str | PathLike[str]) -> "RunFolder":
+    def existing(cls, path: str | PathLike[str]) -> RunFolder:
         folder = cls(path)
         if not folder.is_run():
             problem = f"has no {_FACTS}, so it is not a run" if folder.path.exists() else "does not exist"

@@ -72,7 +72,7 @@ class Column(ThreatChoice):
     published: str | None = None  # the name of its published figures, if not `show`
 
     @classmethod
-    def read(cls, written: Any) -> "Column":
+    def read(cls, written: Any) -> Column:
         column = cls.parse(written if isinstance(written, dict) else {"show": written}, "columns.")
         column = column.model_copy(update={"show": _checked_name(column.show)})
         if column.transfer and not column.is_attack:

@@ -54,14 +54,14 @@ class Threat:
     def geometry(self) -> Norm:
         return NORMS[self.norm]
 
-    def scaled(self, factor: float) -> "Threat":
+    def scaled(self, factor: float) -> Threat:
         return Threat(self.norm, self.eps * factor)
 
     def require_smaller_than(self, shape: Sequence[int]) -> None:
         if self.eps >= _diameter(self.norm, shape):
             raise _too_large(self.norm, self.eps)
 
-    def curve(self, shape: Sequence[int]) -> list["Threat"]:
+    def curve(self, shape: Sequence[int]) -> list[Threat]:
         """Up to twice this radius, in eight even steps."""
         radii = [self.eps * quarters / 4 for quarters in range(1, 9)]
         return [Threat(self.norm, eps) for eps in radii if eps < _diameter(self.norm, shape)]

@@ -42,8 +42,7 @@ def _validation(splits: Splits, config: Config) -> tuple[ImageSet, ImageSet]:
 def _machine(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {cores} cores"
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {os.process_cpu_count()} cores"
 
 
 @contextmanager

@@ -58,7 +58,7 @@ class Start:
     membership: Membership = field(default_factory=Membership)
 
     @classmethod
-    def of(cls, config: Config) -> "Start":
+    def of(cls, config: Config) -> Start:
         if config.weights is None:
             return cls(config)
         path = Path(config.weights)

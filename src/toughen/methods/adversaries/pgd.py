@@ -1,5 +1,5 @@
 from abc import abstractmethod
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import PositiveInt
@@ -43,11 +43,7 @@ class PgdSettings(AscentSettings):
         return settings
 
 
-A = TypeVar("A", bound=AscentSettings)
-S = TypeVar("S", bound=PgdSettings)
-
-
-class Ascending(Adversary[A]):
+class Ascending[S: AscentSettings](Adversary[S]):
     """Projected gradient ascent. Its kinds differ in where they start and when they stop."""
 
     counts_steps = True
@@ -96,7 +92,7 @@ class Ascending(Adversary[A]):
         return threat.eps / (self.context.threat.eps or 1)
 
 
-class Pgd(Ascending[S]):
+class Pgd[S: PgdSettings](Ascending[S]):
     """Projected gradient ascent for a fixed number of steps (Madry et al. 2018)."""
 
     settings_type = PgdSettings

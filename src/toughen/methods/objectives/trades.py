@@ -1,5 +1,3 @@
-from typing import TypeVar
-
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -9,10 +7,8 @@ from toughen.methods.parts import Climb, Objective, PartSettings
 from toughen.methods.step import Batch, Needs, Step
 from toughen.settings import NonNegative
 
-S = TypeVar("S", bound=PartSettings)
 
-
-class Comparing(Objective[S]):
+class Comparing[S: PartSettings](Objective[S]):
     """An objective that learns from the clean and the adversarial prediction. Its adversary drives them apart."""
 
     near_clean = True

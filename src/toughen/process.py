@@ -1,0 +1,41 @@
+"""Settings for a whole process. Only the processes that toughen owns apply them, never a library call."""
+
+import logging
+import sysconfig
+import warnings
+from pathlib import Path
+from typing import Any
+
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parent),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+def _is_library_file(filename: str) -> bool:
+    """Return whether the file belongs to Python, to an installed package or to toughen, and not to the user."""
+    return filename.startswith((*_LIBRARY_FOLDERS, "<"))
+
+
+class _QuietLogger(logging.Logger):
+    """A logger that drops what other libraries log below the level of an error."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        is_ours = self.name == "toughen"
+        if is_ours or record.levelno >= logging.ERROR or not _is_library_file(record.pathname):
+            super().handle(record)
+
+
+def hide_library_warnings() -> None:
+    """Hide the warnings of libraries, which a user cannot act on. Those about the user's own code still show.
+
+    Call it before the libraries are imported, because that is when they make their loggers.
+    """
+    show_warning = warnings.showwarning
+
+    def show_unless_from_library(message: Any, category: Any, filename: str, *location: Any) -> None:
+        if not _is_library_file(filename):
+            show_warning(message, category, filename, *location)
+
+    warnings.showwarning = show_unless_from_library  # type: ignore[assignment]
+    logging.setLoggerClass(_QuietLogger)
