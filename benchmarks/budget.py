@@ -21,7 +21,7 @@ import psutil
 import torch
 
 import toughen
-from toughen.data import Profile, View, open_split
+from toughen.data import CropAndFlip, ImageStatistics, open_split
 from toughen.models import Normalize, build
 from toughen.runs import RunFolder
 
@@ -59,12 +59,12 @@ def art(args, data):
 
     torch.set_num_threads(args.threads)
     images, source = open_split(data, "train"), torch.Generator().manual_seed(0)
-    profile, x, y = Profile.of(images), images.pixels(), torch.eye(images.classes)[images.labels]
+    profile, x, y = ImageStatistics.of(images), images.pixels(), torch.eye(images.classes)[images.labels]
     augment = profile.augmentation().model_copy(update={"crop": profile.augmentation().crop // 2})
 
     def batches():
         for index in (it for _ in count() for it in torch.randperm(len(x), generator=source).split(BATCH)):
-            yield View.draw(augment, len(index), source).apply(x[index]).contiguous(), y[index]
+            yield CropAndFlip.draw(augment, len(index), source).apply(x[index]).contiguous(), y[index]
 
     def fit(size, epochs):
         torch.manual_seed(0)

@@ -12,12 +12,12 @@ from statistics import median
 import harness
 import torch
 
-from toughen.data import Feed, open_split
-from toughen.engine import reusing_memory
+from toughen.config.schema import parse
+from toughen.data import BatchLoader, open_split
 from toughen.methods import Meter, Method
 from toughen.models import build
-from toughen.training.config import parse
-from toughen.training.loop import Trainer
+from toughen.training.trainer import Trainer
+from toughen.utils.allocator import reusing_memory
 
 BATCH = 128
 UNIT = "update pass"
@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    feed = Feed(open_split(harness.data_folder() / "cifar10", "train", BATCH), torch.device(args.device))
+    feed = BatchLoader(open_split(harness.data_folder() / "cifar10", "train", BATCH), torch.device(args.device))
     updates = {spec: one_update(spec, args.model, args.steps, feed) for spec in (UNIT, "pgd", *args.methods)}
     times = {spec: [] for spec in updates}
     with reusing_memory():

@@ -13,7 +13,7 @@ from scipy.stats import ttest_rel
 
 import toughen
 from toughen.cli.commands import parse_assignments
-from toughen.reports.tables import as_markdown
+from toughen.tables import as_markdown
 
 PAIRS = {
     "methods": [

@@ -21,7 +21,7 @@ import peers
 import torch
 from PIL import Image
 
-from toughen.data import Feed, HoldOut, Sizing, open_source, open_split, open_training, to_pixels
+from toughen.data import BatchLoader, HoldOutSettings, Sizing, open_source, open_split, open_training, to_pixels
 
 BATCH = 128
 
@@ -46,9 +46,9 @@ def watch_private_memory(peak):
 
 
 def toughen_batches(folder, size):
-    images = open_training(open_source(folder), Sizing(size), HoldOut(share=0)).train
+    images = open_training(open_source(folder), Sizing(size), HoldOutSettings(share=0)).train
     sizes = [len(part) for part in images.labels.split(BATCH)]
-    batches = Feed(images, torch.device("cpu")).epoch(sizes, torch.Generator())
+    batches = BatchLoader(images, torch.device("cpu")).epoch(sizes, torch.Generator())
     return (to_pixels(raw.images, torch.float32) for raw in batches)
 
 

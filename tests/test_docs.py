@@ -10,10 +10,10 @@ from PIL import Image
 from typer.main import get_command
 
 from toughen.cli import app
+from toughen.config.recipes import read_recipe
+from toughen.config.schema import merge, parse
 from toughen.studies.plan import Changes, plan_study
 from toughen.studies.spec import read_study
-from toughen.training.config import merge, parse
-from toughen.training.recipes import read_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

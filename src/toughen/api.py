@@ -12,15 +12,9 @@ from torch import Tensor, nn
 
 from toughen import deploy, training
 from toughen.attacks import parse_attack, parse_attacks
-from toughen.data import Data, Form, Profile, from_arrays
+from toughen.data import Data, ImageFormat, ImageStatistics, from_arrays
 from toughen.deploy import Prediction
-from toughen.distributed import is_leader, joining, own_device, under_torchrun
-from toughen.engine import (
-    own_autograd,
-    resolve_device,
-    reusing_memory,
-)
-from toughen.errors import ToughenError
+from toughen.engine import resolve_device
 from toughen.evaluation import Result, Subject, Trial, craft
 from toughen.methods import Spec
 from toughen.opening import (
@@ -35,9 +29,13 @@ from toughen.opening import (
     stored_path,
 )
 from toughen.runs import RunFolder, restore
-from toughen.settings import flatten
 from toughen.threats import Threat, parse_threats
 from toughen.training import Run
+from toughen.utils.allocator import reusing_memory
+from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import own_autograd
+from toughen.utils.settings import flatten
 
 __all__ = [
     "Prediction",
@@ -219,7 +217,7 @@ def attack(
     chosen = parse_attack(name)
     with own_autograd(), reusing_memory():
         images = from_arrays(x, y)
-        threat = Profile.of(images).threat("linf") if threat is None else checked_threat(threat)
+        threat = ImageStatistics.of(images).threat("linf") if threat is None else checked_threat(threat)
         built = build_engine(open_subject(model).module(images.shape), images, device, engine)
         if target is not None:
             aimed = from_arrays(x, [target] * len(images) if isinstance(target, int) else target)
@@ -229,7 +227,7 @@ def attack(
     return found.reshape(getattr(x, "shape", found.shape))
 
 
-def _trained(run: Run | Location, model: nn.Module | str | None, checkpoint: str) -> tuple[Subject, Form]:
+def _trained(run: Run | Location, model: nn.Module | str | None, checkpoint: str) -> tuple[Subject, ImageFormat]:
     subject = open_subject(run if isinstance(run, Run) else RunFolder.existing(run).path, model, checkpoint)
     assert subject.form is not None
     return subject, subject.form

@@ -4,10 +4,10 @@ from typing import Unpack
 
 from toughen.analysis import Analysis
 from toughen.data import Data
-from toughen.engine import own_autograd
-from toughen.errors import ToughenError
 from toughen.opening import Model, Options, checked_threat, open_for_attack
 from toughen.threats import Threat
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import own_autograd
 
 
 def analyze(

@@ -8,12 +8,14 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
+from toughen.attacks import Ensemble
 from toughen.data import Data, ImageSet
-from toughen.engine import Engine, EngineSettings, Ensemble, copy_module, resolve_device
-from toughen.errors import ToughenError, unknown
+from toughen.engine import Engine, EngineSettings, resolve_device
 from toughen.evaluation import Channels, Subject, block_size
 from toughen.threats import Threat
 from toughen.training import Run
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.modules import copy_module
 
 Location = str | PathLike[str]
 Model = nn.Module | Run | Location

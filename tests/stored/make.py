@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import toughen
-from toughen.runs.files import FORMAT
-from toughen.training.loop import Trainer
+from toughen.training.trainer import Trainer
+from toughen.utils.atomic_io import FORMAT
 
 IMAGES = (torch.arange(24 * 64).view(24, 1, 8, 8) * 37 % 251).to(torch.uint8)
 DATA = (IMAGES, torch.arange(24) % 3)

@@ -1,8 +1,8 @@
 """What a model's features and mistakes show, as plain data."""
 
 from toughen.analysis.analysis import Analysis
-from toughen.analysis.geometry import class_center_distances, mixture
-from toughen.analysis.records import (
+from toughen.analysis.feature_metrics import class_center_distances, mixture
+from toughen.analysis.results import (
     CenterDistance,
     CrossOver,
     Embedding,

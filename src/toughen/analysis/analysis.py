@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
 
 from toughen.analysis.examples import choose_examples
-from toughen.analysis.geometry import class_center_distances, mixture, principal_components, tsne
-from toughen.analysis.records import (
+from toughen.analysis.feature_metrics import class_center_distances, mixture, principal_components, tsne
+from toughen.analysis.results import (
     CenterDistance,
     CrossOver,
     Embedding,
@@ -22,18 +22,21 @@ from toughen.analysis.records import (
     Score,
     class_name,
 )
-from toughen.attacks import misclassified, parse_attack, parse_attacks
+from toughen.attacks import middle_layer, misclassified, parse_attack, parse_attacks
 from toughen.data import ImageSet
 from toughen.data.imageset import limited
-from toughen.distributed import Ranks
-from toughen.engine import BATCH_NORMS, LAST_FEATURES, Engine, middle_layer, own_autograd, reusing_memory
-from toughen.errors import ToughenError, unknown
+from toughen.engine import Engine
 from toughen.evaluation import Result, Subject, Trial, assess, block_size
 from toughen.evaluation.crafting import Attacker
 from toughen.evaluation.diagnose import PROBE_IMAGES, diagnose
 from toughen.methods.addons.features import pooled
-from toughen.randomness import generator, seeded
+from toughen.models import LAST_FEATURES
 from toughen.threats import Threat
+from toughen.utils.allocator import reusing_memory
+from toughen.utils.distributed import Ranks
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.modules import BATCH_NORMS, own_autograd
+from toughen.utils.random import generator, seeded
 
 ATTACK = "pgd-20"  # makes the images whose features are looked at, as in the FAAT paper
 _MAPPED_CLASSES = 10  # more cannot be told apart in a picture

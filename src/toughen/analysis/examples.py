@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from toughen.analysis.records import Answer, Example, class_name
+from toughen.analysis.results import Answer, Example, class_name
 from toughen.attacks import misclassified
 from toughen.data import ImageSet
 from toughen.engine import Engine

@@ -9,12 +9,12 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from toughen.attacks.active_set import Rows
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import likely_targets, log_odds, targeted_ratio
-from toughen.attacks.rows import Rows
-from toughen.attacks.search import Search
 from toughen.engine import Engine, Loss
-from toughen.settings import Settings
 from toughen.threats import Threat, per_image
+from toughen.utils.settings import Settings
 
 
 class ApgdOptions(Settings):
@@ -113,7 +113,7 @@ class _Sparse:
 
 
 def climb(
-    search: Search,
+    search: AttackState,
     engine: Engine,
     index: Tensor,
     start: Tensor,
@@ -160,7 +160,7 @@ def climb(
     return peak
 
 
-def apgd(search: Search, engine: Engine, index: Tensor, loss: Loss, target: Tensor, steps: int) -> Peak:
+def apgd(search: AttackState, engine: Engine, index: Tensor, loss: Loss, target: Tensor, steps: int) -> Peak:
     """APGD from its random start. Under l1 it works inwards, from three and two times the radius."""
     threat, x = search.threat, search.x[index]
     noise = x.new_empty(x.shape)
@@ -177,17 +177,17 @@ def apgd(search: Search, engine: Engine, index: Tensor, loss: Loss, target: Tens
     return climb(search, engine, index, threat.project(x, start), loss, target, steps - 2 * outer, threat)
 
 
-def _attempt(search: Search, index: Tensor, loss: Loss, target: Tensor, steps: int) -> None:
+def _attempt(search: AttackState, index: Tensor, loss: Loss, target: Tensor, steps: int) -> None:
     search.judge(index, apgd(search, search.engine, index, loss, target, steps).points)
 
 
-def apgd_ce(search: Search, options: ApgdOptions, loss: Loss = log_odds) -> None:
+def apgd_ce(search: AttackState, options: ApgdOptions, loss: Loss = log_odds) -> None:
     for _ in range(options.restarts or (5 if search.threat.norm == "l1" else 1)):
         if len(index := search.standing()):
             _attempt(search, index, search.aimed(loss), search.y[index], options.steps)
 
 
-def target_rounds(search: Search, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+def target_rounds(search: AttackState, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     """The standing images and their pairs (y, a wrong class), for the likeliest classes in turn.
 
     Where few images stand, several turns go together, since a small batch wastes the device.
@@ -201,6 +201,6 @@ def target_rounds(search: Search, count: int) -> Iterator[tuple[Tensor, Tensor]]
         yield index, torch.stack([search.y[index], now.flatten()], 1)
 
 
-def apgd_targeted(search: Search, options: TargetedOptions) -> None:
+def apgd_targeted(search: AttackState, options: TargetedOptions) -> None:
     for index, pairs in target_rounds(search, options.targets or (5 if search.threat.norm == "l1" else 9)):
         _attempt(search, index, targeted_ratio, pairs, options.steps)

@@ -1,15 +1,15 @@
 """The standard AutoAttack (Croce and Hein 2020), at its full budget."""
 
 from toughen.attacks.apgd import ApgdOptions, TargetedOptions, apgd_ce, apgd_targeted
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.fab import fab_targeted
-from toughen.attacks.search import Search
 from toughen.attacks.square import SquareOptions, square
-from toughen.settings import Settings
+from toughen.utils.settings import Settings
 
 MASKED = "The gradients mislead on some images: a search without them got further, and was run at length."
 
 
-def autoattack(search: Search, options: Settings) -> None:
+def autoattack(search: AttackState, options: Settings) -> None:
     search.stage = "apgd-ce"
     apgd_ce(search, ApgdOptions())
     search.stage = "apgd-t"

@@ -7,11 +7,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from toughen.attacks.active_set import Rows
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import margin
-from toughen.attacks.rows import Rows
-from toughen.attacks.search import Search
-from toughen.settings import NonNegative, Positive, Settings
 from toughen.threats import per_image
+from toughen.utils.settings import NonNegative, Positive, Settings
 
 Penalty = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From perturbations and the positions of their images to each one's distance term, and its gradient."""
@@ -43,7 +43,7 @@ class _State(Rows):
 class _Minimizer:
     """Adam on penalty + constant * max(z_y - max z_k + kappa, 0), over x' = (tanh w + 1) / 2."""
 
-    def __init__(self, search: Search, options: L2Options) -> None:
+    def __init__(self, search: AttackState, options: L2Options) -> None:
         self.search, self.options = search, options
         self.closest, self.distance = search.x.clone(), search.x.new_full(search.y.shape, torch.inf)
         self.constant = torch.full_like(self.distance, options.constant)
@@ -91,7 +91,7 @@ class _Minimizer:
         search.judge(index, search.threat.project(search.x[index], self.closest[index]))
 
 
-def carlini_l2(search: Search, options: L2Options) -> None:
+def carlini_l2(search: AttackState, options: L2Options) -> None:
     """The constant grows tenfold until the attack succeeds, and is then bisected."""
     minimizer = _Minimizer(search, options)
     low, high = torch.zeros_like(minimizer.constant), torch.full_like(minimizer.constant, torch.inf)
@@ -106,7 +106,7 @@ def carlini_l2(search: Search, options: L2Options) -> None:
     minimizer.finish()
 
 
-def carlini_linf(search: Search, options: LinfOptions) -> None:
+def carlini_linf(search: AttackState, options: LinfOptions) -> None:
     """Only what exceeds a bound is penalised. Success tightens the bound; failure doubles the constant."""
     minimizer = _Minimizer(search, options)
     bound = torch.ones_like(minimizer.distance)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from toughen.attacks.active_set import Rows
 from toughen.attacks.apgd import TargetedOptions, target_rounds
+from toughen.attacks.attack_state import AttackState, misclassified
 from toughen.attacks.losses import lead
-from toughen.attacks.rows import Rows
-from toughen.attacks.search import Search, misclassified
 from toughen.threats import per_image
 
 _OVERSHOOT, _MOST_BIAS, _PULL_BACK = 1.05, 0.1, 0.9
@@ -21,7 +21,7 @@ class _State(Rows):
     point: Tensor
 
 
-def fab_targeted(search: Search, options: TargetedOptions) -> None:
+def fab_targeted(search: AttackState, options: TargetedOptions) -> None:
     # Every iterate lies within rounding of the boundary, so low precision would decide its side at random.
     engine, geometry = search.engine.using(float32=True), search.threat.geometry
     for index, pairs in target_rounds(search, options.targets or 9):

@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from toughen.attacks.ascent import ascend, step_size
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import log_odds
-from toughen.attacks.search import Search
+from toughen.attacks.pgd_loop import ascend, step_size
 from toughen.engine import Loss
-from toughen.settings import Positive, Settings
+from toughen.utils.settings import Positive, Settings
 
 
 class PgdOptions(Settings):
@@ -19,7 +19,7 @@ class PgdOptions(Settings):
     restarts: PositiveInt = 1
 
 
-def pgd(search: Search, options: PgdOptions, loss: Loss = log_odds) -> None:
+def pgd(search: AttackState, options: PgdOptions, loss: Loss = log_odds) -> None:
     step = step_size(options.step, options.steps, search.threat)
     for _ in range(options.restarts):
         if len(index := search.standing()) == 0:
@@ -39,6 +39,6 @@ def pgd(search: Search, options: PgdOptions, loss: Loss = log_odds) -> None:
         search.judge(index, ascent.points)
 
 
-def fgsm(search: Search, options: Settings) -> None:
+def fgsm(search: AttackState, options: Settings) -> None:
     """One step of the whole radius, with no random start."""
     pgd(search, PgdOptions(steps=1, start="clean"))

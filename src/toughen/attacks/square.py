@@ -9,11 +9,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from toughen.attacks.active_set import Rows
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import margin
-from toughen.attacks.rows import Rows
-from toughen.attacks.search import Search
-from toughen.settings import Settings
 from toughen.threats import Threat
+from toughen.utils.settings import Settings
 
 _FIRST_AREA, _HALVINGS = 0.8, (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _TINY = 1e-12
@@ -117,7 +117,9 @@ class _Proposer:
         return x.addcmul(delta, scale).clamp_(0, 1)
 
 
-def wander(search: Search, index: Tensor, queries: range, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def wander(
+    search: AttackState, index: Tensor, queries: range, start: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Make these queries of the schedule, from `start` or afresh. Returns the best points and their margins."""
     # Proposals differ by less than bfloat16 can tell.
     engine, closeness = search.engine.using(float32=True), search.aimed(margin)
@@ -143,6 +145,6 @@ def wander(search: Search, index: Tensor, queries: range, start: Tensor | None =
     return points, margins
 
 
-def square(search: Search, options: SquareOptions) -> None:
+def square(search: AttackState, options: SquareOptions) -> None:
     if len(index := search.standing()):
         wander(search, index, range(options.steps))

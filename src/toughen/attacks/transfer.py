@@ -5,12 +5,13 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from toughen.attacks.ascent import ascend, step_size
+from toughen.attacks import middle_layer
+from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import log_odds
-from toughen.attacks.search import Search
-from toughen.engine import middle_layer, own_autograd
-from toughen.settings import NonNegative, Positive, Settings, Share
+from toughen.attacks.pgd_loop import ascend, step_size
 from toughen.threats import per_image
+from toughen.utils.modules import own_autograd
+from toughen.utils.settings import NonNegative, Positive, Settings, Share
 
 _NEIGHBOURHOOD = 1.5  # radii
 _ILA_STEPS = 10
@@ -43,7 +44,7 @@ def _diversified(x: Tensor, generator: torch.Generator) -> Tensor:
     return interpolate(pad(interpolate(x, sides), (left, spare[1] - left, top, spare[0] - top)), x.shape[2:])
 
 
-def momentum_attack(search: Search, options: MomentumOptions) -> None:
+def momentum_attack(search: AttackState, options: MomentumOptions) -> None:
     if len(index := search.standing()) == 0:
         return
     engine, threat, generator = search.engine, search.threat, search.generator
@@ -73,7 +74,7 @@ def momentum_attack(search: Search, options: MomentumOptions) -> None:
     search.judge(index, ascend(engine, x, x, loss, y, threat, steps=options.steps, step=step, steer=steer).points)
 
 
-def intermediate_level(search: Search, index: Tensor, seeds: Tensor, layer: str) -> Tensor:
+def intermediate_level(search: AttackState, index: Tensor, seeds: Tensor, layer: str) -> Tensor:
     """ILA (Huang et al. 2019): from the clean images, push a layer further the way that `seeds` pushed it."""
     engine = search.engine.using(layer=middle_layer(search.engine.module) if layer == "auto" else layer)
     threat, refined = search.threat, []

@@ -3,8 +3,8 @@
 import sys
 
 from toughen.cli.comparing import app
-from toughen.errors import ToughenError
-from toughen.process import hide_library_warnings
+from toughen.utils.errors import ToughenError
+from toughen.utils.process import hide_library_warnings
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import toughen
-from toughen.errors import ToughenError
+from toughen.utils.errors import ToughenError
 
 app = typer.Typer(
     help="Train image classifiers that resist adversarial examples, and measure them honestly.",
@@ -142,13 +142,13 @@ def train(
 
 
 def _speaks() -> bool:
-    from toughen.distributed import is_leader
+    from toughen.utils.distributed import is_leader
 
     return is_leader()
 
 
 def _channels(text: str | None) -> list[float] | None:
-    from toughen.settings import parse_number
+    from toughen.utils.settings import parse_number
 
     return (
         None if text is None else [parse_number(value) for value in text.strip("[]() ").replace(",", " ").split()]

@@ -20,7 +20,7 @@ from toughen.cli.commands import (
     app,
     parse_assignments,
 )
-from toughen.errors import ToughenError
+from toughen.utils.errors import ToughenError
 
 __all__ = ["app"]
 

@@ -13,9 +13,9 @@ from toughen.data import NAMED_SETS
 from toughen.evaluation import Result
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODELS
-from toughen.reports.tables import as_markdown
 from toughen.studies import Outcome, built_in_studies
 from toughen.studies.demo import Demo
+from toughen.tables import as_markdown
 from toughen.training import recipe_names, recipe_summary, setting_names
 
 _console = Console(markup=False, highlight=False, emoji=False)

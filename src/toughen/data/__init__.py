@@ -1,32 +1,32 @@
 """Sources of labelled images, their splits, the cache of decoded pixels, and augmentation."""
 
-from toughen.data.arrays import from_arrays
-from toughen.data.augment import AugmentSettings, View
+from toughen.data.augment import AugmentSettings, CropAndFlip
 from toughen.data.cache import cache_root
-from toughen.data.feed import ExtraSettings, Feed, Raw
+from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
-from toughen.data.loading import Sizing, open_split
-from toughen.data.pictures import Form
-from toughen.data.profile import Profile
-from toughen.data.sources import NAMED_SETS, Data, open_source, source_name
-from toughen.data.splits import HoldOut, Membership, Splits, open_test, open_training
+from toughen.data.loader import BatchLoader, ExtraSettings, RawBatch
+from toughen.data.materialize import Sizing, open_split
+from toughen.data.open import NAMED_SETS, Data, open_source, source_name
+from toughen.data.readers.arrays import from_arrays
+from toughen.data.splits import HoldOutSettings, SplitRecord, Splits, open_test, open_training
+from toughen.data.statistics import ImageStatistics
 from toughen.data.unlabelled import image_batches, image_files
 
 __all__ = [
     "NAMED_SETS",
     "AugmentSettings",
+    "BatchLoader",
+    "CropAndFlip",
     "Data",
     "ExtraSettings",
-    "Feed",
-    "Form",
-    "HoldOut",
+    "HoldOutSettings",
+    "ImageFormat",
     "ImageSet",
-    "Membership",
-    "Profile",
-    "Raw",
+    "ImageStatistics",
+    "RawBatch",
     "Sizing",
+    "SplitRecord",
     "Splits",
-    "View",
     "cache_root",
     "class_key",
     "from_arrays",

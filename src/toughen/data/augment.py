@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import pad
 
-from toughen.settings import Settings
+from toughen.utils.settings import Settings
 
 
 class AugmentSettings(Settings):
@@ -15,7 +15,7 @@ class AugmentSettings(Settings):
     flip: bool = False
 
 
-class View(NamedTuple):
+class CropAndFlip(NamedTuple):
     """The crop and mirror of each image in a batch."""
 
     padding: int
@@ -23,7 +23,7 @@ class View(NamedTuple):
     mirrored: Tensor | None
 
     @classmethod
-    def draw(cls, settings: AugmentSettings, count: int, generator: torch.Generator) -> View:
+    def draw(cls, settings: AugmentSettings, count: int, generator: torch.Generator) -> CropAndFlip:
         device = generator.device
         corners = torch.randint(2 * settings.crop + 1, (2, count), generator=generator, device=device)
         mirrored = torch.rand(count, generator=generator, device=device) < 0.5 if settings.flip else None

@@ -25,10 +25,10 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from toughen.data.listing import Shelf
-from toughen.data.pictures import Form, Item, decode, in_parallel, own_form, quietly
-from toughen.errors import ToughenError
-from toughen.progress import progress_bar
+from toughen.data.decode import ImageFormat, Item, decode, in_parallel, own_form, quietly
+from toughen.data.index import ImageStore
+from toughen.utils.errors import ToughenError
+from toughen.utils.progress import progress_bar
 
 _FORMAT = 1  # also changes with what `decode` gives
 _INDEX_COLUMNS = 3  # of int64: the shelf's key, and the two digests
@@ -69,7 +69,7 @@ def _entry(*identity: object) -> Iterator[Path]:
 
 
 def each_image[Done](
-    shelf: Shelf, rows: NDArray[np.int64], work: Callable[[Item, str], Done], job_size: int = _JOB_IMAGES
+    shelf: ImageStore, rows: NDArray[np.int64], work: Callable[[Item, str], Done], job_size: int = _JOB_IMAGES
 ) -> Iterator[list[Done]]:
     """`work` on each image, in parallel and in order, a few images at a time."""
     items = shelf.items(rows)
@@ -77,11 +77,13 @@ def each_image[Done](
     return in_parallel(lambda job: [work(*item) for item in job], jobs)
 
 
-def survey(shelf: Shelf, rows: NDArray[np.int64]) -> Counter[Form]:
+def survey(shelf: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
     """The forms of a sample of the images, or of all if those are grey: a single colour image counts."""
     with _entry(shelf.origin, hashlib.sha256(shelf.keys[rows].data).hexdigest()) as folder, quietly():
         with suppress(FileNotFoundError, ValueError):
-            return Counter({Form(*form): count for form, count in json.loads((folder / "forms.json").read_bytes())})
+            return Counter(
+                {ImageFormat(*form): count for form, count in json.loads((folder / "forms.json").read_bytes())}
+            )
         for some in (rows[:: -(-len(rows) // _SURVEYED_IMAGES)], rows):
             forms = Counter(form for job in each_image(shelf, some, own_form) for form in job)
             if len(some) == len(rows) or any(form.channels > 1 for form in forms):
@@ -90,7 +92,9 @@ def survey(shelf: Shelf, rows: NDArray[np.int64]) -> Counter[Form]:
         return forms
 
 
-def cached(shelf: Shelf, rows: NDArray[np.int64], form: Form, progress: bool) -> tuple[Tensor, Tensor, Tensor]:
+def cached(
+    shelf: ImageStore, rows: NDArray[np.int64], form: ImageFormat, progress: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """The mapped pixels, where each of `rows` is in them, and its digests."""
     size = math.prod(form.shape) * form.dtype.itemsize
     with _entry(shelf.origin, tuple(form)) as folder:
@@ -127,7 +131,9 @@ def _index(folder: Path, size: int) -> NDArray[np.int64]:
     return np.fromfile(folder / "index", "<i8").reshape(-1, _INDEX_COLUMNS)
 
 
-def _append(folder: Path, shelf: Shelf, rows: NDArray[np.int64], form: Form, job_size: int, progress: bool) -> None:
+def _append(
+    folder: Path, shelf: ImageStore, rows: NDArray[np.int64], form: ImageFormat, job_size: int, progress: bool
+) -> None:
     keys, committed = iter(shelf.keys[rows]), time.monotonic()
     waiting: list[tuple[Any, ...]] = []
     with (

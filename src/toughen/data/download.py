@@ -8,9 +8,9 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from toughen.data.cache import cache_folder
-from toughen.data.native import BENCHMARKS
-from toughen.errors import ToughenError, brief
-from toughen.progress import progress_bar
+from toughen.data.readers.benchmarks import BENCHMARKS
+from toughen.utils.errors import ToughenError, brief
+from toughen.utils.progress import progress_bar
 
 _SECONDS_OF_SILENCE = 60
 _MOST_BYTES = 1 << 30  # four times the largest file

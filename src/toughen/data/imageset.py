@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from toughen.data.pictures import digest, resized
-from toughen.errors import ToughenError
-from toughen.randomness import generator
+from toughen.data.decode import digest, resized
+from toughen.utils.errors import ToughenError
+from toughen.utils.random import generator
 
 _CHUNK_BYTES = 16 << 20
 

@@ -9,13 +9,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, limited, ranks_in_class
-from toughen.data.listing import Listing, Source
-from toughen.data.loading import Sizing, load, some_rows
-from toughen.data.pictures import Form
-from toughen.errors import ToughenError
-from toughen.randomness import derive_seed
-from toughen.settings import Number, Settings
+from toughen.data.index import Source, SplitIndex
+from toughen.data.materialize import Sizing, load, some_rows
+from toughen.utils.errors import ToughenError
+from toughen.utils.random import derive_seed
+from toughen.utils.settings import Number, Settings
 
 log = logging.getLogger("toughen")
 
@@ -24,7 +24,7 @@ _MOST_REMEMBERED_EXTRA = 1_000_000  # each takes 16 bytes in the run
 
 
 @dataclass
-class Membership:
+class SplitRecord:
     """What a run remembers of its images, by their identities."""
 
     seen: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # to train or to choose
@@ -37,16 +37,16 @@ class Splits:
     validation: ImageSet | None  # if the source has one besides its test split
     test: ImageSet | None  # arrays have none
     extra: ImageSet | None
-    form: Form
+    form: ImageFormat
     side: int | None  # if the images were resized
-    membership: Membership
+    membership: SplitRecord
 
     def fingerprint(self) -> str:
         sets = [it and it.fingerprint() for it in (self.train, self.validation, self.extra)]
         return hashlib.sha256(repr((sets, sorted(self.membership.held_out.values()))).encode()).hexdigest()
 
 
-class HoldOut(Settings):
+class HoldOutSettings(Settings):
     """How to make a test split for a source that has none."""
 
     share: Annotated[Number, Field(ge=0, lt=1)] = 0.2
@@ -84,7 +84,7 @@ def _without(images: ImageSet, others: list[ImageSet | None], kind: str, forced:
     return kept
 
 
-def _require_classes(listing: Listing) -> None:
+def _require_classes(listing: SplitIndex) -> None:
     if len(present := listing.labels.unique().tolist()) < 2:
         name = listing.class_names[present[0]] if listing.class_names else present[0]
         raise ToughenError(
@@ -96,22 +96,22 @@ def _require_classes(listing: Listing) -> None:
 def open_training(
     source: Source,
     sizing: Sizing,
-    hold_out: HoldOut,
+    hold_out: HoldOutSettings,
     limit: int | None = None,
     extra: Source | None = None,
-    earlier: Membership | None = None,
+    earlier: SplitRecord | None = None,
     progress: bool = False,
 ) -> Splits:
     """`earlier` is of the run that training starts from: what that has seen cannot test this one."""
     if "train" not in source.splits:
         raise ToughenError("The data has a test split but no train split; add one, or name the split's own folder.")
-    listing, seen = source.splits["train"], (earlier or Membership()).seen
+    listing, seen = source.splits["train"], (earlier or SplitRecord()).seen
     _require_classes(listing)
     holds_out = "test" not in source.splits and not source.in_memory and hold_out.share > 0
     rows = some_rows(listing, round(limit / (1 - hold_out.share)) if limit and holds_out else limit)
     form, side = sizing.choose(listing, rows)
 
-    def opened(listing: Listing | None, limit: int | None = limit) -> ImageSet | None:
+    def opened(listing: SplitIndex | None, limit: int | None = limit) -> ImageSet | None:
         return load(listing, some_rows(listing, limit), form, progress).hashed() if listing else None
 
     train = load(listing, rows, form, progress).hashed()
@@ -139,10 +139,12 @@ def open_training(
         more = replace(more, class_names=train.class_names).in_fixed_order()
     remembered = [train, validation, more if more and len(more) <= _MOST_REMEMBERED_EXTRA else None]
     seen = torch.cat([seen, *(it.identities() for it in remembered if it)]).unique()
-    return Splits(train, validation or None, test, more, form, side, Membership(seen, held_out))
+    return Splits(train, validation or None, test, more, form, side, SplitRecord(seen, held_out))
 
 
-def _recorded(listing: Listing, form: Form, held_out: dict[str, int], own: bool, progress: bool) -> ImageSet | None:
+def _recorded(
+    listing: SplitIndex, form: ImageFormat, held_out: dict[str, int], own: bool, progress: bool
+) -> ImageSet | None:
     """The images that a run held out: by their names or, in its `own` source, wherever they are now."""
     wanted, everything = torch.tensor(list(held_out.values())), torch.arange(len(listing.labels))
     named = everything[[listing.name(row) in held_out for row in range(len(everything))]]
@@ -160,7 +162,7 @@ def _recorded(listing: Listing, form: Form, held_out: dict[str, int], own: bool,
 
 
 def open_test(
-    source: Source, sizing: Sizing, limit: int | None, membership: Membership, own: bool, progress: bool = False
+    source: Source, sizing: Sizing, limit: int | None, membership: SplitRecord, own: bool, progress: bool = False
 ) -> tuple[ImageSet, list[str]]:
     """The images to measure a model on, and warnings. `own` says that the run was trained from this source."""
     listing = source.splits.get("test") or source.splits["train"]

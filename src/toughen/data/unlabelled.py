@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toughen.data.folders import Tree
+from toughen.data.decode import ImageFormat, decode, in_parallel, quietly
 from toughen.data.imageset import to_pixels
-from toughen.data.pictures import Form, decode, in_parallel, quietly
-from toughen.errors import ToughenError
+from toughen.data.readers.folders import Tree
+from toughen.utils.errors import ToughenError
 
 _BATCH_VALUES = 64 * 3 * 128 * 128
 
@@ -30,7 +30,7 @@ def image_files(paths: Sequence[str | PathLike[str]]) -> list[str]:
     return files
 
 
-def image_batches(files: Sequence[str], form: Form) -> Iterator[Tensor]:
+def image_batches(files: Sequence[str], form: ImageFormat) -> Iterator[Tensor]:
     """Float32 pixels in [0, 1]."""
     images = in_parallel(lambda file: decode(file, file, form)[0], files)
     with quietly():

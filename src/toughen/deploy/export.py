@@ -11,26 +11,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from toughen.data import Form
+from toughen.data import ImageFormat
 from toughen.deploy.formats import WRITERS, Scorer, Scores
-from toughen.engine import Engine, EngineSettings, copy_module
-from toughen.errors import ToughenError, brief
-from toughen.randomness import generator
+from toughen.engine import Engine, EngineSettings
 from toughen.runs import RunFolder, replacing, versions
+from toughen.utils.errors import ToughenError, brief
+from toughen.utils.modules import copy_module
+from toughen.utils.random import generator
 
 _FORMAT = 1
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3, 8)
 _TOLERANCE = 1e-3  # of the largest score, or of 1
 
 
-def _probe(count: int, form: Form) -> Tensor:
+def _probe(count: int, form: ImageFormat) -> Tensor:
     """Smooth shapes under some grain, which reach more of a network than noise does."""
     source = generator("cpu", "export", count)
     shapes = interpolate(torch.rand(count, form.channels, 4, 4, generator=source), form.shape[1:], mode="bilinear")
     return shapes.lerp(torch.rand(shapes.shape, generator=source), 0.1)
 
 
-def _metadata(engine: Engine, form: Form, names: Sequence[str] | None, config: Mapping[str, Any]) -> dict[str, Any]:
+def _metadata(
+    engine: Engine, form: ImageFormat, names: Sequence[str] | None, config: Mapping[str, Any]
+) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "class_names": list(names or map(str, range(engine.classes))),
@@ -64,7 +67,7 @@ def _hushed() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _difference(written: Scorer, module: nn.Module, form: Form, out: Path) -> float:
+def _difference(written: Scorer, module: nn.Module, form: ImageFormat, out: Path) -> float:
     largest = 0.0
     for count in _CHECKED_BATCHES:
         expected, given = Scores(module)(x := _probe(count, form)), written(x)
@@ -79,7 +82,7 @@ def _difference(written: Scorer, module: nn.Module, form: Form, out: Path) -> fl
 
 
 def export(
-    module: nn.Module, form: Form, class_names: Sequence[str] | None, config: Mapping[str, Any], out: Path
+    module: nn.Module, form: ImageFormat, class_names: Sequence[str] | None, config: Mapping[str, Any], out: Path
 ) -> float:
     """Returns the largest difference between the file's scores and the model's."""
     if not (write := WRITERS.get(out.suffix.lower())):

@@ -11,10 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from toughen.engine import copy_module
-from toughen.engine.reader import scores_of
-from toughen.errors import ToughenError
-from toughen.models import load_weights
+from toughen.models import load_weights, scores_of
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import copy_module
 
 Scorer = Callable[[Tensor], Tensor]
 

@@ -7,10 +7,10 @@ from os import PathLike
 import torch
 from torch import nn
 
-from toughen.data import Form, image_batches, image_files
+from toughen.data import ImageFormat, image_batches, image_files
 from toughen.engine import Engine, EngineSettings
-from toughen.errors import ToughenError
-from toughen.progress import progress_bar
+from toughen.utils.errors import ToughenError
+from toughen.utils.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Prediction:
 def predict(
     module: nn.Module,
     device: torch.device,
-    form: Form,
+    form: ImageFormat,
     class_names: Sequence[str] | None,
     paths: Sequence[str | PathLike[str]],
     progress: bool,

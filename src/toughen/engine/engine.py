@@ -11,15 +11,15 @@ from typing import NamedTuple, Self, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.bypass import Bypass, BypassPath
-from toughen.engine.check import checked_path, report_fallback
-from toughen.engine.modes import frozen, frozen_norms, full_precision, own_autograd, untracked
-from toughen.engine.paths import Path
-from toughen.engine.reader import Reader, scores_of
-from toughen.engine.splitting import Footprint, chunk_size, first_split, padded_size, pieces
-from toughen.engine.tuning import EngineSettings, Tuning, choose_tuning
-from toughen.errors import ToughenError
-from toughen.randomness import generator, seeded
+from toughen.engine.backends.base import Path
+from toughen.engine.backends.select import EngineSettings, Tuning, choose_tuning
+from toughen.engine.backends.verify import checked_path, report_fallback
+from toughen.engine.bpda import Bypass, BypassPath
+from toughen.engine.microbatch import Footprint, chunk_size, first_split, padded_size, pieces
+from toughen.models import OutputReader, scores_of
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
+from toughen.utils.random import generator, seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
@@ -93,7 +93,7 @@ class Engine:
         noise = torch.empty_like(picked).uniform_(-0.05, 0.05, generator=generator(self.device, "probe"))
         self.probe = (picked + noise).clamp(0, 1).to(self.dtype)
         with frozen(module), seeded(self.device, "probe"), full_precision(self.device):
-            self.reader = Reader.of(module, self.probe.clone())
+            self.reader = OutputReader.of(module, self.probe.clone())
             footprint = Footprint.of(module, self.probe[:2].clone(), self.tuning)
         self._shared = _Shared(
             chunk_size(module, footprint, self.device, self.tuning, len(images)),

@@ -6,8 +6,8 @@ import time
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.modes import frozen
-from toughen.engine.tuning import has_bfloat16
+from toughen.engine.backends.select import has_bfloat16
+from toughen.utils.modules import frozen
 
 _CHANNELS, _SIDE, _TIMINGS = 256, 16, 8
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from toughen.attacks import Attack, Search, intermediate_level, log_odds
+from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
 from toughen.engine import Engine
-from toughen.errors import ToughenError
-from toughen.randomness import seeded
 from toughen.threats import Threat
+from toughen.utils.errors import ToughenError
+from toughen.utils.random import seeded
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Attacker:
         skipped: Tensor | None = None,
         target: Tensor | None = None,
         stop_early: bool = True,
-    ) -> Search:
+    ) -> AttackState:
         attack.require_fit(self.threat, target is not None)
         if target is None and attack.target:
             target = self._targets(attack.target, x, y, generator)
         goal = y if target is None else target
-        verdict = Search(
+        verdict = AttackState(
             self.engine, x, goal, self.threat, generator, target is not None, stop_early, stage=attack.name
         )
         skipped = verdict.broken.clone() if skipped is None else skipped

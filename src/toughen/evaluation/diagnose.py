@@ -7,8 +7,8 @@ from torch import Tensor
 
 from toughen.attacks import log_odds
 from toughen.engine import Bypass, Engine
-from toughen.randomness import generator
 from toughen.threats import Threat
+from toughen.utils.random import generator
 
 PROBE_IMAGES = 8
 _DRAWS = 20

@@ -8,9 +8,17 @@ from typing import Any
 
 from torch import nn
 
-from toughen.data import Data, Form, ImageSet, Membership, Profile, Sizing, open_source, open_test, source_name
-from toughen.engine import copy_module
-from toughen.errors import ToughenError
+from toughen.data import (
+    Data,
+    ImageFormat,
+    ImageSet,
+    ImageStatistics,
+    Sizing,
+    SplitRecord,
+    open_source,
+    open_test,
+    source_name,
+)
 from toughen.models import (
     Normalize,
     build_from_weights,
@@ -25,6 +33,8 @@ from toughen.models import (
 )
 from toughen.runs import RunFolder, restore
 from toughen.threats import Threat, norm_name
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import copy_module
 
 Channels = float | Sequence[float] | None
 
@@ -34,8 +44,8 @@ class Subject:
     model: nn.Module | str  # a name, until the images' shape is known
     config: dict[str, Any] = field(default_factory=dict)  # of its run, if it has one
     class_names: tuple[str, ...] | None = None
-    form: Form | None = None
-    membership: Membership = field(default_factory=Membership)
+    form: ImageFormat | None = None
+    membership: SplitRecord = field(default_factory=SplitRecord)
     warnings: list[str] = field(default_factory=list)  # about its test images
 
     @classmethod
@@ -83,7 +93,7 @@ class Subject:
         norm = norm_name(norm or self.config.get("norm", "linf"))
         if eps is None and norm == self.config.get("norm"):
             eps = self.config["eps"]
-        return Profile.of(images).threat(norm) if eps is None else Threat(norm, eps)
+        return ImageStatistics.of(images).threat(norm) if eps is None else Threat(norm, eps)
 
     def module(
         self,

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from toughen.attacks import Attack
 from toughen.data import ImageSet
-from toughen.distributed import Ranks
 from toughen.engine import Engine
-from toughen.evaluation.assess import assess
-from toughen.evaluation.journal import Journal
+from toughen.evaluation.evaluator import assess
 from toughen.evaluation.result import Result
-from toughen.evaluation.saving import Gallery
+from toughen.evaluation.resume import Journal
+from toughen.evaluation.save_images import Gallery
 from toughen.evaluation.subject import Subject
-from toughen.progress import say
 from toughen.threats import Threat
+from toughen.utils.distributed import Ranks
+from toughen.utils.progress import say
 
 
 class Trial:

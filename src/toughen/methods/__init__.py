@@ -1,10 +1,10 @@
 """Training methods, as parts that combine. A user's own part builds on the names here."""
 
-from toughen.engine import LAST_FEATURES
-from toughen.methods.catalog import KINDS, PARTS, Catalog, Spec, part_names, with_own_parts
-from toughen.methods.method import Method
-from toughen.methods.parts import Addon, Adversary, Climb, Context, EpochEnd, Objective, Part, PartSettings
+from toughen.methods.base import Addon, Adversary, Climb, Context, EpochEnd, Objective, Part, PartSettings
+from toughen.methods.compose import Method
+from toughen.methods.registry import KINDS, PARTS, PartRegistry, Spec, part_names, with_own_parts
 from toughen.methods.step import Batch, Meter, Needs, Step
+from toughen.models import LAST_FEATURES
 
 __all__ = [
     "KINDS",
@@ -13,7 +13,6 @@ __all__ = [
     "Addon",
     "Adversary",
     "Batch",
-    "Catalog",
     "Climb",
     "Context",
     "EpochEnd",
@@ -22,6 +21,7 @@ __all__ = [
     "Needs",
     "Objective",
     "Part",
+    "PartRegistry",
     "PartSettings",
     "Spec",
     "Step",

@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from toughen.data import View
-from toughen.engine import Output, UpdatePass
-from toughen.randomness import seeded
+from toughen.data import CropAndFlip
+from toughen.engine import TrainingForward
+from toughen.models import Output
+from toughen.utils.random import seeded
 
 Totals = dict[str, tuple[float, int]]  # a sum and its count
 
@@ -51,7 +52,7 @@ class Needs:
 @dataclass
 class Batch:
     index: Tensor  # of each image in the training set
-    view: View
+    view: CropAndFlip
     clean: Tensor
     y: Tensor
     progress: float  # the share of the run that is done
@@ -72,12 +73,12 @@ class Step:
 
     batch: Batch
     adversarial_images: Tensor
-    run: UpdatePass
+    run: TrainingForward
     needs: Needs
     key: tuple[object, ...]  # seeds dropout, so that one pass more or less does not change another
     tracks: bool = True  # false leaves all running statistics alone
 
-    def through(self, run: UpdatePass, images: Tensor, name: str, tracks: bool = True) -> Output:
+    def through(self, run: TrainingForward, images: Tensor, name: str, tracks: bool = True) -> Output:
         with seeded(images.device, *self.key, name):
             return run(images, track_statistics=self.tracks and tracks)
 

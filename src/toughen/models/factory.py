@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from toughen.errors import ToughenError
-from toughen.own_code import names_a_file as is_factory
-from toughen.own_code import running
+from toughen.utils.errors import ToughenError
+from toughen.utils.plugins import names_a_file as is_factory
+from toughen.utils.plugins import running
 
 __all__ = ["call_factory", "is_factory"]
 

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from toughen.errors import ToughenError
-from toughen.models.catalog import build, head_layers
-from toughen.models.inert_pickle import Inert, as_dict
-from toughen.models.normalize import Normalize
-from toughen.models.pretrained import is_timm
-from toughen.models.torch_files import read_torch_file
+from toughen.models.architectures.registry import build, head_layers
+from toughen.models.checkpoints.inert_pickle import Inert, as_dict
+from toughen.models.checkpoints.torch_files import read_torch_file
+from toughen.models.preprocessing import Normalize
+from toughen.models.timm_models import is_timm
+from toughen.utils.errors import ToughenError
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _MAX_NESTING = 16  # a container may hold itself

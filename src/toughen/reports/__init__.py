@@ -1,6 +1,6 @@
 """What is measured on stored runs, its figures, and the page that shows them."""
 
+from toughen.reports.build import report
 from toughen.reports.figures import plot
-from toughen.reports.reporting import report
 
 __all__ = ["plot", "report"]

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from toughen.analysis import CenterDistance, CrossOver, Embedding, Examples, RadiusCurve, Record, RiskBound, Score
-from toughen.errors import ToughenError, unknown
-from toughen.reports.accuracy_charts import bound_chart, center_distance_chart, class_chart, radius_chart
-from toughen.reports.chart import Chart
-from toughen.reports.feature_charts import cross_over_chart, embedding_chart, gallery_chart
+from toughen.reports.charts.accuracy import bound_chart, center_distance_chart, class_chart, radius_chart
+from toughen.reports.charts.base import Chart
+from toughen.reports.charts.features import cross_over_chart, embedding_chart, gallery_chart
+from toughen.reports.charts.tables import bars_chart, lines_chart, radar_chart
+from toughen.reports.charts.training import Log, backward_passes_chart, discriminator_chart, training_chart
 from toughen.reports.measuring import Measured, Question
-from toughen.reports.table_charts import bars_chart, lines_chart, radar_chart
-from toughen.reports.tables import Table
-from toughen.reports.training_charts import Log, backward_passes_chart, discriminator_chart, training_chart
+from toughen.tables import Table
 from toughen.training import Run
+from toughen.utils.errors import ToughenError, unknown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -25,13 +25,13 @@ from toughen.analysis import (
 )
 from toughen.attacks import parse_attacks
 from toughen.data import Data, source_name
-from toughen.errors import ToughenError
 from toughen.inspection import analyze
 from toughen.opening import Model, Options
-from toughen.own_code import names_a_file
-from toughen.runs import Facts, RunFolder, replacing, require_known_format
-from toughen.runs.files import FORMAT
+from toughen.runs import RunFolder, RunMetadata, replacing, require_known_format
 from toughen.threats import Threat
+from toughen.utils.atomic_io import FORMAT
+from toughen.utils.errors import ToughenError
+from toughen.utils.plugins import names_a_file
 
 log = logging.getLogger("toughen")
 
@@ -117,7 +117,7 @@ class Measured:
         return RunFolder.existing(self.path).config()
 
     @cached_property
-    def facts(self) -> Facts:
+    def facts(self) -> RunMetadata:
         return RunFolder.existing(self.path).facts()
 
     @cached_property

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from toughen.reports.chart import Chart
+from toughen.reports.charts.base import Chart
+from toughen.reports.charts.tables import radar_chart
 from toughen.reports.figures import RUN_FIGURES, Entry, run_chart
-from toughen.reports.findings import Group, alike
 from toughen.reports.measuring import Question
-from toughen.reports.table_charts import radar_chart
-from toughen.reports.tables import Table, Value
+from toughen.reports.summary import Group, alike
 from toughen.runs import versions
-from toughen.runs.files import FORMAT, write_text
-from toughen.settings import flatten
+from toughen.tables import Table, Value
+from toughen.utils.atomic_io import FORMAT, write_text
+from toughen.utils.settings import flatten
 
 DETAILED_RUNS = 8  # more cannot be told apart in a figure, and each adds about 0.3 MB
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from toughen.errors import ToughenError
+from toughen.utils.errors import ToughenError
 
 
 def require_tensorboard() -> None:

@@ -19,10 +19,18 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from toughen.data import Form, Membership
-from toughen.errors import ToughenError, unknown
-from toughen.runs.files import FORMAT, PARTIAL_SUFFIX, locked, reading, require_known_format, storing, write_text
-from toughen.settings import flatten
+from toughen.data import ImageFormat, SplitRecord
+from toughen.utils.atomic_io import (
+    FORMAT,
+    PARTIAL_SUFFIX,
+    locked,
+    reading,
+    require_known_format,
+    storing,
+    write_text,
+)
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.settings import flatten
 
 log = logging.getLogger("toughen")
 
@@ -37,7 +45,7 @@ _MAY_DIFFER = {"data", "extra.data", "device", "engine.split", "checkpoint.secon
 
 
 @dataclass
-class Facts:
+class RunMetadata:
     """What a run knows beyond its settings."""
 
     shape: list[int]
@@ -58,8 +66,8 @@ class Facts:
     checkpoint_seconds: float = 0.0  # spent on writing checkpoints, by the last command
 
     @property
-    def form(self) -> Form:
-        return Form(self.shape[0], self.shape[1], self.shape[2], self.bits)
+    def form(self) -> ImageFormat:
+        return ImageFormat(self.shape[0], self.shape[1], self.shape[2], self.bits)
 
 
 def _is_whole(path: Path) -> bool:
@@ -104,18 +112,18 @@ class RunFolder:
             require_known_format(config.pop("format"), path)
             return config
 
-    def facts(self) -> Facts:
+    def facts(self) -> RunMetadata:
         with reading(path := self.path / _FACTS):
             facts = json.loads(path.read_bytes())
             require_known_format(facts.pop("format"), path)
-            return Facts(**facts)
+            return RunMetadata(**facts)
 
-    def membership(self) -> Membership:
+    def membership(self) -> SplitRecord:
         with reading(path := self.path / _SPLIT):
             stored = json.loads(path.read_bytes())
             require_known_format(stored["format"], path)
             held_out = {name: int(_identities(text)[0]) for name, text in stored["test"].items()}
-            return Membership(_identities(stored["seen"]), held_out)
+            return SplitRecord(_identities(stored["seen"]), held_out)
 
     def metrics(self) -> list[dict[str, float]]:
         with reading(path := self.path / _METRICS):
@@ -152,10 +160,10 @@ class RunFolder:
             )
         return None
 
-    def write_facts(self, facts: Facts) -> None:
+    def write_facts(self, facts: RunMetadata) -> None:
         write_text(self.path / _FACTS, json.dumps({"format": FORMAT, **asdict(facts)}, indent=2) + "\n")
 
-    def write_membership(self, membership: Membership) -> None:
+    def write_membership(self, membership: SplitRecord) -> None:
         test = {name: _hexadecimal([identity]) for name, identity in membership.held_out.items()}
         stored = {"format": FORMAT, "test": test, "seen": _hexadecimal(membership.seen.numpy())}
         write_text(self.path / _SPLIT, json.dumps(stored, indent=2) + "\n")
@@ -175,7 +183,7 @@ class RunFolder:
                 (self.path / _STATE).replace(self.path / _EARLIER_STATE)
             torch.save(state | {"format": FORMAT}, file)
 
-    def finish(self, facts: Facts) -> None:
+    def finish(self, facts: RunMetadata) -> None:
         facts.finished = True
         self.write_facts(facts)
         for name in (_STATE, _EARLIER_STATE, _STATE + PARTIAL_SUFFIX):
@@ -196,7 +204,7 @@ class RunFolder:
                     f"{self.path} already holds other files, such as {other}; choose a new folder for --out."
                 )
 
-    def has_finished(self, config: Mapping[str, Any], facts: Facts, defaults: Mapping[str, Any]) -> bool:
+    def has_finished(self, config: Mapping[str, Any], facts: RunMetadata, defaults: Mapping[str, Any]) -> bool:
         """Whether this very run is here and finished. Any other run here is refused.
 
         `defaults` stand in for settings that are newer than the stored run.
@@ -221,7 +229,7 @@ class RunFolder:
         return stored.finished
 
     @contextmanager
-    def claimed(self, config: Mapping[str, Any], facts: Facts, defaults: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, config: Mapping[str, Any], facts: RunMetadata, defaults: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for training. A run that fails before it has stored any weights leaves nothing."""
         created = not self.path.exists()
         with locked(self.path / _LOCK, "Another process is training"):

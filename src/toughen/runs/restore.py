@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from toughen.engine import copy_module
-from toughen.errors import ToughenError
 from toughen.models import build_from_weights, call_factory, is_factory, load_weights
 from toughen.runs.folder import RunFolder
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import copy_module
 
 
 def restore(folder: RunFolder, model: nn.Module | str | None, checkpoint: str) -> nn.Module:

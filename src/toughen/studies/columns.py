@@ -7,10 +7,10 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import AfterValidator, model_validator
 
 from toughen.attacks import ATTACKS
-from toughen.errors import ToughenError, unknown
 from toughen.reports.measuring import Measured, Question, attack_names
-from toughen.settings import NonNegative, Settings
 from toughen.threats import Threat, norm_name
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.settings import NonNegative, Settings
 
 
 class Measure(NamedTuple):

@@ -5,11 +5,11 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from toughen.analysis import Score
-from toughen.progress import say
 from toughen.reports import report
 from toughen.reports.measuring import Measured, Question
 from toughen.runs import RunFolder
 from toughen.training import Run, train
+from toughen.utils.progress import say
 
 _METHODS = ("natural", "fat", "faat")
 _SETTINGS = {"eps": 0.15, "epochs": 12, "batch_size": 64, "lr": 0.004, "validation": 0}

@@ -9,13 +9,13 @@ import torch
 
 from toughen import api
 from toughen.attacks import parse_attacks
+from toughen.config.schema import Config
 from toughen.data import open_source
-from toughen.methods import Catalog, Method
+from toughen.methods import Method, PartRegistry
 from toughen.reports.measuring import Question
 from toughen.runs import RunFolder
-from toughen.studies.cells import Cell
+from toughen.studies.run_spec import Cell
 from toughen.studies.workers import Job
-from toughen.training.config import Config
 
 _PROBE = {"method": "pgd", "pgd.steps": 5, "epochs": 3, "validation": 0, "engine.compile": False}
 _SMALL_BATCH, _TELLING_SECONDS = 16, 0.3  # a shorter probe times little but Python
@@ -41,7 +41,7 @@ def _question_passes(question: Question, images: int) -> float:
     return passes * images
 
 
-def _training_passes(config: Config, catalog: Catalog) -> float:
+def _training_passes(config: Config, catalog: PartRegistry) -> float:
     """For one image in one epoch. The radius does not change them."""
     return Method.build(config.method, config.parts, api.Threat(config.norm, 0), catalog).work / 2
 

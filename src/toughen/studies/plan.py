@@ -9,16 +9,16 @@ from itertools import product
 from typing import Any
 
 from toughen.attacks import parse_attacks
+from toughen.config.recipes import published, recipe_names
 from toughen.data import source_name
-from toughen.errors import ToughenError, unknown
 from toughen.reports.measuring import Protocol, Question, data_label
-from toughen.settings import format_number
-from toughen.studies.cells import Cell, make_cell
 from toughen.studies.columns import Column
+from toughen.studies.run_spec import Cell, make_cell
 from toughen.studies.scales import FULL, Scale
 from toughen.studies.spec import MOST_CELLS, Evaluation, Row, Spec, TableSpec
 from toughen.threats import Threat
-from toughen.training.recipes import published, recipe_names
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.settings import format_number
 
 _EVALUATION = "evaluation."
 _SOURCE_SEED = 1000  # a run that shared a row's seed would share its start, or be that very run

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from toughen import api
 from toughen.analysis import Record, Score
-from toughen.errors import ToughenError
 from toughen.reports.measuring import Measured, Protocol, Question, data_label, read_kept
-from toughen.reports.tables import Heading, Row, Table, Value
 from toughen.runs import RunFolder
-from toughen.studies.cells import Cell, measured
 from toughen.studies.columns import Column
 from toughen.studies.plan import Line, TablePlan
+from toughen.studies.run_spec import Cell, measured
 from toughen.studies.workers import SHARING, Job
+from toughen.tables import Heading, Row, Table, Value
+from toughen.utils.errors import ToughenError
 
 _NAMED_ROWS = 6
 Asked = tuple[Protocol, Question]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from toughen.errors import unknown
+from toughen.utils.errors import unknown
 
 
 @dataclass(frozen=True)

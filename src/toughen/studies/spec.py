@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from toughen.errors import ToughenError, brief, unknown
 from toughen.methods import PARTS
 from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES
 from toughen.reports.measuring import attack_names
 from toughen.runs import require_known_format
-from toughen.settings import Settings, flatten
 from toughen.studies.columns import Column, ThreatChoice
 from toughen.training import setting_names
+from toughen.utils.errors import ToughenError, brief, unknown
+from toughen.utils.settings import Settings, flatten
 
 MOST_CELLS = 10_000
 _MOST_BYTES = 1_000_000

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from toughen import api
-from toughen.errors import ToughenError, brief
 from toughen.reports.measuring import FOLDER, Protocol, Question, keep
 from toughen.runs import RunFolder
-from toughen.studies.cells import measured
+from toughen.studies.run_spec import measured
+from toughen.utils.errors import ToughenError, brief
 
 SHARING = Path(FOLDER, "sharing.json")
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from toughen.threats.levels import fill_level, shrink_level
+from toughen.threats.projection_solvers import fill_level, shrink_level
 
 Radius = float | Tensor
 

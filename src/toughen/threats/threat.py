@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toughen.errors import ToughenError, unknown
-from toughen.settings import format_number, parse_number
 from toughen.threats.norms import NORMS, Norm, per_image
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.settings import format_number, parse_number
 
 PHOTO_RADII = {"linf": 8 / 255, "l2": 0.5, "l1": 12.0}  # those that the literature uses on CIFAR-10
 

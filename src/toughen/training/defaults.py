@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from toughen.data import Profile, Splits
-from toughen.engine import BATCH_NORMS
-from toughen.methods import Catalog
-from toughen.settings import flatten
-from toughen.training.config import Config, parse
+from toughen.config.schema import Config, parse
+from toughen.data import ImageStatistics, Splits
+from toughen.methods import PartRegistry
+from toughen.utils.modules import BATCH_NORMS
+from toughen.utils.settings import flatten
 
 _VALIDATION_SHARE, _LEAST_VALIDATION_IMAGES = 0.02, 250
 _MOST_VALIDATION_IMAGES = 5000
 _STEP_OF_SCALE = 0.015
 
 
-def default_model(profile: Profile) -> str:
+def default_model(profile: ImageStatistics) -> str:
     channels, *sides = profile.shape
     return "smallcnn" if max(sides) < 24 or (channels == 1 and max(sides) <= 32) else "preactresnet18"
 
@@ -30,11 +30,11 @@ def _rate_for_scale(model: nn.Module) -> float:
 
 def complete(
     chosen: Mapping[str, Any],
-    profile: Profile,
+    profile: ImageStatistics,
     splits: Splits,
     model: nn.Module,
     fine_tuning: bool,
-    catalog: Catalog,
+    catalog: PartRegistry,
 ) -> Config:
     """`chosen`, over defaults that suit these images and this model."""
     given, count = parse(chosen, catalog), len(splits.train)

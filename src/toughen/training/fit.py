@@ -6,14 +6,15 @@ from typing import Any
 
 from toughen.attacks import parse_attacks
 from toughen.data import ImageSet
-from toughen.engine import Engine, snapshot
+from toughen.engine import Engine
 from toughen.evaluation import Result, assess
-from toughen.progress import progress_bar, say
 from toughen.training.budget import Budget
-from toughen.training.guards import is_collapsed
-from toughen.training.keeper import Keeper
-from toughen.training.loop import Trainer
+from toughen.training.checkpointer import Keeper
+from toughen.training.collapse import is_collapsed
 from toughen.training.signals import Interrupted, Signals
+from toughen.training.trainer import Trainer
+from toughen.utils.modules import snapshot
+from toughen.utils.progress import progress_bar, say
 
 _VALIDATION_ATTACK = "pgd-10"
 _VALIDATION_WORK = 14  # in forward passes for each image; about half of them leave early

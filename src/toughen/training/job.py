@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import Feed, ImageSet, Splits
-from toughen.distributed import Ranks
-from toughen.errors import ToughenError
+from toughen.config.schema import Config
+from toughen.data import BatchLoader, ImageSet, Splits
 from toughen.methods import Method
-from toughen.progress import say
-from toughen.runs import Facts, RunFolder
+from toughen.runs import RunFolder, RunMetadata
 from toughen.training.budget import Budget
-from toughen.training.config import Config
+from toughen.training.checkpointer import Keeper, Record
 from toughen.training.fit import Fit
-from toughen.training.keeper import Keeper, Record
-from toughen.training.loop import Trainer
 from toughen.training.signals import Signals
 from toughen.training.summary import describe
+from toughen.training.trainer import Trainer
+from toughen.utils.distributed import Ranks
+from toughen.utils.errors import ToughenError
+from toughen.utils.progress import say
 
 log = logging.getLogger("toughen")
 
@@ -61,7 +61,7 @@ class Job:
     method: Method
     splits: Splits
     config: Config
-    facts: Facts
+    facts: RunMetadata
     defaults: Mapping[str, Any]
     fine_tuning: bool
 
@@ -84,7 +84,7 @@ class Job:
         train_set, held_out = _validation(self.splits, config)
         with signals.deferred(folder is not None), _threads(facts.threads), ExitStack() as stack:
             with signals.at_once(ranks.count == 1):
-                feed = Feed(train_set, device, self.splits.extra, config.extra.share)
+                feed = BatchLoader(train_set, device, self.splits.extra, config.extra.share)
                 trainer = Trainer(self.module, self.method, feed, config, ranks)
             facts.classes, facts.split = trainer.engine.classes, trainer.engine.split
             facts.paths = {"update": trainer.update_pass.describe()}
@@ -97,7 +97,7 @@ class Job:
             Fit(trainer, held_out.to(device), keeper, budget, signals, progress).run()
         return keeper.record
 
-    def _stored(self, folder: RunFolder) -> Facts | None:
+    def _stored(self, folder: RunFolder) -> RunMetadata | None:
         """Those of this very run, if it is there."""
         folder.has_finished(self.config.tables(), self.facts, self.defaults)
         if not folder.is_run():

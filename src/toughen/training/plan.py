@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import Profile
-from toughen.engine import BATCH_NORMS, forward_operations
-from toughen.methods import Catalog, Method
+from toughen.config.schema import parse
+from toughen.data import ImageStatistics
+from toughen.engine import forward_operations
+from toughen.methods import Method, PartRegistry
 from toughen.models import build, is_architecture
 from toughen.threats import PHOTO_RADII, Threat
-from toughen.training.config import parse
+from toughen.utils.modules import BATCH_NORMS
 
 _LADDER = (
     *(f"compact-1-{width}-silu" for width in (16, 24, 32, 48, 64)),
@@ -39,7 +40,7 @@ _PLANNED = {
 }
 
 
-def stored_plan(stored: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+def stored_plan(stored: Mapping[str, Any], catalog: PartRegistry) -> dict[str, Any]:
     """The choices of a run that has begun. Timing again might choose otherwise."""
     plan = {key: value for key, value in stored.items() if key.split(".")[0] in _PLANNED | catalog.keys()}
     # A stored run never makes us run code.
@@ -49,12 +50,12 @@ def stored_plan(stored: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Planner:
     chosen: Mapping[str, Any]  # by the user, whose choices always win
-    profile: Profile
+    profile: ImageStatistics
     images: int
     classes: int
     device: torch.device
     operations: float  # that the device could do in the time, at its peak
-    catalog: Catalog
+    catalog: PartRegistry
     extra_images: int = 0
 
     @property

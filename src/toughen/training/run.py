@@ -12,31 +12,33 @@ from typing import Any
 
 from torch import nn
 
+from toughen.config.recipes import DESCRIBING_KEYS, read_recipe
+from toughen.config.schema import Config, merge, parse, plain_defaults
 from toughen.data import (
     Data,
-    Form,
+    ImageFormat,
     ImageSet,
-    Membership,
-    Profile,
+    ImageStatistics,
+    SplitRecord,
     Splits,
     open_source,
     open_training,
     source_name,
 )
-from toughen.distributed import joining, own_device
-from toughen.engine import Engine, own_autograd, peak_operations, resolve_device, reusing_memory
-from toughen.errors import ToughenError
-from toughen.methods import PARTS, Catalog, Method, with_own_parts
+from toughen.engine import Engine, peak_operations, resolve_device
+from toughen.methods import PARTS, Method, PartRegistry, with_own_parts
 from toughen.models import is_factory
-from toughen.randomness import seeded
-from toughen.runs import Facts, RunFolder, require_tensorboard, versions
+from toughen.runs import RunFolder, RunMetadata, require_tensorboard, versions
 from toughen.threats import Threat
-from toughen.training.config import Config, merge, parse, plain_defaults
 from toughen.training.defaults import complete, default_model
 from toughen.training.job import Job
 from toughen.training.plan import Planner, stored_plan
-from toughen.training.recipes import DESCRIBING_KEYS, read_recipe
 from toughen.training.start import Start, with_earlier_run
+from toughen.utils.allocator import reusing_memory
+from toughen.utils.distributed import joining, own_device
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import own_autograd
+from toughen.utils.random import seeded
 
 log = logging.getLogger("toughen")
 
@@ -51,8 +53,8 @@ class Run:
     best_epoch: int
     class_names: tuple[str, ...] | None = field(repr=False)
     path: Path | None
-    form: Form = field(repr=False)  # what its images are brought to
-    membership: Membership = field(repr=False)
+    form: ImageFormat = field(repr=False)  # what its images are brought to
+    membership: SplitRecord = field(repr=False)
 
     @property
     def threat(self) -> Threat:
@@ -75,7 +77,7 @@ def _require_trainable(images: ImageSet) -> None:
         )
 
 
-def _facts(splits: Splits, model: nn.Module) -> Facts:
+def _facts(splits: Splits, model: nn.Module) -> RunMetadata:
     images = splits.train
     layout = [re.sub(r"0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})") for layer in model.modules()]
     layout += [f"{name} {tuple(tensor.shape)}" for name, tensor in model.state_dict().items()]
@@ -84,7 +86,7 @@ def _facts(splits: Splits, model: nn.Module) -> Facts:
     start = hashlib.sha256()
     for tensor in model.parameters():
         start.update(repr(tensor.detach().flatten()[:16].tolist()).encode())
-    return Facts(
+    return RunMetadata(
         list(images.shape),
         images.classes,
         names,
@@ -102,7 +104,7 @@ def _choices(
     extra: object,
     recipe: str | PathLike[str] | None,
     overrides: Mapping[str, Any],
-    catalog: Catalog,
+    catalog: PartRegistry,
 ) -> dict[str, Any]:
     if not (model is None or isinstance(model, str | nn.Module)):
         raise ToughenError(f"The model is a {type(model).__name__}; pass a name or a torch.nn.Module.")
@@ -163,7 +165,7 @@ def train(
             more = None if extra is None else open_source(extra, progress)
         splits = open_training(source, sizing, asked.holdout, asked.limit, more, start.membership, progress)
         _require_trainable(images := splits.train)
-        profile = Profile.of(images)
+        profile = ImageStatistics.of(images)
         planner = None
         if asked.minutes and folder and "minutes" in (stored := ranks.on_leader(folder.stored_config)):
             chosen = stored_plan(stored, catalog) | chosen

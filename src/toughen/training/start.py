@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import Form, ImageSet, Membership, Profile, Sizing, class_key
-from toughen.engine import BATCH_NORMS, copy_module
-from toughen.errors import ToughenError, brief
+from toughen.config.schema import Config
+from toughen.data import ImageFormat, ImageSet, ImageStatistics, Sizing, SplitRecord, class_key
 from toughen.models import (
     Normalize,
     build,
@@ -27,7 +26,8 @@ from toughen.models import (
 )
 from toughen.runs import RunFolder, Weights
 from toughen.threats import norm_name
-from toughen.training.config import Config
+from toughen.utils.errors import ToughenError, brief
+from toughen.utils.modules import BATCH_NORMS, copy_module
 
 
 def with_earlier_run(chosen: Mapping[str, Any], own_module: bool) -> dict[str, Any]:
@@ -53,9 +53,9 @@ def with_earlier_run(chosen: Mapping[str, Any], own_module: bool) -> dict[str, A
 class Start:
     config: Config  # as the user asked
     weights: Weights | None = None
-    form: Form | None = None  # these three are an earlier run's
+    form: ImageFormat | None = None  # these three are an earlier run's
     class_names: list[str] | None = None
-    membership: Membership = field(default_factory=Membership)
+    membership: SplitRecord = field(default_factory=SplitRecord)
 
     @classmethod
     def of(cls, config: Config) -> Start:
@@ -74,7 +74,7 @@ class Start:
         name = self.config.model or (None if own_module else "preactresnet18")
         return Sizing(self.config.image_size, usual_side(None if is_factory(name or "") else name), self.form)
 
-    def model(self, given: nn.Module | str, images: ImageSet, profile: Profile) -> nn.Module:
+    def model(self, given: nn.Module | str, images: ImageSet, profile: ImageStatistics) -> nn.Module:
         if not isinstance(given, str) or is_factory(given):
             return self._own(given, images)
         if self.weights is not None:

@@ -1,7 +1,7 @@
 """What a run says of its choices before it starts."""
 
 from toughen.data import Splits
-from toughen.training.loop import Trainer
+from toughen.training.trainer import Trainer
 
 _SHOWN_CLASSES = 10
 _FEW_PHOTOS = 5000

@@ -4,9 +4,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from toughen.methods.addons.features import FeatureSettings, pooled
-from toughen.methods.parts import Addon, Context
+from toughen.methods.base import Addon, Context
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative, Positive
+from toughen.utils.settings import NonNegative, Positive
 
 
 class AfdSettings(FeatureSettings):

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from toughen.methods.parts import Addon, PartSettings
+from toughen.methods.base import Addon, PartSettings
 from toughen.methods.step import Batch, Needs
-from toughen.settings import NonNegative, Share
+from toughen.utils.settings import NonNegative, Share
 
 
 class AwpSettings(PartSettings):

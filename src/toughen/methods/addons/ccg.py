@@ -4,10 +4,10 @@ from typing import Literal
 from torch import Tensor
 
 from toughen.attacks import divergence
-from toughen.data.policies import auto_augment, colour_jitter, cutout
-from toughen.methods.parts import Addon, PartSettings
+from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
+from toughen.methods.base import Addon, PartSettings
 from toughen.methods.step import Batch, Needs, Step
-from toughen.settings import NonNegative, Positive, Share
+from toughen.utils.settings import NonNegative, Positive, Share
 
 
 class CcgSettings(PartSettings):

@@ -3,11 +3,11 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from toughen.errors import ToughenError
 from toughen.methods.addons.features import FeatureSettings, pooled
-from toughen.methods.parts import Addon, Context
+from toughen.methods.base import Addon, Context
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative
+from toughen.utils.errors import ToughenError
+from toughen.utils.settings import NonNegative
 
 _WIDTH = 100
 

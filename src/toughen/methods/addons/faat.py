@@ -6,9 +6,9 @@ from torch import Tensor
 
 from toughen.methods.addons.discriminator import Discriminator
 from toughen.methods.addons.features import FeatureSettings
-from toughen.methods.parts import Addon, Context
+from toughen.methods.base import Addon, Context
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative, Positive, Share
+from toughen.utils.settings import NonNegative, Positive, Share
 
 _CLEAN, _ADVERSARIAL = 0, 1
 

@@ -4,8 +4,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from toughen.engine import LAST_FEATURES
-from toughen.methods.parts import PartSettings
+from toughen.methods.base import PartSettings
+from toughen.models import LAST_FEATURES
 
 
 class FeatureSettings(PartSettings):

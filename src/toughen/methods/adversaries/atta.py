@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from toughen.methods.adversaries.pgd import NEAR_CLEAN_STD, Ascending, AscentSettings
-from toughen.methods.parts import Context, EpochEnd, Objective
+from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import PHOTO_RADII, Threat
 

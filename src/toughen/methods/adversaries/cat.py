@@ -5,11 +5,12 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from toughen.attacks import ascend
-from toughen.engine import Engine, snapshot
-from toughen.methods.parts import Adversary, Context, EpochEnd, Objective, PartSettings
+from toughen.engine import Engine
+from toughen.methods.base import Adversary, Context, EpochEnd, Objective, PartSettings
 from toughen.methods.step import Batch, Needs
-from toughen.settings import Share
 from toughen.threats import Threat
+from toughen.utils.modules import snapshot
+from toughen.utils.settings import Share
 
 
 class CatSettings(PartSettings):

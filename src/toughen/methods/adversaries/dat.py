@@ -6,10 +6,10 @@ from torch import Tensor
 from toughen.attacks import Stop, log_odds
 from toughen.engine import Gradient
 from toughen.methods.adversaries.pgd import Pgd, PgdSettings
-from toughen.methods.parts import Climb
+from toughen.methods.base import Climb
 from toughen.methods.step import Batch
-from toughen.settings import NonNegative, Share
 from toughen.threats import PHOTO_RADII, Threat
+from toughen.utils.settings import NonNegative, Share
 
 
 class DatSettings(PgdSettings):

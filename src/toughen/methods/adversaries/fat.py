@@ -7,10 +7,10 @@ from torch import Tensor
 from toughen.attacks import Stop, margin
 from toughen.engine import Gradient
 from toughen.methods.adversaries.pgd import Pgd, PgdSettings
-from toughen.methods.parts import Climb
+from toughen.methods.base import Climb
 from toughen.methods.step import Batch
-from toughen.settings import NonNegative, Share
 from toughen.threats import Threat
+from toughen.utils.settings import NonNegative, Share
 
 _PAPER_RISES = [50 / 120, 90 / 120]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from toughen.engine import Engine
 from toughen.methods.adversaries.pgd import NEAR_CLEAN_STD
-from toughen.methods.parts import Adversary, Context, Objective, PartSettings
+from toughen.methods.base import Adversary, Context, Objective, PartSettings
 from toughen.methods.step import Batch, Step
 from toughen.threats import Threat
 

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from toughen.engine import Engine
-from toughen.methods.parts import Adversary, Objective, PartSettings
+from toughen.methods.base import Adversary, Objective, PartSettings
 from toughen.methods.step import Batch
 from toughen.threats import Threat
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from toughen.attacks import Stop, ascend, step_size
 from toughen.engine import Engine
-from toughen.errors import ToughenError
-from toughen.methods.parts import Adversary, Climb, Objective, PartSettings
+from toughen.methods.base import Adversary, Climb, Objective, PartSettings
 from toughen.methods.step import Batch
-from toughen.settings import NonNegative, format_number
 from toughen.threats import Threat
+from toughen.utils.errors import ToughenError
+from toughen.utils.settings import NonNegative, format_number
 
 NEAR_CLEAN_STD = 0.001
 

@@ -6,10 +6,10 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from toughen.methods.adversaries.pgd import Ascending, AscentSettings, Pgd, PgdSettings
-from toughen.methods.parts import Objective
+from toughen.methods.base import Objective
 from toughen.methods.step import Batch
-from toughen.settings import NonNegative
 from toughen.threats import Threat
+from toughen.utils.settings import NonNegative
 
 
 class FastSettings(PgdSettings):

@@ -1,9 +1,9 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-from toughen.methods.parts import Objective, PartSettings
+from toughen.methods.base import Objective, PartSettings
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative
+from toughen.utils.settings import NonNegative
 
 
 class AlpSettings(PartSettings):

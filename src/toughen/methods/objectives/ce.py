@@ -3,9 +3,9 @@ from functools import partial
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from toughen.methods.parts import Objective, PartSettings
+from toughen.methods.base import Objective, PartSettings
 from toughen.methods.step import Needs, Step
-from toughen.settings import NonNegative, Share
+from toughen.utils.settings import NonNegative, Share
 
 
 class CrossEntropySettings(PartSettings):

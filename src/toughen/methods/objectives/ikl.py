@@ -1,10 +1,10 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from toughen.methods.base import Context, EpochEnd, PartSettings
 from toughen.methods.objectives.trades import Comparing
-from toughen.methods.parts import Context, EpochEnd, PartSettings
 from toughen.methods.step import Step
-from toughen.settings import NonNegative, Positive
+from toughen.utils.settings import NonNegative, Positive
 
 
 class IklSettings(PartSettings):

@@ -3,11 +3,11 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from toughen.engine import copy_module, start_training
+from toughen.methods.base import Context
 from toughen.methods.objectives.trades import Comparing, TradesSettings, kl
-from toughen.methods.parts import Context
 from toughen.methods.step import Needs, Step
 from toughen.models import build
+from toughen.utils.modules import copy_module, start_training
 
 _COPY = "copy"
 

@@ -2,8 +2,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from toughen.engine import Engine
+from toughen.methods.base import Climb
 from toughen.methods.objectives.trades import Comparing, TradesSettings, kl
-from toughen.methods.parts import Climb
 from toughen.methods.step import Batch, Step
 
 

@@ -3,9 +3,9 @@ from torch.nn.functional import cross_entropy
 
 from toughen.attacks import divergence
 from toughen.engine import Engine
-from toughen.methods.parts import Climb, Objective, PartSettings
+from toughen.methods.base import Climb, Objective, PartSettings
 from toughen.methods.step import Batch, Needs, Step
-from toughen.settings import NonNegative
+from toughen.utils.settings import NonNegative
 
 
 class Comparing[S: PartSettings](Objective[S]):

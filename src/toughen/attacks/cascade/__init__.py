@@ -1,0 +1,5 @@
+"""The default evaluation."""
+
+from toughen.attacks.cascade.attack import cascade
+
+__all__ = ["cascade"]

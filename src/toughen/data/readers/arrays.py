@@ -1,0 +1,120 @@
+"""Arrays and `Dataset`s from Python, checked and brought into one form."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from toughen.data.decode import picture_array
+from toughen.data.imageset import ImageSet
+from toughen.utils.errors import ToughenError, brief
+
+_ROUNDING_NOISE = 1e-3
+
+
+def _tensor(values: Any, what: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().clone() if values.is_inference() else values.detach()
+    try:
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise ToughenError(f"The {what} must be an array of numbers ({brief(error)}).") from None
+
+
+def _checked_images(images: Tensor) -> Tensor:
+    shape = tuple(images.shape)
+    if images.dim() == 3:
+        images = images[:, None]
+    if images.dim() != 4 or 0 in shape:
+        raise ToughenError(f"The images have shape {shape}; it must be (n, channels, height, width).")
+    if images.shape[3] in (1, 3) and images.shape[1] > 4 and images.shape[2] > 4:
+        raise ToughenError(
+            f"The images of shape {shape} have their channels last; move the axes to (n, channels, height, width)."
+        )
+    if images.dtype == torch.uint8:
+        if images.max() == 1:
+            raise ToughenError("The uint8 images hold only 0 and 1, where 255 is white; pass them as floats.")
+        return images
+    if not images.is_floating_point():
+        raise ToughenError(f"The images are {images.dtype}; pass uint8, or floats in [0, 1].")
+    if not images.sum(dtype=torch.float32).isfinite():
+        raise ToughenError("The images hold NaN or infinite values; remove or repair those images.")
+    low, high = (float(value) for value in images.aminmax())
+    if low < -_ROUNDING_NOISE or high > 1 + _ROUNDING_NOISE:
+        fix = "they look normalised, so pass the raw pixels and normalise inside the model"
+        if low >= 0 and high > 8:
+            fix = "divide them by their full scale, such as 255"
+        raise ToughenError(f"The images range from {low:.3g} to {high:.3g} but must lie in [0, 1]; {fix}.")
+    return images.clamp(0, 1) if low < 0 or high > 1 else images
+
+
+def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -> Tensor:
+    if labels.dim() == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.dim() != 1:
+        raise ToughenError(
+            f"The labels have shape {tuple(labels.shape)}; give one class number for each image "
+            "(for one-hot labels, their argmax)."
+        )
+    if labels.is_floating_point() and not (labels.frac() == 0).all():
+        raise ToughenError("Some labels are not whole numbers; give one class number for each image.")
+    labels = labels.long()
+    low, high = (int(value) for value in labels.aminmax())
+    if low < 0:
+        raise ToughenError(f"The label {low} is out of range; number the classes from 0 and label every image.")
+    if class_names and high >= len(class_names):
+        raise ToughenError(
+            f"The label {high} is out of range for the data's {len(class_names)} class names; "
+            f"labels must run from 0 to {len(class_names) - 1}."
+        )
+    return labels
+
+
+def from_arrays(x: Any, y: Any, class_names: tuple[str, ...] | None = None) -> ImageSet:
+    images, labels = _tensor(x, "images"), torch.atleast_1d(_tensor(y, "labels"))
+    if images.dim() and len(images) == 0:
+        raise ToughenError("The data is empty; pass at least one image.")
+    images = _checked_images(images)
+    if len(images) != len(labels):
+        raise ToughenError(f"There are {len(images)} images but {len(labels)} labels; give one for each image.")
+    return ImageSet(images, checked_labels(labels, class_names), class_names)
+
+
+def _pair(item: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
+        item = item["image"], item["label"]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise ToughenError(f"The Dataset yields a {type(item).__name__}; it must yield (image, label) pairs.")
+    image = picture_array(item[0]) if isinstance(item[0], Image.Image) else item[0]
+    return _tensor(image, "images").cpu(), _tensor(item[1], "labels").cpu().squeeze()
+
+
+def from_dataset(dataset: Dataset[Any]) -> ImageSet:
+    """Read every item once."""
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return from_arrays(dataset.tensors[0], dataset.tensors[1])
+    if isinstance(dataset, IterableDataset):
+        pairs = [_pair(item) for item in dataset]
+    elif isinstance(dataset, Sized):
+        pairs = [_pair(dataset[index]) for index in range(len(dataset))]
+        if any(not torch.equal(pair[0], _pair(dataset[index])[0]) for index, pair in enumerate(pairs[:16])):
+            raise ToughenError(
+                "The Dataset has random transforms, but it is read only once; remove them and use the "
+                "settings augment.crop and augment.flip, which draw afresh in every epoch."
+            )
+    else:
+        raise ToughenError("The Dataset has no length; give it __len__, or make it an IterableDataset.")
+    if not pairs:
+        return from_arrays([], [])
+    for index, (image, _) in enumerate(pairs):
+        if (image.shape, image.dtype) != (pairs[0][0].shape, pairs[0][0].dtype):
+            raise ToughenError(
+                f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
+                f"{pairs[0][0].dtype} {tuple(pairs[0][0].shape)}; make them alike in its transform."
+            )
+    images, labels = (torch.stack(column) for column in zip(*pairs, strict=True))
+    return from_arrays(images, labels)

@@ -1,0 +1,1 @@
+"""The ways to run a model: as it is, or tuned for its device."""

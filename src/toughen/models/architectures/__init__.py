@@ -1,0 +1,1 @@
+"""toughen's own networks."""

@@ -1,0 +1,40 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from toughen.utils.errors import ToughenError
+
+
+class Normalize(nn.Module):
+    """Standardise each channel inside the model, so that attacks and radii stay in pixel units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    @classmethod
+    def checked(
+        cls, mean: float | Sequence[float] | None, std: float | Sequence[float] | None, channels: int
+    ) -> Normalize:
+        """From a user's figures: one for all channels, or one for each."""
+        means, stds = (
+            torch.as_tensor(given).flatten().tolist()
+            for given in (0 if mean is None else mean, 1 if std is None else std)
+        )
+        if not {len(means), len(stds)} <= {1, channels}:
+            raise ToughenError(
+                f"The images have {channels} channels; give 1 or {channels} values for mean and for std."
+            )
+        if not (all(0 <= value <= 1 for value in means) and all(0 < value <= 1 for value in stds)):
+            raise ToughenError(
+                "Mean and std are in pixel units of [0, 1], and std is above 0; divide 8-bit figures by 255."
+            )
+        return cls(means, stds)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std

@@ -1,0 +1,1 @@
+"""Plumbing that every package shares. Its modules are imported one by one, as only some need torch."""

@@ -1,0 +1,82 @@
+"""The base of every group of settings, and the one place where bad values become sentences."""
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from toughen.utils.errors import ToughenError, unknown
+
+
+def parse_number(value: Any) -> Any:
+    """Read text such as "8/255" or "0.3" as a float. Anything else passes through."""
+    if not isinstance(value, str):
+        return value
+    numerator, _, denominator = value.partition("/")
+    try:
+        return float(numerator) / float(denominator or 1)
+    except ValueError, ZeroDivisionError:
+        raise ToughenError(f"{value!r} is not a number; write it like 0.3 or 8/255.") from None
+
+
+def format_number(value: float) -> str:
+    """Write a radius as papers do: 8/255 where it is exactly that."""
+    levels = Fraction(value * 255).limit_denominator(1)
+    if 0 < value != round(value, 4) and abs(levels / 255 - value) < 1e-12:
+        return f"{levels}/255"
+    return f"{value:g}"
+
+
+Number = Annotated[float, BeforeValidator(parse_number)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def names(cls, prefix: str = "") -> Iterator[str]:
+        """Every setting's dotted name."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                yield from field.annotation.names(f"{prefix}{name}.")
+            else:
+                yield prefix + name
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = prefix + ".".join(str(key) for key in problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            raise unknown("setting", name, cls.names(prefix))
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise ToughenError(f"The setting {name} cannot be {problem['input']!r}: {reason.rstrip('.')}.")
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one mapping with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[leaf] = value
+    return tables

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
+from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
+
+
+@given(st.integers(3, 14), st.integers(3, 14), st.integers(0, 1), st.booleans(), st.sampled_from([1, 3, 700]))
+def test_outputs_and_all_gradients_match_direct_convolution(height, width, padding, biased, count):
+    torch.manual_seed(0)
+    shapes = [(count, 5, height, width), (40, 5, 3, 3), (40,)][: 2 + biased]
+    x, weight, *bias = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    direct = torch.conv2d(x, weight, *bias, padding=padding)
+    ours = winograd_conv(x, transform_weight(weight), bias[0] if bias else None, padding)
+    torch.testing.assert_close(ours, direct)
+    upstream = torch.randn_like(direct)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, direct)))
+
+
+def test_error_in_bfloat16():
+    x, weight = torch.randn(4, 128, 8, 8).relu(), torch.randn(128, 128, 3, 3)
+    direct = torch.conv2d(x, weight, padding=1)
+    ours = winograd_conv(x.bfloat16(), transform_weight(weight).bfloat16(), None, 1)
+    assert (ours - direct).norm() / direct.norm() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(3, 2, 1), (4, 2, 1), (1, 2, 0), (2, 2, 0), (7, 2, 3), (4, 4, 0), (3, 4, 2)]
+)
+def test_the_gradient_of_a_strided_convolution(size, stride, padding):
+    x = torch.randn(2, 3, 12, 15, dtype=torch.float64, requires_grad=True)
+    weight, bias = torch.randn(5, 3, size, size, dtype=torch.float64), torch.randn(5, dtype=torch.float64)
+    ours = strided_conv(x, weight, bias, phase_kernel(weight, stride), stride, padding)
+    theirs = torch.conv2d(x, weight, bias, stride, padding)
+    grad = torch.randn_like(theirs)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))

@@ -1,0 +1,163 @@
+"""Parts in combination, ours and a user's."""
+
+import itertools
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import THREATS, blobs, quick_train, same_weights, tiny_net
+
+import toughen
+from toughen import ToughenError
+from toughen.cli.commands import app
+from toughen.config.recipes import read_recipe
+from toughen.methods import KINDS, PARTS, Addon, Adversary, Objective
+from toughen.training.trainer import Trainer
+
+EXAMPLE = Path(__file__).parents[2] / "examples/feature_pull.py"
+NEED_AN_ATTACK = {"trades", "mart", "alp", "ikl", "lbgat", "faat", "dial", "afd"}
+KIND = {name: kind for name, part in PARTS.items() for kind, base in KINDS.items() if issubclass(part, base)}
+PAIRS = [
+    pair for pair in itertools.combinations(PARTS, 2) if KIND[pair[0]] != KIND[pair[1]] or KIND[pair[0]] == "add-on"
+]
+
+
+@pytest.mark.parametrize(("pair", "threat"), list(zip(PAIRS, itertools.cycle([*THREATS, THREATS[0]]))), ids=str)
+def test_every_pair_trains_or_is_refused(pair, threat, device):
+    settings = {"method": pair, "threat": threat, "device": device, "augment": {"crop": 1, "flip": True}}
+    if pair[0] == "natural" and pair[1] in NEED_AN_ATTACK:
+        with pytest.raises(ToughenError, match="makes none"):
+            quick_train(**settings)
+        return
+    run = quick_train(data=blobs(20), **settings)
+    assert all(math.isfinite(value) for line in run.history for value in line.values())
+    assert not any(map(torch.equal, run.model.cpu().parameters(), tiny_net().parameters(), strict=True))
+
+
+def exact_run(method, **settings):
+    return quick_train(tiny_net(dropout=0.3).double(), blobs(dtype=torch.float64), method=method, **settings).model
+
+
+@pytest.mark.parametrize("host", ["pgd", "fat+trades", "free+alp"])
+@pytest.mark.parametrize("setting", ["faat.weight", "awp.gamma", "dial.weight", "afd.weight"])
+def test_an_add_on_at_zero_changes_nothing(host, setting):
+    spec, plain = f"{host}+{setting.split('.')[0]}", exact_run(host)
+    assert same_weights(exact_run(spec, settings={setting: 0}), plain)
+    assert not same_weights(exact_run(spec), plain)
+
+
+@pytest.mark.parametrize("objective", ["ce", "trades"])
+def test_fat_and_dat_reduce_to_pgd(objective):
+    plain = exact_run(objective, pgd={"start": "uniform"})
+    assert same_weights(exact_run(f"fat+{objective}", fat={"tau": 10, "noise": 0, "start": "uniform"}), plain)
+    assert same_weights(exact_run(f"dat+{objective}", dat={"threshold": 0}), plain)
+    for name in ("fat", "dat"):
+        assert not same_weights(exact_run(f"{name}+{objective}", **{name: {"start": "uniform"}}), plain)
+
+
+class Scale(Addon):
+    stored = ("scale",)
+
+    def setup(self, context):
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def parameters(self):
+        return [self.scale]
+
+    def loss(self, step):
+        return torch.nn.functional.cross_entropy(self.scale * step.clean.logits, step.batch.y)
+
+
+@pytest.mark.parametrize(
+    "method", [Scale, "atta+ikl+faat+awp", "free+lbgat+dial", "cat+mart+afd+ccg", "fat+trades+faat", "dat+alp"]
+)
+def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
+    monkeypatch.setattr("toughen.training.collapse.INTERVAL", 7)
+    settings = {"method": method, "epochs": 4, "average": 0.9, "validation": 0.25, "augment": {"crop": 1}}
+    unbroken, update = quick_train(tiny_net(dropout=0.3), **settings), Trainer.update
+
+    def interrupted(trainer, batch):
+        if batch.progress > 0.55:
+            raise KeyboardInterrupt
+        update(trainer, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "update", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
+    with FileLock(tmp_path / ".lock"), pytest.raises(ToughenError, match="Another process"):
+        quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
+    resumed = quick_train(tiny_net(dropout=0.3), out=tmp_path, **settings)
+    assert same_weights(resumed.model, unbroken.model)
+    assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
+
+
+def test_the_example_from_the_shell_and_from_python(tmp_path, capsys):
+    command = ["train", "--data", "digits", "--epochs", "6", "--set", "pull.weight=0.5", "--out", str(tmp_path)]
+    app([*command, "--method", f"fat+{EXAMPLE}:Pull"], standalone_mode=False)
+    assert "feature_distance" in (tmp_path / "metrics.jsonl").read_text()
+    assert toughen.evaluate(tmp_path, attacks="fgsm").clean_accuracy > 0.2
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "robust" in capsys.readouterr().out
+
+
+def test_a_parts_own_networks_learn_in_the_main_optimiser():
+    parts, own = [], []
+
+    class Recording:
+        def setup(self, context):
+            super().setup(context)
+            parts.append(self)
+            own.extend(parameter.detach().clone() for parameter in self.parameters())
+
+    recorded = [type(f"My{name}", (Recording, PARTS[name]), {}) for name in ("lbgat", "dial")]
+    quick_train(method=recorded, mylbgat={"teacher": "wrn-10-1"})
+    learned = [parameter for part in parts for parameter in part.parameters()]
+    assert len(learned) == len(own) > 20
+    assert not any(map(torch.equal, learned, own, strict=True))
+
+
+def test_own_adversary_and_objective():
+    class Noise(Adversary):
+        def perturb(self, batch, engine, objective, threat):
+            return threat.sample(batch.clean, self.context.generator)
+
+    class Smooth(Objective):
+        def loss(self, step):
+            return torch.nn.functional.cross_entropy(step.adversarial.logits, step.batch.y, label_smoothing=0.1)
+
+    run = quick_train(method=[Smooth, "faat", Noise], epochs=8)
+    assert run.config.method == "noise+smooth+faat"
+    assert run.history[-1]["train_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (dict, "not a part"),
+        (type("Lazy", (Adversary,), {}), "perturb"),
+        (type("Faat", (Addon,), {}), "cannot be called"),
+        (type("Engine", (Addon,), {}), "cannot be called"),
+        (type("Empty", (Objective,), {}), "no loss"),
+        (type("Rows", (Addon,), {"loss": lambda self, step: step.adversarial.logits}), "mean"),
+        (type("Far", (Adversary,), {"perturb": lambda self, batch, *_: batch.clean + 8}), "threat.project"),
+        ("missing.py:Part", "does not exist"),
+    ],
+)
+def test_mistakes_in_own_parts_are_named(part, message):
+    with pytest.raises(ToughenError, match=message):
+        quick_train(method=part)
+
+
+def test_a_recipe_extends_others_but_runs_no_part(tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text('extends = "fat-trades1-cifar10"\n[fat]\nrho = 1')
+    settings = read_recipe(recipe)
+    assert [settings[key] for key in ("fat.rho", "fat.step", "trades.beta", "model")] == [1, 0.007, 1, "wrn-34-10"]
+    recipe.write_text(f"method = '{EXAMPLE}:Pull'")
+    with pytest.raises(ToughenError, match="never makes toughen run code"):
+        quick_train(recipe=recipe)
+    with pytest.raises(ToughenError, match="one layer"):
+        quick_train(method="faat+dial", faat={"layer": "2"}, dial={"layer": "5"})
