@@ -12,22 +12,14 @@ from toughen.engine.backends.base import Path
 from toughen.engine.backends.verify import checked_path, report_fallback
 from toughen.engine.engine import Engine
 from toughen.engine.microbatch import pieces
-from toughen.models import Output
-from toughen.utils.errors import ToughenError, brief
+from toughen.models import Output, explain_shape_errors
 from toughen.utils.modules import buffers_kept, untracked
 from toughen.utils.random import seeded
 
 
 def _in_train_mode(plain: Path, x: Tensor) -> Output:
-    try:
+    with explain_shape_errors(x, training=True):
         return plain(x)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise ToughenError(
-            f"The model fails in train mode on a batch of {len(x)} ({brief(error)}); "
-            "change the model or the batch size."
-        ) from error
 
 
 class TrainingForward:

@@ -5,6 +5,7 @@ from toughen.models.factory import call_factory, is_factory
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.outputs import LAST_FEATURES, SQUASHES, Output, OutputReader, scores_of
 from toughen.models.preprocessing import Normalize
+from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.timm_models import build_timm, is_timm
 from toughen.models.trace import Call, Trace
 from toughen.models.weights import build_from_weights, load_weights, read_weights, with_head
@@ -23,6 +24,7 @@ __all__ = [
     "build_from_weights",
     "build_timm",
     "call_factory",
+    "explain_shape_errors",
     "find_head",
     "is_architecture",
     "is_factory",

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from toughen.models.features import ArgumentTap, LayerTap, Tap, find_features, find_head
+from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.trace import Trace
-from toughen.utils.errors import ToughenError, brief
+from toughen.utils.errors import ToughenError
 
 LAST_FEATURES = "auto"
 SQUASHES = {"softmax", "exp", "sigmoid", "tanh"}
@@ -39,14 +40,8 @@ def scores_of(output: Any) -> Tensor:
 
 
 def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Tensor]:
-    try:
-        with torch.no_grad(), Trace(x) as trace:
-            output = module(x)
-    except Exception as error:
-        shape = "x".join(map(str, x.shape[1:]))
-        raise ToughenError(
-            f"The model fails on {shape} images ({brief(error)}); check its channel count and image size."
-        ) from error
+    with explain_shape_errors(x), torch.no_grad(), Trace(x) as trace:
+        output = module(x)
     scores = scores_of(output)
     if scores.dim() != 2 or len(scores) != len(x) or scores.shape[1] < 2 or not scores.is_floating_point():
         raise ToughenError(

@@ -1,18 +1,19 @@
 """Settings for a whole process. Only the processes that toughen owns apply them, never a library call."""
 
 import logging
+import os
 import sysconfig
 import warnings
 from pathlib import Path
 from typing import Any
 
 _LIBRARY_FOLDERS = (
-    str(Path(__file__).parent),
+    str(Path(__file__).parents[1]) + os.sep,  # toughen itself
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 
 
-def _is_library_file(filename: str) -> bool:
+def is_library_file(filename: str) -> bool:
     """Return whether the file belongs to Python, to an installed package or to toughen, and not to the user."""
     return filename.startswith((*_LIBRARY_FOLDERS, "<"))
 
@@ -22,7 +23,7 @@ class _QuietLogger(logging.Logger):
 
     def handle(self, record: logging.LogRecord) -> None:
         is_ours = self.name == "toughen"
-        if is_ours or record.levelno >= logging.ERROR or not _is_library_file(record.pathname):
+        if is_ours or record.levelno >= logging.ERROR or not is_library_file(record.pathname):
             super().handle(record)
 
 
@@ -34,7 +35,7 @@ def hide_library_warnings() -> None:
     show_warning = warnings.showwarning
 
     def show_unless_from_library(message: Any, category: Any, filename: str, *location: Any) -> None:
-        if not _is_library_file(filename):
+        if not is_library_file(filename):
             show_warning(message, category, filename, *location)
 
     warnings.showwarning = show_unless_from_library  # type: ignore[assignment]
