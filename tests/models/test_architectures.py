@@ -1,14 +1,31 @@
+"""toughen's own networks, and the registry that names them."""
+
+import math
+from unittest.mock import patch
+
 import pytest
 import torch
+from helpers import blobs
+from torch import nn
 
+import toughen
 from toughen import ToughenError
 from toughen.methods.addons.discriminator import Discriminator
-from toughen.models import build, call_factory
+from toughen.models import call_factory
+from toughen.models.architectures import (
+    ARCHITECTURE_SUMMARIES,
+    build_architecture,
+    head_layer,
+    is_architecture,
+    require_architecture,
+)
+from toughen.models.architectures.base import Architecture
+from toughen.models.architectures.registry import ARCHITECTURES, register
 
 CIFAR = (3, 32, 32)
 
 
-def count(module):
+def count_parameters(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
@@ -29,26 +46,73 @@ def count(module):
 )
 def test_parameter_counts(name, shape, classes, published):
     with torch.device("meta"):
-        assert count(build(name, shape, classes)) == published
+        assert count_parameters(build_architecture(name, shape, classes)) == published
 
 
 @pytest.mark.parametrize(("classes", "expected"), [(10, 1_772_436), (100, 1_795_656)])
 def test_discriminator_has_fadas_size_on_wrn_34_10(classes, expected):
-    assert count(Discriminator(torch.empty(1, 640, 8, 8), classes)) == expected
+    assert count_parameters(Discriminator(torch.empty(1, 640, 8, 8), classes)) == expected
 
 
 @pytest.mark.parametrize("name", ["wrn-10-2", "preactresnet18", "resnet18", "smallcnn", "smallcnn-cifar"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 19), (5, 16, 17), (3, 97, 64)])
 def test_any_shape(name, shape):
-    assert build(name, shape, 7).eval()(torch.rand(2, *shape)).shape == (2, 7)
+    network = build_architecture(name, shape, 7).eval()
+    assert network(torch.rand(2, *shape)).shape == (2, 7)
+    assert network.get_submodule(head_layer(name, shape)).out_features == 7
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("resnet-18", "resnet18"), ("wrn-4-1", "wrn-10-1"), ("wrn-1000-1000", "limit")]
+    ("name", "message"),
+    [
+        ("resnet-18", "resnet18"),
+        ("smallcnn-silu", "did you mean smallcnn"),
+        ("wrn-4-1", "wrn-10-1"),
+        ("compact-1-0", "compact-0-1"),
+        ("wrn-1000-1000", "limit"),
+        ("compact-2001-1", "limit"),
+    ],
 )
 def test_bad_names(name, message):
     with pytest.raises(ToughenError, match=message):
-        build(name, CIFAR, 10)
+        build_architecture(name, CIFAR, 10)
+    with pytest.raises(ToughenError, match=message):
+        require_architecture(name)
+
+
+def test_a_name_may_be_in_any_case_and_ask_for_silu():
+    layer_types = {type(layer) for layer in build_architecture("WRN-10-1-SiLU", CIFAR, 10).modules()}
+    assert nn.SiLU in layer_types
+    assert nn.ReLU not in layer_types
+    assert not is_architecture("timm:resnet18")
+
+
+def mlp(shape, classes, width, activation):
+    return {
+        "flatten": nn.Flatten(),
+        "hidden": nn.Linear(math.prod(shape), width),
+        "activation": activation(),
+        "logits": nn.Linear(width, classes, bias=False),
+    }
+
+
+def test_a_new_family_takes_one_registry_line(tmp_path):
+    family = Architecture("mlp-W", "one hidden layer", mlp, takes_activation=True, examples=("mlp-100",))
+    assert not is_architecture("mlp-24")
+    with patch.dict(ARCHITECTURES), patch.dict(ARCHITECTURE_SUMMARIES):
+        register(family)
+
+        assert ARCHITECTURE_SUMMARIES["mlp-W"] == "one hidden layer"
+        assert head_layer("mlp-24", CIFAR) == "logits"
+        with pytest.raises(ToughenError, match="did you mean mlp-100"):
+            require_architecture("mlp100")
+
+        run = toughen.train(
+            "mlp-24-silu", blobs(), method="fast", eps=0.01, epochs=10, out=tmp_path, progress=False
+        )
+        assert run.model.hidden.out_features == 24
+        assert isinstance(run.model.activation, nn.SiLU)
+        assert toughen.evaluate(tmp_path, blobs(), attacks="fgsm", progress=False).clean_accuracy > 0.9
 
 
 def test_factory(tmp_path):

@@ -29,8 +29,7 @@ from toughen.engine import Engine
 from toughen.evaluation import Result, Subject, Trial, assess, block_size
 from toughen.evaluation.crafting import Attacker
 from toughen.evaluation.diagnose import PROBE_IMAGES, diagnose
-from toughen.methods.addons.features import pooled
-from toughen.models import LAST_FEATURES
+from toughen.models import LAST_FEATURES, pooled
 from toughen.threats import Threat
 from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks

@@ -1,6 +1,7 @@
 """Sources of labelled images, their splits, the cache of decoded pixels, and augmentation."""
 
 from toughen.data.augment import AugmentSettings, CropAndFlip
+from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
 from toughen.data.cache import cache_root
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
@@ -27,8 +28,11 @@ __all__ = [
     "Sizing",
     "SplitRecord",
     "Splits",
+    "auto_augment",
     "cache_root",
     "class_key",
+    "colour_jitter",
+    "cutout",
     "from_arrays",
     "image_batches",
     "image_files",

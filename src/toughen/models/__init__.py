@@ -1,9 +1,10 @@
 """Architectures and weight files."""
 
-from toughen.models.architectures.registry import MODELS, build, is_architecture, usual_side
+from toughen.models.dispatch import MODELS, build, is_architecture, usual_side
 from toughen.models.factory import call_factory, is_factory
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.outputs import LAST_FEATURES, SQUASHES, Output, OutputReader, scores_of
+from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
 from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.timm_models import build_timm, is_timm
@@ -30,6 +31,7 @@ __all__ = [
     "is_factory",
     "is_timm",
     "load_weights",
+    "pooled",
     "read_weights",
     "scores_of",
     "usual_side",

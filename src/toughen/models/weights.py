@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from toughen.models.architectures.registry import build, head_layers
 from toughen.models.checkpoints.inert_pickle import Inert, as_dict
 from toughen.models.checkpoints.torch_files import read_torch_file
+from toughen.models.dispatch import build, head_layers
 from toughen.models.preprocessing import Normalize
 from toughen.models.timm_models import is_timm
 from toughen.utils.errors import ToughenError

@@ -3,9 +3,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from toughen.methods.addons.features import FeatureSettings, pooled
+from toughen.methods.addons.features import FeatureSettings
 from toughen.methods.base import Addon, Context
 from toughen.methods.step import Needs, Step
+from toughen.models import pooled
 from toughen.utils.settings import NonNegative, Positive
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 from torch import Tensor
 
 from toughen.attacks import divergence
-from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
+from toughen.data import auto_augment, colour_jitter, cutout
 from toughen.methods.base import Addon, PartSettings
 from toughen.methods.step import Batch, Needs, Step
 from toughen.utils.settings import NonNegative, Positive, Share

@@ -3,9 +3,10 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from toughen.methods.addons.features import FeatureSettings, pooled
+from toughen.methods.addons.features import FeatureSettings
 from toughen.methods.base import Addon, Context
 from toughen.methods.step import Needs, Step
+from toughen.models import pooled
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import NonNegative
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from toughen.methods.addons.features import pooled
+from toughen.models import pooled
 
 
 class Discriminator(nn.Module):

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from toughen.models.architectures.residual import Activation, Layers, head
+from toughen.models.architectures.base import (
+    Activation,
+    Architecture,
+    Layers,
+    classifier_head,
+    require_within_limits,
+)
+from toughen.utils.errors import ToughenError
 
-_LARGEST_MAP = 16
+_MAX_MAP_SIDE = 16
 
 
 class _Residual(nn.Sequential):
@@ -17,19 +24,42 @@ class _Residual(nn.Sequential):
         return input + branch
 
 
-def compact(depth: int, width: int, shape: Sequence[int], classes: int, activation: Activation) -> Layers:
-    """Three stages of 1, 2 and 4 times `width`. Each shrinks the map, then has `depth` residual convolutions."""
+def compact(shape: Sequence[int], classes: int, depth: int, width: int, activation: Activation) -> Layers:
+    """Return three stages of 1, 2 and 4 times `width`. Each shrinks the map, then has `depth` residual units."""
 
-    def unit(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
-        conv = nn.Conv2d(inputs, outputs, size, stride, padding=(size - stride + 1) // 2, bias=False)
-        return [conv, nn.BatchNorm2d(outputs), activation()]
+    def unit(in_channels: int, out_channels: int, kernel_size: int, stride: int) -> list[nn.Module]:
+        padding = (kernel_size - stride + 1) // 2
+        conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, bias=False)
+        return [conv, nn.BatchNorm2d(out_channels), activation()]
 
-    stride = math.ceil(max(shape[1:]) / _LARGEST_MAP)
-    entries = [(shape[0], width, stride + 2, stride), (width, 2 * width, 3, 2), (2 * width, 4 * width, 3, 2)]
-    stages: Layers = {
-        f"layer{number}": nn.Sequential(
-            *unit(*entry), *(_Residual(*unit(entry[1], entry[1], 3, 1)) for _ in range(depth))
-        )
-        for number, entry in enumerate(entries, start=1)
+    def stage(in_channels: int, out_channels: int, kernel_size: int, stride: int) -> nn.Module:
+        layers = unit(in_channels, out_channels, kernel_size, stride)
+        for _ in range(depth):
+            layers.append(_Residual(*unit(out_channels, out_channels, kernel_size=3, stride=1)))
+        return nn.Sequential(*layers)
+
+    channels, *sides = shape
+    stem_stride = math.ceil(max(sides) / _MAX_MAP_SIDE)
+    return {
+        "layer1": stage(channels, width, kernel_size=stem_stride + 2, stride=stem_stride),
+        "layer2": stage(width, 2 * width, kernel_size=3, stride=2),
+        "layer3": stage(2 * width, 4 * width, kernel_size=3, stride=2),
+        **classifier_head(4 * width, classes),
     }
-    return stages | head(4 * width, classes)
+
+
+def _check_sizes(name: str, depth: int, width: int) -> None:
+    if width < 1:
+        raise ToughenError(f"{name} has no channels; the smallest is compact-0-1.")
+    # A residual unit in each stage has 189 * width^2 weights in all, and the two shrinking ones 90 * width^2.
+    require_within_limits(name, depth, parameters=(189 * depth + 90) * width**2)
+
+
+COMPACT = Architecture(
+    "compact-D-W",
+    "a short network of width W for small budgets, such as compact-1-64",
+    compact,
+    takes_activation=True,
+    examples=("compact-1-64",),
+    check_sizes=_check_sizes,
+)

@@ -1,94 +1,92 @@
-"""Residual networks in their CIFAR form: a 3x3 stem and no early pooling."""
+"""The blocks of residual networks in their CIFAR form, which has a 3x3 stem and no early pooling."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor, nn
 
-Layers = dict[str, nn.Module]
-Activation = Callable[[], nn.Module]
+from toughen.models.architectures.base import Activation, Layers, classifier_head
 
 
-def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+def conv(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1) -> nn.Conv2d:
+    """Return a convolution without bias that keeps the map's size at stride 1."""
+    return nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding=kernel_size // 2, bias=False)
 
 
 class PreActivationBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation) -> None:
+    """A basic block with BatchNorm and the activation before each convolution (He et al. 2016)."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int, activation: Activation) -> None:
         super().__init__()
         self.activation: Callable[[Tensor], Tensor] = activation()
-        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), _conv(outputs, outputs, 3)
-        reshapes = stride != 1 or inputs != outputs
-        self.shortcut = nn.Sequential(_conv(inputs, outputs, 1, stride)) if reshapes else None
+        self.bn1 = nn.BatchNorm2d(in_channels)
+        self.conv1 = conv(in_channels, out_channels, 3, stride)
+        self.bn2 = nn.BatchNorm2d(out_channels)
+        self.conv2 = conv(out_channels, out_channels, 3)
+        changes_shape = stride != 1 or in_channels != out_channels
+        self.shortcut = nn.Sequential(conv(in_channels, out_channels, 1, stride)) if changes_shape else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activation(self.bn1(x))
-        branch: Tensor = self.conv2(self.activation(self.bn2(self.conv1(activated))))
-        return branch.add_(x if self.shortcut is None else self.shortcut(activated))
+        hidden = self.activation(self.bn2(self.conv1(activated)))
+        branch: Tensor = self.conv2(hidden)
+        if self.shortcut is None:
+            return branch.add_(x)
+        return branch.add_(self.shortcut(activated))
 
 
 class PostActivationBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation) -> None:
+    """The original basic block, whose last activation follows the sum (He et al. 2015)."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int, activation: Activation) -> None:
         super().__init__()
         self.activation: Callable[[Tensor], Tensor] = activation()
-        self.conv1, self.bn1 = _conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = _conv(outputs, outputs, 3), nn.BatchNorm2d(outputs)
+        self.conv1 = conv(in_channels, out_channels, 3, stride)
+        self.bn1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = conv(out_channels, out_channels, 3)
+        self.bn2 = nn.BatchNorm2d(out_channels)
         self.shortcut = nn.Sequential()
-        if stride != 1 or inputs != outputs:
-            self.shortcut = nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+        if stride != 1 or in_channels != out_channels:
+            self.shortcut = nn.Sequential(conv(in_channels, out_channels, 1, stride), nn.BatchNorm2d(out_channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        branch: Tensor = self.bn2(self.conv2(self.activation(self.bn1(self.conv1(x)))))
+        hidden = self.activation(self.bn1(self.conv1(x)))
+        branch: Tensor = self.bn2(self.conv2(hidden))
         return self.activation(branch.add_(self.shortcut(x)))
 
 
-def _groups(block: Callable[[int, int, int], nn.Module], inputs: int, widths: Sequence[int], depth: int) -> Layers:
-    groups: Layers = {}
-    for number, width in enumerate(widths, start=1):
-        first = block(inputs, width, 1 if number == 1 else 2)
-        groups[f"layer{number}"] = nn.Sequential(first, *(block(width, width, 1) for _ in range(depth - 1)))
-        inputs = width
-    return groups
-
-
-def head(width: int, classes: int) -> Layers:
-    return {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "linear": nn.Linear(width, classes)}
-
-
-def _pre_activation(
-    channels: int, stem: int, widths: Sequence[int], depth: int, classes: int, activation: Activation
+def residual_stages(
+    block: type[PreActivationBlock | PostActivationBlock],
+    in_channels: int,
+    widths: Sequence[int],
+    blocks_per_stage: int,
+    activation: Activation,
 ) -> Layers:
+    """Return one stage of blocks for each width. Each stage after the first halves the map."""
+    stages: Layers = {}
+    for number, width in enumerate(widths, start=1):
+        stride = 1 if number == 1 else 2
+        stage = nn.Sequential(block(in_channels, width, stride, activation))
+        for _ in range(blocks_per_stage - 1):
+            stage.append(block(width, width, 1, activation))
+        stages[f"layer{number}"] = stage
+        in_channels = width
+    return stages
+
+
+def pre_activation_network(
+    channels: int,
+    classes: int,
+    *,
+    stem_width: int,
+    widths: Sequence[int],
+    blocks_per_stage: int,
+    activation: Activation,
+) -> Layers:
+    """Return a stem, stages of pre-activation blocks and a head."""
     return {
-        "conv1": _conv(channels, stem, 3),
-        **_groups(partial(PreActivationBlock, activation=activation), stem, widths, depth),
+        "conv1": conv(channels, stem_width, 3),
+        **residual_stages(PreActivationBlock, stem_width, widths, blocks_per_stage, activation),
         "bn": nn.BatchNorm2d(widths[-1]),
         "relu": activation(),
-        **head(widths[-1], classes),
-    }
-
-
-def wide_resnet(depth: int, widen: int, shape: Sequence[int], classes: int, activation: Activation) -> Layers:
-    """WRN-depth-widen (Zagoruyko and Komodakis 2016), as adversarial training uses it: no dropout."""
-    widths = [16 * widen, 32 * widen, 64 * widen]
-    layers = _pre_activation(shape[0], 16, widths, round((depth - 4) / 6), classes, activation)
-    for module in nn.ModuleDict(layers).modules():
-        if isinstance(module, nn.Conv2d):
-            nn.init.kaiming_normal_(module.weight, mode="fan_out")
-        elif isinstance(module, nn.Linear):
-            nn.init.zeros_(module.bias)
-    return layers
-
-
-def preact_resnet18(shape: Sequence[int], classes: int, activation: Activation) -> Layers:
-    return _pre_activation(shape[0], 64, [64, 128, 256, 512], 2, classes, activation)
-
-
-def resnet18(shape: Sequence[int], classes: int, activation: Activation) -> Layers:
-    return {
-        "conv1": _conv(shape[0], 64, 3),
-        "bn1": nn.BatchNorm2d(64),
-        "relu": activation(),
-        **_groups(partial(PostActivationBlock, activation=activation), 64, [64, 128, 256, 512], 2),
-        **head(512, classes),
+        **classifier_head(widths[-1], classes),
     }
