@@ -21,7 +21,7 @@ import psutil
 import torch
 
 import toughen
-from toughen.data import CropAndFlip, ImageStatistics, open_split
+from toughen.data import CropAndFlip, ImageStatistics
 from toughen.models import Normalize, build
 from toughen.runs import RunFolder
 
@@ -58,7 +58,7 @@ def art(args, data):
     from art.estimators.classification import PyTorchClassifier
 
     torch.set_num_threads(args.threads)
-    images, source = open_split(data, "train"), torch.Generator().manual_seed(0)
+    images, source = harness.read_split(data, "train"), torch.Generator().manual_seed(0)
     profile, x, y = ImageStatistics.of(images), images.pixels(), torch.eye(images.classes)[images.labels]
     augment = profile.augmentation().model_copy(update={"crop": profile.augmentation().crop // 2})
 

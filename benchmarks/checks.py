@@ -10,14 +10,13 @@ import sys
 import harness
 
 import toughen
-from toughen.data import open_split
 
 QUICK = {"model": "compact-1-16-silu", "method": "nfgsm", "optimizer": "muon", "lr": 0.02, "epochs": 1}
 QUICK |= {"batch_size": 256, "validation": 0, "augment.crop": 0}
 
 
 def images(split, count):
-    return open_split(harness.data_folder() / "cifar10", split, count)
+    return harness.read_split(harness.data_folder() / "cifar10", split, count)
 
 
 def paths(device):

@@ -13,7 +13,7 @@ import harness
 import torch
 
 from toughen.config.schema import parse
-from toughen.data import BatchLoader, open_split
+from toughen.data import BatchLoader
 from toughen.methods import Meter, Method
 from toughen.models import build
 from toughen.training.trainer import Trainer
@@ -47,7 +47,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    feed = BatchLoader(open_split(harness.data_folder() / "cifar10", "train", BATCH), torch.device(args.device))
+    feed = BatchLoader(
+        harness.read_split(harness.data_folder() / "cifar10", "train", BATCH), torch.device(args.device)
+    )
     updates = {spec: one_update(spec, args.model, args.steps, feed) for spec in (UNIT, "pgd", *args.methods)}
     times = {spec: [] for spec in updates}
     with reusing_memory():

@@ -17,7 +17,6 @@ import torch
 from networks import FOREIGN
 
 import toughen
-from toughen.data import open_split
 from toughen.evaluation import Subject
 
 FIRST = 5000
@@ -33,7 +32,7 @@ CASES = [
 def open_case(name, count):
     if name in FOREIGN:
         model, file, data, normalization = FOREIGN[name]
-        images = open_split(harness.data_folder() / data, "test", FIRST + count)[FIRST:]
+        images = harness.read_split(harness.data_folder() / data, "test", FIRST + count)[FIRST:]
         weights = harness.data_folder() / "checkpoints" / file
         return Subject.named(model()).module(images.shape, weights, **normalization).eval(), images
     folder, _, own = name.partition("=")  # RUN=CLASS for a run of a module in networks.py

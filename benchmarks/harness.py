@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,16 @@ def data_folder():
     if "TOUGHEN_TEST_DATA" not in os.environ:
         sys.exit("Set TOUGHEN_TEST_DATA to the folder that holds cifar10/, mnist/ and checkpoints/.")
     return Path(os.environ["TOUGHEN_TEST_DATA"])
+
+
+def read_split(data, split, limit=None):
+    """Return one split in the source's own order, so that toughen and its peers get the same images."""
+    # Imported here, so that a peer's process does not pay for it.
+    from toughen.data import Sizing, SplitRecord, open_source, open_test
+
+    source = open_source(data)
+    source = replace(source, splits={"test": source.splits[split]})
+    return open_test(source, Sizing(), limit, SplitRecord(), is_own_source=False).images
 
 
 def describe_machine(device, avx2=False):

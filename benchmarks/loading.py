@@ -21,13 +21,13 @@ import peers
 import torch
 from PIL import Image
 
-from toughen.data import BatchLoader, HoldOutSettings, Sizing, open_source, open_split, open_training, to_pixels
+from toughen.data import BatchLoader, HoldOutSettings, Sizing, open_source, open_training, to_pixels
 
 BATCH = 128
 
 
 def write_photos(folder, count, side):
-    data = open_split(harness.data_folder() / "cifar10", "train", count)
+    data = harness.read_split(harness.data_folder() / "cifar10", "train", count)
     images, sizes = data.images.permute(0, 2, 3, 1).numpy(), random.Random(0)
     for name in data.class_names:
         (folder / name).mkdir(parents=True)

@@ -9,7 +9,6 @@ from statistics import mean
 import harness
 
 import toughen
-from toughen.data import open_split
 from toughen.methods import PARTS
 
 TEST_IMAGES = 1000
@@ -23,7 +22,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     folder = harness.data_folder() / "cifar10"
-    train, test = open_split(folder, "train", args.images), open_split(folder, "test", TEST_IMAGES)
+    train, test = harness.read_split(folder, "train", args.images), harness.read_split(folder, "test", TEST_IMAGES)
     print(harness.describe_machine(args.device))
     print("\n| Method | Clean | Cascade | Backward passes | Warnings |\n" + "| --- " * 5 + "|")
     for method in args.methods:

@@ -17,7 +17,6 @@ from peers import EPS, LR, Passes
 from torch.nn.functional import interpolate
 
 import toughen
-from toughen.data import open_split
 from toughen.engine import forward_operations
 
 OURS, AUTOCAST = "toughen", "autocast"
@@ -49,7 +48,7 @@ _LARGE = {"wrn-34-10": networks.wrn_34_10, "preactresnet18": networks.preactresn
 
 def pictures(count, side=32, classes=10):
     """Faint, enlarged digits with noise: they need no download, and a radius of 8/255 matters on them."""
-    digits, source = open_split("digits", "train"), torch.Generator().manual_seed(0)
+    digits, source = harness.read_split("digits", "train"), torch.Generator().manual_seed(0)
     index = torch.randint(len(digits), (count,), generator=source)
     x = 0.4 + 0.15 * interpolate(digits.pixels()[index], side, mode="bilinear")
     x = x + 0.2 * torch.rand(count, 3, side, side, generator=source)
@@ -94,8 +93,8 @@ def robust(make, device, images=None):
     """A briefly hardened network and its test images: CIFAR-10's if they are there."""
     torch.manual_seed(0)
     if "TOUGHEN_TEST_DATA" in os.environ:
-        train = open_split(harness.data_folder() / "cifar10", "train", images)
-        test = open_split(harness.data_folder() / "cifar10", "test")
+        train = harness.read_split(harness.data_folder() / "cifar10", "train", images)
+        test = harness.read_split(harness.data_folder() / "cifar10", "test")
         x, y = test[5000:].pixels(), test[5000:].labels  # the cascade was tuned on earlier ones
     else:
         x, y = pictures(10_000)

@@ -15,7 +15,6 @@ from rows import our_training
 from torch.nn.functional import cross_entropy
 
 import toughen
-from toughen.data import open_split
 
 BATCH = 128
 METHODS = ["pgd", "trades", "trades+awp"]
@@ -50,7 +49,7 @@ def art_call(method, model, device):
 
 
 def child(method, side, images, device):
-    data = open_split(harness.data_folder() / "cifar10", "train", images)
+    data = harness.read_split(harness.data_folder() / "cifar10", "train", images)
     x, y = data.pixels(), data.labels
     torch.manual_seed(0)
     model, _ = networks.preactresnet18(), toughen.train  # neither side pays for importing its library

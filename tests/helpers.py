@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import toughen
+from toughen.data import Sizing, SplitRecord, open_source, open_test
 from toughen.methods import Batch, Context, Meter, Method
 
 THREAT = toughen.Threat("linf", 0.05)
@@ -66,6 +68,14 @@ def set_up(spec, settings, features=None, y=None, clean=None, progress=0.0, padd
 def same_weights(first, second):
     pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
     return all(torch.equal(a, b) for a, b in pairs)
+
+
+def read_split(data, split, limit=None, image_size=None):
+    """Return one split in the source's own order. A source without that split gives the one that it has."""
+    source = open_source(data)
+    if split in source.splits:
+        source = replace(source, splits={"test": source.splits[split]})
+    return open_test(source, Sizing(image_size), limit, SplitRecord(), is_own_source=False).images
 
 
 def png(image):

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, png, write_folder, write_parquet
+from helpers import blobs, png, read_split, write_folder, write_parquet
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from toughen import Threat, ToughenError
-from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays, open_split
+from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays
 
 
 def test_parquet_gives_the_pixels_that_were_written(tmp_path):
     x, y = write_folder(tmp_path)
-    test = open_split(tmp_path, "test")
+    test = read_split(tmp_path, "test")
     assert test.images.dtype == torch.uint8
     assert torch.equal(test.images, x[36:])
     assert torch.equal(test.labels, y[36:])
@@ -26,7 +26,7 @@ def test_parquet_as_people_save_it(tmp_path, file):
     )
     write_parquet(tmp_path / file, [grey, colour], ["owl", "ant"], columns=("Picture", "Label"))
     (tmp_path / "._train.parquet").write_text("a stray file")
-    train = open_split(tmp_path, "train")
+    train = read_split(tmp_path, "train")
     assert torch.equal(train.images, torch.stack([grey.expand(3, 4, 4), colour]))
     assert [train.class_names[label] for label in train.labels] == ["owl", "ant"]
 
@@ -42,20 +42,20 @@ def test_parquet_faults_are_named(tmp_path):
     for message, (images, labels) in faults.items():
         write_parquet(tmp_path / "train.parquet", images, labels, ["a", "b"])
         with pytest.raises(ToughenError, match=message):
-            open_split(tmp_path, "train")
+            read_split(tmp_path, "train")
     write_parquet(tmp_path / "train.parquet", [small, large], [0, 1])
-    assert open_split(tmp_path, "train", image_size=5).shape == (1, 5, 5)
-    assert open_split(tmp_path, "train").shape == (1, 32, 32)
+    assert read_split(tmp_path, "train", image_size=5).shape == (1, 5, 5)
+    assert read_split(tmp_path, "train").shape == (1, 32, 32)
     (tmp_path / "test-00000-of-00002.parquet").write_text("half a download")
     with pytest.raises(ToughenError, match="names say 2"):
-        open_split(tmp_path, "test")
+        read_split(tmp_path, "test")
     (tmp_path / "test-00001-of-00002.parquet").write_text("half a download")
     with pytest.raises(ToughenError, match="damaged"):
-        open_split(tmp_path, "test")
+        read_split(tmp_path, "test")
 
 
 def test_real_sets_and_their_defaults(real_data):
-    mnist, cifar = open_split(real_data / "mnist", "test"), open_split(real_data / "cifar10", "test", 1000)
+    mnist, cifar = read_split(real_data / "mnist", "test"), read_split(real_data / "cifar10", "test", 1000)
     assert mnist.labels.bincount().tolist() == [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]
     assert cifar.labels[:6].tolist() == [3, 8, 8, 0, 6, 6]
     assert cifar.images[0, :, 0, 0].tolist() == [158, 112, 49]
@@ -63,7 +63,7 @@ def test_real_sets_and_their_defaults(real_data):
     assert ImageStatistics.of(mnist).augmentation() == AugmentSettings(crop=0, flip=False)
     assert ImageStatistics.of(cifar).threat("linf") == Threat("linf", 8 / 255)
     assert ImageStatistics.of(cifar).augmentation() == AugmentSettings(crop=4, flip=True)
-    assert open_split(real_data / "cifar100-sample", "test").classes == 100
+    assert read_split(real_data / "cifar100-sample", "test").classes == 100
 
 
 @pytest.mark.parametrize("names", [None, ("0", "1", "2"), ("a", "b", "c"), ("One", "Two", "turn left")])
@@ -73,8 +73,8 @@ def test_digits_letters_and_unnamed_classes_are_never_mirrored(names):
 
 def test_limit_takes_the_first_unless_stored_in_class_order():
     x, y = blobs(90)
-    assert torch.equal(open_split((x, y), "test", 12).images, x[:12])
-    assert open_split((x, y.sort().values), "test", 12).labels.bincount().tolist() == [4, 4, 4]
+    assert torch.equal(read_split((x, y), "test", 12).images, x[:12])
+    assert read_split((x, y.sort().values), "test", 12).labels.bincount().tolist() == [4, 4, 4]
 
 
 def test_hold_out_is_stratified_and_disjoint():
@@ -110,8 +110,8 @@ class Pictures(Dataset):
 
 def test_datasets():
     x, y = blobs()
-    assert torch.equal(open_split(TensorDataset(x, y), "train").images, x)
-    assert open_split(Pictures(), "train").images[:, :, 4, 5].tolist() == [[index, 9, 0] for index in range(4)]
+    assert torch.equal(read_split(TensorDataset(x, y), "train").images, x)
+    assert read_split(Pictures(), "train").images[:, :, 4, 5].tolist() == [[index, 9, 0] for index in range(4)]
 
 
 X, Y = blobs()
@@ -137,7 +137,7 @@ X, Y = blobs()
 )
 def test_bad_data(data, message):
     with pytest.raises(ToughenError, match=message):
-        open_split(data, "train")
+        read_split(data, "train")
 
 
 def test_augmentation_matches_a_loop_and_is_drawn_per_image(device):

@@ -14,13 +14,13 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 import torch
-from helpers import write_folder
+from helpers import read_split, write_folder
 from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
 from toughen import ToughenError
-from toughen.data import open_source, open_split
+from toughen.data import open_source
 from toughen.data.readers.benchmarks import BENCHMARKS
 
 X, Y = np.random.default_rng(0).integers(256, size=(20, 3, 32, 32), dtype=np.uint8), np.arange(20) % 10
@@ -150,7 +150,7 @@ def test_a_set_is_fetched_once_or_read_from_a_folder(name, server, tmp_path, mon
     publish(name, server, tmp_path / name, monkeypatch)
     for source in (name, name.upper(), f"{name}:{tmp_path / name}", tmp_path / name):
         for split, rows in SPLITS.items():
-            images = open_split(source, split)
+            images = read_split(source, split)
             order = np.argsort(Y[rows], kind="stable") if name == "tiny-imagenet" else slice(None)
             assert np.array_equal(images.images, X[rows][order, : 1 if "mnist" in name else 3])
             assert np.array_equal(images.labels, Y[rows][order])
@@ -168,7 +168,7 @@ def test_a_broken_download_is_never_kept(fault, server, tmp_path, monkeypatch):
         open_source("svhn")
     assert not list((tmp_path / "cache").rglob("*.mat"))
     server.files["/test_32x32.mat"], server.cut = whole, set()
-    assert len(open_split("svhn", "test")) == 5
+    assert len(read_split("svhn", "test")) == 5
 
 
 def test_addresses_and_sums_are_torchvisions():
@@ -196,7 +196,7 @@ def test_torchvisions_folder_reads_as_it_does_there(tmp_path, monkeypatch):
         "svhn": datasets.SVHN(tmp_path),
     }
     for name, dataset in theirs.items():
-        ours = open_split(f"{name}:{tmp_path}", "train")
+        ours = read_split(f"{name}:{tmp_path}", "train")
         assert np.array_equal(ours.images.permute(0, 2, 3, 1).squeeze(), [np.array(image) for image, _ in dataset])
         assert ours.labels.tolist() == [label for _, label in dataset]
         assert name == "svhn" or list(ours.class_names) == dataset.classes
@@ -239,7 +239,7 @@ def test_a_hub_set(server, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", local)
     for name in ("hf:someone/pets", "hf:someone/pets/small"):
-        assert torch.equal(open_split(name, "test").images, x[36:])
+        assert torch.equal(read_split(name, "test").images, x[36:])
     assert sum("/resolve/" in path for path in server.asked) == 2
     for name, message in (("hf:someone/else", "could not be downloaded"), ("hf:pets", "hf:OWNER/NAME")):
         with pytest.raises(ToughenError, match=message):

@@ -10,11 +10,11 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from helpers import png, write_images, write_parquet
+from helpers import png, read_split, write_images, write_parquet
 from PIL import Image
 
 from toughen import ToughenError
-from toughen.data import open_source, open_split
+from toughen.data import open_source
 
 
 def named(images):
@@ -31,7 +31,7 @@ def test_a_folder_reads_as_torchvision_reads_it(tmp_path):
     theirs = datasets.ImageFolder(
         tmp_path, transforms.Compose([transforms.Resize((16, 16)), transforms.PILToTensor()])
     )
-    ours = open_split(tmp_path, "train", image_size=16)
+    ours = read_split(tmp_path, "train", image_size=16)
     assert (list(ours.class_names), ours.labels.tolist()) == (theirs.classes, theirs.targets)
     assert torch.equal(ours.images, torch.stack([image for image, _ in theirs]))
 
@@ -60,7 +60,7 @@ def test_every_kind_of_image_gives_what_the_eye_sees(tmp_path, notices):
         (folder / stray).parent.mkdir(exist_ok=True)
         (folder / stray).write_text("not an image")
     (folder / "loop").symlink_to(tmp_path)
-    images = open_split(tmp_path, "train")
+    images = read_split(tmp_path, "train")
     assert (len(images), images.class_names, images.shape) == (10, ("猫",), (3, 16, 32))
     assert (images.images.int() - torch.from_numpy(seen).permute(2, 0, 1)).abs().max() <= 1
     assert ["notes.txt" in line for line in notices()] == [True]
@@ -70,14 +70,14 @@ def test_16_bit_sets_keep_their_depth(tmp_path):
     values = np.arange(64, dtype=np.uint16).reshape(8, 8) * 3
     (tmp_path / "a").mkdir()
     Image.fromarray(values).save(tmp_path / "a/scan.png")
-    assert torch.equal((65535 * open_split(tmp_path, "train").images[0, 0]).round(), torch.tensor(values).float())
+    assert torch.equal((65535 * read_split(tmp_path, "train").images[0, 0]).round(), torch.tensor(values).float())
 
 
 def test_one_colour_image_among_many_grey_ones_counts(tmp_path):
     write_images(tmp_path, ["a"], 600, (1, 2, 2))
-    assert open_split(tmp_path, "train").shape == (1, 2, 2)
+    assert read_split(tmp_path, "train").shape == (1, 2, 2)
     Image.new("RGB", (2, 2), "red").save(tmp_path / "a/000b.png")
-    assert open_split(tmp_path, "train").images[1, :, 0, 0].tolist() == [255, 0, 0]
+    assert read_split(tmp_path, "train").images[1, :, 0, 0].tolist() == [255, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_split_folders(tmp_path, folders, sizes, class_first):
 
 def test_a_class_may_be_called_train_and_a_test_folder_may_be_unlabelled(tmp_path):
     write_images(tmp_path / "vehicles", ["bus", "train"], 2)
-    assert named(open_split(tmp_path / "vehicles", "train")) == ["bus", "bus", "train", "train"]
+    assert named(read_split(tmp_path / "vehicles", "train")) == ["bus", "bus", "train", "train"]
     write_images(tmp_path / "contest", ["train/a", "train/b", "test"], 2)
     assert list(open_source(tmp_path / "contest").splits) == ["train"]
 
@@ -112,17 +112,17 @@ def test_a_class_may_be_called_train_and_a_test_folder_may_be_unlabelled(tmp_pat
 def test_splits_share_classes_by_name(tmp_path):
     write_images(tmp_path / "train", ["ant", "café", "dog"], 1)
     write_images(tmp_path / "test", [unicodedata.normalize("NFD", "café"), "Dog"], 1)
-    assert open_split(tmp_path, "test").labels.tolist() == [2, 1]
+    assert read_split(tmp_path, "test").labels.tolist() == [2, 1]
 
 
 def test_numbers_sort_as_numbers_and_letters_keep_their_case(tmp_path):
     write_images(tmp_path / "n", ["10", "2", "07"], 1)
-    assert open_split(tmp_path / "n", "train").class_names == ("2", "07", "10")
-    assert open_split(tmp_path / "n", "train").relabelled(None).labels.tolist() == [7, 10, 2]
+    assert read_split(tmp_path / "n", "train").class_names == ("2", "07", "10")
+    assert read_split(tmp_path / "n", "train").relabelled(None).labels.tolist() == [7, 10, 2]
     (tmp_path / "floats.csv").write_text("n/2/000.png,2.0\nn/10/000.png,10.0\n")
-    assert open_split(tmp_path / "floats.csv", "train").class_names == ("2", "10")
+    assert read_split(tmp_path / "floats.csv", "train").class_names == ("2", "10")
     (tmp_path / "letters.csv").write_text("n/2/000.png,a\nn/10/000.png,A\n")
-    assert open_split(tmp_path / "letters.csv", "train").class_names == ("A", "a")
+    assert read_split(tmp_path / "letters.csv", "train").class_names == ("A", "a")
 
 
 def huge_png():
@@ -156,7 +156,7 @@ def test_folder_faults_are_named(tmp_path, name, content, message):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ToughenError, match=message):
-        open_split(tmp_path, "train")
+        read_split(tmp_path, "train")
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_csv_as_people_save_it(tmp_path, text):
     x = write_images(tmp_path, ["img"], 3)
     (tmp_path / "list.CSV").write_text(text, encoding="utf-8", newline="")
     for source in (tmp_path / "list.CSV", tmp_path):
-        images = open_split(source, "train")
+        images = read_split(source, "train")
         assert named(images) == ["cat", "dog", "cat"]
         assert torch.equal(images.images, x)
 
@@ -207,10 +207,10 @@ def test_csv_as_people_save_it(tmp_path, text):
 def test_csv_splits(tmp_path):
     x = write_images(tmp_path, ["img"], 3)
     (tmp_path / "all.csv").write_text(f"path,label,split\n{ROWS[0]},train\n{ROWS[1]},Train\n{ROWS[2]},test")
-    assert torch.equal(open_split(tmp_path / "all.csv", "test").images, x[2:])
+    assert torch.equal(read_split(tmp_path / "all.csv", "test").images, x[2:])
     (tmp_path / "train.csv").write_text("\n".join(ROWS[1:]))
     (tmp_path / "val.csv").write_text(ROWS[0])
-    assert torch.equal(open_split(tmp_path, "test").images, x[:1])
+    assert torch.equal(read_split(tmp_path, "test").images, x[:1])
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ LAST = X.transpose(0, 2, 3, 1)
 )
 def test_npz(tmp_path, save, arrays):
     save(tmp_path / "set.npz", **arrays)
-    images = open_split(tmp_path / "set.npz", "test")
+    images = read_split(tmp_path / "set.npz", "test")
     assert torch.equal(images.pixels(), torch.from_numpy(X) / 255)
     assert images.labels.tolist() == Y.tolist()
     assert "class_names" not in arrays or images.class_names == ("bee", "ant")
@@ -287,7 +287,7 @@ def test_parquet_test_split_without_labels_gives_way_to_validation(tmp_path):
     x = torch.from_numpy(X)
     for split, rows, labels in [("train", x[:2], [0, 1]), ("validation", x[2:5], [0, 1, 1]), ("test", x[5:], [-1])]:
         write_parquet(tmp_path / f"{split}.parquet", rows, labels, ["a", "b"])
-    assert torch.equal(open_split(tmp_path, "test").images, x[2:5])
+    assert torch.equal(read_split(tmp_path, "test").images, x[2:5])
 
 
 def test_the_cache_decodes_each_file_once_and_notices_changes(tmp_path, monkeypatch):
@@ -300,7 +300,7 @@ def test_the_cache_decodes_each_file_once_and_notices_changes(tmp_path, monkeypa
 
     def read(limit=None):
         decoded.clear()
-        return open_split(data, "train", limit), len(decoded)
+        return read_split(data, "train", limit), len(decoded)
 
     assert read(10)[1] == 10
     before, count = read()
@@ -331,7 +331,7 @@ def test_a_cache_that_cannot_be_used_is_named(tmp_path, monkeypatch):
     write_images(tmp_path / "data", ["a"], 1)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
     with pytest.raises(ToughenError, match="larger disk"):
-        open_split(tmp_path / "data", "train")
+        read_split(tmp_path / "data", "train")
     monkeypatch.setenv("TOUGHEN_CACHE", str(tmp_path / "data/a/000.png"))
     with pytest.raises(ToughenError, match="TOUGHEN_CACHE"):
-        open_split(tmp_path / "data", "train")
+        read_split(tmp_path / "data", "train")

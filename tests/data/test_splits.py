@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import png, quick_train, same_weights, tiny_net, write_images, write_parquet
+from helpers import png, quick_train, read_split, same_weights, tiny_net, write_images, write_parquet
 from PIL import Image
 from torch import nn
 
 import toughen
 from toughen import ToughenError
-from toughen.data import BatchLoader, from_arrays, open_split
+from toughen.data import BatchLoader, from_arrays
 from toughen.evaluation import Subject
 
 CLASSES = ["cat", "dog", "fox"]
@@ -146,7 +146,7 @@ def test_extra_data_is_matched_by_name_and_holds_no_test_image(tmp_path):
 
 def test_each_batch_has_its_share_of_extra_data_streamed_or_not(tmp_path, device):
     x, extra = write_images(tmp_path, CLASSES, 20), from_arrays(torch.rand(9, 3, 8, 8), torch.ones(9))
-    mapped, sizes = open_split(tmp_path, "train"), [16, 16, 16, 12]
+    mapped, sizes = read_split(tmp_path, "train"), [16, 16, 16, 12]
     streamed, resident = (
         list(BatchLoader(data, device, extra, 0.7).epoch(sizes, torch.Generator(device).manual_seed(0)))
         for data in (mapped, from_arrays(x, mapped.labels))

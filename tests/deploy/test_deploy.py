@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, quick_train, write_images
+from helpers import blobs, quick_train, read_split, write_images
 from PIL import Image
 from torch import nn
 
 import toughen
 from toughen import ToughenError
-from toughen.data import open_split
 
 CLASSES = ["cat", "dog", "狐"]
 
@@ -58,7 +57,7 @@ def folder(tmp_path_factory):
 def test_predict_sees_what_training_saw(folder):
     found = toughen.predict(folder / "run", folder / "data")
     confidences, labels = (
-        toughen.load(folder / "run")(open_split(folder / "data", "train", None, 32).pixels()).softmax(1).max(1)
+        toughen.load(folder / "run")(read_split(folder / "data", "train", None, 32).pixels()).softmax(1).max(1)
     )
     assert [it.path for it in found] == sorted(map(str, folder.glob("data/*/*")))
     assert [(it.label, it.class_name) for it in found] == [(label, CLASSES[label]) for label in labels.tolist()]
@@ -77,7 +76,7 @@ def test_exports_work_without_toughen(folder, monkeypatch):
         assert toughen.export(folder / "run", folder / f"model.{suffix}") < 1e-4
     files = sorted(folder.glob("data/*/*"))
     answer = json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_TOUGHEN, *files], cwd=folder))
-    expected = toughen.load(folder / "run")(open_split(folder / "data", "train", None, 32).pixels())
+    expected = toughen.load(folder / "run")(read_split(folder / "data", "train", None, 32).pixels())
     assert all(torch.allclose(torch.tensor(logits), expected, atol=1e-5) for logits in answer["logits"])
     assert (answer["about"]["class_names"], answer["about"]["threat"]["eps"], answer["batch"]) == (
         CLASSES,
@@ -111,7 +110,7 @@ class Odd(nn.Module):
 def test_a_model_that_returns_probabilities_in_an_object(folder, tmp_path):
     run = quick_train(Odd(lambda logits: {"logits": logits.softmax(1)}))
     (found,) = toughen.predict(run, folder / "data/cat/000.png")
-    expected = run.model(open_split(folder / "data", "train", None, 8).pixels())["logits"][0]
+    expected = run.model(read_split(folder / "data", "train", None, 8).pixels())["logits"][0]
     assert (found.class_name, found.confidence) == (
         str(int(expected.argmax())),
         pytest.approx(expected.max().item()),

@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, linear_net, quick_train, tiny_net
+from helpers import blobs, linear_net, quick_train, read_split, tiny_net
 from PIL import Image
 from torch import nn
 from torch.nn.functional import pad
@@ -20,8 +20,6 @@ THREAT = Threat("linf", 16 / 255)
 @pytest.fixture(scope="module")
 def digits():
     """A small natural model, 8-bit test digits, and their true robust accuracy."""
-    from toughen.data import open_split
-
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 10)
@@ -29,7 +27,7 @@ def digits():
     model = toughen.train(
         network, "digits", method="natural", epochs=8, lr=0.005, device="cpu", progress=False
     ).model
-    test = open_split("digits", "test", 100)
+    test = read_split("digits", "test", 100)
     data = (255 * test.images).round() / 255, test.labels
     truth = evaluate(model, data)
     assert 0.2 < truth.robust_accuracy < truth.clean_accuracy - 0.15

@@ -23,8 +23,7 @@ from toughen.analysis.results import (
     class_name,
 )
 from toughen.attacks import middle_layer, misclassified, parse_attack, parse_attacks
-from toughen.data import ImageSet
-from toughen.data.imageset import limited
+from toughen.data import ImageSet, select_limited
 from toughen.engine import Engine
 from toughen.evaluation import Result, Subject, Trial, assess, block_size
 from toughen.evaluation.crafting import Attacker
@@ -209,7 +208,7 @@ class Analysis:
         images = self.images
         if classes is not None:
             images = images[torch.isin(images.labels.cpu(), classes.cpu())]
-        return images[limited(images.labels.cpu(), limit)]
+        return images[select_limited(images.labels.cpu(), limit)]
 
     def _versions(self, images: ImageSet, kind: str) -> Iterator[tuple[ImageSet, Tensor]]:
         """Block by block: the images "clean", after all of "pgd", or "friendly": as soon as PGD fools the model."""

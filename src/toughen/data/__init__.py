@@ -5,20 +5,25 @@ from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
 from toughen.data.cache import cache_root
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
+from toughen.data.index import DataSource
 from toughen.data.loader import BatchLoader, ExtraSettings, RawBatch
-from toughen.data.materialize import Sizing, open_split
+from toughen.data.materialize import Sizing
 from toughen.data.open import NAMED_SETS, Data, open_source, source_name
 from toughen.data.readers.arrays import from_arrays
-from toughen.data.splits import HoldOutSettings, SplitRecord, Splits, open_test, open_training
+from toughen.data.sampling import select_limited
+from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, SplitRecord, Splits, open_training
 from toughen.data.statistics import ImageStatistics
+from toughen.data.test_images import TestImages, open_test
 from toughen.data.unlabelled import image_batches, image_files
 
 __all__ = [
     "NAMED_SETS",
+    "SPLIT_VERSION",
     "AugmentSettings",
     "BatchLoader",
     "CropAndFlip",
     "Data",
+    "DataSource",
     "ExtraSettings",
     "HoldOutSettings",
     "ImageFormat",
@@ -28,6 +33,7 @@ __all__ = [
     "Sizing",
     "SplitRecord",
     "Splits",
+    "TestImages",
     "auto_augment",
     "cache_root",
     "class_key",
@@ -37,9 +43,9 @@ __all__ = [
     "image_batches",
     "image_files",
     "open_source",
-    "open_split",
     "open_test",
     "open_training",
+    "select_limited",
     "source_name",
     "to_pixels",
 ]

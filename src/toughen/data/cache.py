@@ -25,8 +25,8 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from toughen.data.decode import ImageFormat, Item, decode, in_parallel, own_form, quietly
-from toughen.data.index import ImageStore
+from toughen.data.decode import ImageFormat, ImageInput, decode, in_parallel, own_form, quietly
+from toughen.data.store import ImageStore
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar
 
@@ -69,17 +69,17 @@ def _entry(*identity: object) -> Iterator[Path]:
 
 
 def each_image[Done](
-    shelf: ImageStore, rows: NDArray[np.int64], work: Callable[[Item, str], Done], job_size: int = _JOB_IMAGES
+    shelf: ImageStore, rows: NDArray[np.int64], work: Callable[[ImageInput, str], Done], job_size: int = _JOB_IMAGES
 ) -> Iterator[list[Done]]:
     """`work` on each image, in parallel and in order, a few images at a time."""
-    items = shelf.items(rows)
+    items = shelf.read(rows)
     jobs = iter(lambda: list(islice(items, job_size)), [])
     return in_parallel(lambda job: [work(*item) for item in job], jobs)
 
 
-def survey(shelf: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
+def survey_formats(shelf: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
     """The forms of a sample of the images, or of all if those are grey: a single colour image counts."""
-    with _entry(shelf.origin, hashlib.sha256(shelf.keys[rows].data).hexdigest()) as folder, quietly():
+    with _entry(shelf.cache_id, hashlib.sha256(shelf.keys[rows].data).hexdigest()) as folder, quietly():
         with suppress(FileNotFoundError, ValueError):
             return Counter(
                 {ImageFormat(*form): count for form, count in json.loads((folder / "forms.json").read_bytes())}
@@ -92,12 +92,12 @@ def survey(shelf: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
         return forms
 
 
-def cached(
+def load_cached(
     shelf: ImageStore, rows: NDArray[np.int64], form: ImageFormat, progress: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The mapped pixels, where each of `rows` is in them, and its digests."""
     size = math.prod(form.shape) * form.dtype.itemsize
-    with _entry(shelf.origin, tuple(form)) as folder:
+    with _entry(shelf.cache_id, tuple(form)) as folder:
         index = _index(folder, size)
         if 2 * np.isin(index[:, 0], shelf.keys).sum() < len(index):  # mostly files that have changed or gone
             for name in ("index", "pixels"):

@@ -29,7 +29,7 @@ SUFFIXES = (
 _EXIF_ORIENTATION = 0x0112
 THREADS = min(os.process_cpu_count() or 1, 16)
 
-Item = str | bytes | NDArray[np.uint8]  # a path, a file's content, or (height, width, 1 or 3) pixels
+ImageInput = str | bytes | NDArray[np.uint8]  # a path, a file's content, or (height, width, 1 or 3) pixels
 
 
 class ImageFormat(NamedTuple):
@@ -73,7 +73,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _opened(item: Item, place: str) -> Iterator[Image.Image]:
+def _opened(item: ImageInput, place: str) -> Iterator[Image.Image]:
     if isinstance(item, np.ndarray):
         yield Image.fromarray(item[:, :, 0] if item.shape[2] == 1 else item)
         return
@@ -106,7 +106,7 @@ def _is_grey(picture: Image.Image) -> bool:
     return _is_deep(picture) or picture.mode in ("1", "L", "LA")
 
 
-def own_form(item: Item, place: str) -> ImageFormat:
+def own_form(item: ImageInput, place: str) -> ImageFormat:
     """From the header, without decoding."""
     with _opened(item, place) as picture:
         width, height = picture.size
@@ -142,7 +142,7 @@ def picture_array(picture: Image.Image) -> NDArray[Any]:
     return _array(_plain(picture)).transpose(2, 0, 1)
 
 
-def decode(item: Item, place: str, form: ImageFormat) -> tuple[NDArray[Any], int, int]:
+def decode(item: ImageInput, place: str, form: ImageFormat) -> tuple[NDArray[Any], int, int]:
     """(channels, height, width) pixels in `form`, and the digests of the image before and after."""
     if isinstance(item, np.ndarray) and ImageFormat(item.shape[2], *item.shape[:2]) == form:
         return item.transpose(2, 0, 1), (same := digest(item)), same

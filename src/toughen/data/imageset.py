@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from toughen.data.decode import digest, resized
+from toughen.data.sampling import stratified_order
 from toughen.utils.errors import ToughenError
-from toughen.utils.random import generator
 
 _CHUNK_BYTES = 16 << 20
 
@@ -167,27 +167,5 @@ class ImageSet:
 
     def hold_out(self, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
         """The rest, and a seeded sample of `count` images in which each class has its share."""
-        order = _stratified_order(self.labels, seed)
+        order = stratified_order(self.labels, seed)
         return self[order[count:].sort().values], self[order[:count].sort().values]
-
-
-def ranks_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For each image, how many of its class come before it, and how many the class has."""
-    _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
-    return classes.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[classes], counts[classes]
-
-
-def _stratified_order(labels: Tensor, seed: int, every_class: bool = False) -> Tensor:
-    """A shuffle in which every prefix has the classes in proportion."""
-    shuffle = torch.randperm(len(labels), generator=generator("cpu", seed, "sample"))
-    rank, count = ranks_in_class(labels.cpu()[shuffle])
-    return shuffle[((rank + (0 if every_class else 0.5)) / count).argsort(stable=True)]
-
-
-def limited(labels: Tensor, limit: int | None) -> Tensor | slice:
-    """The first `limit` images, as papers take them, or a sample of all classes if stored in class order."""
-    if limit is None or limit >= len(labels):
-        return slice(None)
-    if len(labels.unique_consecutive()) > len(labels.unique()):
-        return slice(limit)
-    return _stratified_order(labels, 0, every_class=True)[:limit].sort().values

@@ -1,28 +1,23 @@
-"""What a source holds, known before any image is decoded."""
+"""The splits, labels and class names of a source, known before any image is decoded."""
 
 import logging
-import os
 import re
 import unicodedata
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toughen.data.decode import ImageFormat, Item
 from toughen.data.imageset import class_key
 from toughen.data.readers.arrays import checked_labels
+from toughen.data.store import ImageStore
 from toughen.utils.errors import ToughenError
-from toughen.utils.random import derive_seed
 
 log = logging.getLogger("toughen")
 
@@ -35,62 +30,14 @@ _SPLIT_WORDS = {
 
 
 def split_named(name: str) -> str | None:
-    """ "train", "val" or "test", from a name such as Training, seg_test or val-00001."""
-    splits = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    """Return "train", "val" or "test" for a name such as Training, seg_test or val-00001, or else None."""
+    words = re.findall("[a-z]+", name.lower())
+    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
 
-def file_key(path: str | Path) -> int:
-    """Changes with the file. The change time also shows a replacement that kept the size and modification time."""
-    status = os.stat(path)
-    return derive_seed(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-class ImageStore(ABC):
-    """The images of one split, on disk."""
-
-    origin: str  # names the split's place in the cache
-    form: ImageFormat | None = None  # if all images are known to share one
-
-    @property
-    @abstractmethod
-    def keys(self) -> NDArray[np.int64]:
-        """One for each image, which changes when the image may have."""
-
-    @abstractmethod
-    def name(self, row: int) -> str:
-        """Within the source."""
-
-    @abstractmethod
-    def items(self, rows: NDArray[np.int64]) -> Iterator[tuple[Item, str]]:
-        """For ascending rows: each image, and how a message names it."""
-
-
-class Files(ImageStore):
-    def __init__(self, origin: str, folder: Path, names: Sequence[str]) -> None:
-        self.origin, self._folder, self._names = origin, str(folder), names
-
-    def _path(self, row: int) -> str:
-        return os.path.join(self._folder, self._names[row])
-
-    @cached_property
-    def keys(self) -> NDArray[np.int64]:
-        try:
-            return np.fromiter((file_key(self._path(row)) for row in range(len(self._names))), np.int64)
-        except OSError as error:
-            raise ToughenError(
-                f"The image {error.filename} cannot be read ({error.strerror}); repair or remove it."
-            ) from None
-
-    def name(self, row: int) -> str:
-        return self._names[row]
-
-    def items(self, rows: NDArray[np.int64]) -> Iterator[tuple[Item, str]]:
-        return ((path, path) for path in map(self._path, rows))
-
-
-class Part(NamedTuple):
-    """One split, as a reader finds it."""
+class LabelledImages(NamedTuple):
+    """One split as a reader finds it, before its classes are numbered."""
 
     images: ImageStore | Tensor
     labels: Sequence[Any] | NDArray[Any] | Tensor  # all names, or all numbers
@@ -98,66 +45,130 @@ class Part(NamedTuple):
 
 @dataclass
 class SplitIndex:
+    """One split: where its images are, and their class numbers."""
+
     images: ImageStore | Tensor
     labels: Tensor
     class_names: tuple[str, ...] | None
 
+    def __len__(self) -> int:
+        return len(self.labels)
+
     def name(self, row: int) -> str:
-        return self.images.name(row) if isinstance(self.images, ImageStore) else f"row {row}"
+        """Return the name of an image within the source: its file, or its row."""
+        if isinstance(self.images, ImageStore):
+            return self.images.name(row)
+        return f"row {row}"
 
 
 @dataclass
-class Source:
-    splits: dict[str, SplitIndex]  # "train" is everything, if it stands alone
+class DataSource:
+    """A data set that has been indexed but not yet decoded."""
+
+    splits: dict[str, SplitIndex]  # a source without splits has only "train"
     published: bool = False  # a benchmark, whose splits are used exactly as they are
-    in_memory: bool = False  # arrays or a Dataset, which are taken whole
+    in_memory: bool = False  # arrays or a Dataset, of which nothing is held out
+    path: Path | None = None  # the file or folder that it was read from
+
+    @property
+    def lacks_test_split(self) -> bool:
+        """Whether these are files without a test split, so that training holds some of them out."""
+        return "test" not in self.splits and not self.in_memory
+
+    @property
+    def is_named_as_test(self) -> bool:
+        """Whether the name of the file or folder says that it holds test or validation images."""
+        return self.path is not None and split_named(self.path.name) in ("val", "test")
 
     @classmethod
-    def of(
-        cls, title: object, parts: Mapping[str, Part], listed: Sequence[str] = (), published: bool = False
-    ) -> Source:
-        """Number the classes of all splits alike. Numbers point into `listed`, if there is such a list."""
-        parts = {split: parts[split] for split in ("train", "val", "test") if split in parts}
-        for split, part in parts.items():
-            if len(part.labels) == 0:
-                raise ToughenError(f"The {split} split of {title} is empty; it needs at least one image.")
-        if len(set(listed)) < len(listed):
-            raise ToughenError(f"{title} gives two classes the same name; make the names distinct.")
-        if len(named := {isinstance(part.labels[0], str) for part in parts.values()}) > 1:
-            raise ToughenError(f"{title} has names as labels in one split and numbers in another; use one kind.")
-        names = tuple(listed) or None
-        if named.pop():
-            names, numbers = _numbering([part.labels for part in parts.values()], listed)
-            labels = {split: torch.tensor([numbers[it] for it in part.labels]) for split, part in parts.items()}
-        else:
-            labels = {split: checked_labels(torch.as_tensor(part.labels), names) for split, part in parts.items()}
-        for split in sorted(labels.keys() - {"train"}) if "train" in labels else ():
-            for label in labels[split][~torch.isin(labels[split], labels["train"])][:1].tolist():
-                raise ToughenError(
-                    f"The class {names[label] if names else label!r} is in the {split} split of {title} but not "
-                    "in its train split; add training images of it, or remove it."
-                )
-        splits = {split: SplitIndex(part.images, labels[split], names) for split, part in parts.items()}
-        if "test" not in splits and "val" in splits:
-            splits["test"] = splits.pop("val")
-        return cls(splits, published)
+    def from_splits(
+        cls,
+        location: Path | str,
+        splits: Mapping[str, LabelledImages],
+        class_names: Sequence[str] = (),
+        published: bool = False,
+    ) -> DataSource:
+        """Check a reader's splits, and number the classes of all of them alike.
+
+        Args:
+            location: The path or the name of the data, for messages.
+            splits: Any of "train", "val" and "test". Without "test", "val" takes its place.
+            class_names: The names that the data lists, if any. Numeric labels point into them.
+            published: Whether this is a benchmark.
+        """
+        splits = {name: splits[name] for name in ("train", "val", "test") if name in splits}
+        for name, split in splits.items():
+            if len(split.labels) == 0:
+                raise ToughenError(f"The {name} split of {location} is empty; it needs at least one image.")
+        if len(set(class_names)) < len(class_names):
+            raise ToughenError(f"{location} gives two classes the same name; make the names distinct.")
+
+        labels, all_names = _number_labels(location, splits, class_names)
+        _require_classes_in_train(location, labels, all_names)
+        indexes = {name: SplitIndex(split.images, labels[name], all_names) for name, split in splits.items()}
+        if "test" not in indexes and "val" in indexes:
+            indexes["test"] = indexes.pop("val")
+        return cls(indexes, published, path=location if isinstance(location, Path) else None)
 
 
-def _numbering(splits: Iterable[Iterable[Any]], listed: Sequence[str]) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The class names, and the number for each spelling. The first split's commonest spelling is the name."""
-    names = {class_key(name): name for name in listed}
-    spellings: dict[str, str] = {name: name for name in listed}
-    for labels in splits:
+def _number_labels(
+    location: Path | str, splits: Mapping[str, LabelledImages], listed_names: Sequence[str]
+) -> tuple[dict[str, Tensor], tuple[str, ...] | None]:
+    """Return the class numbers of each split, and the class names if there are any."""
+    has_names = [isinstance(split.labels[0], str) for split in splits.values()]
+    labels = {}
+    if not any(has_names):
+        listed = tuple(listed_names) or None
+        for name, split in splits.items():
+            labels[name] = checked_labels(torch.as_tensor(split.labels), listed)
+        return labels, listed
+    if not all(has_names):
+        raise ToughenError(f"{location} has names as labels in one split and numbers in another; use one kind.")
+    class_names, numbers = _number_classes([split.labels for split in splits.values()], listed_names)
+    for name, split in splits.items():
+        labels[name] = torch.tensor([numbers[label] for label in split.labels])
+    return labels, class_names
+
+
+def _number_classes(
+    label_lists: Iterable[Iterable[Any]], listed_names: Sequence[str]
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Return the class names, and the class number of each spelling.
+
+    A class that is not listed is named by its commonest spelling in the first split that has it.
+    """
+    name_by_key = {class_key(name): name for name in listed_names}
+    name_by_spelling = {name: name for name in listed_names}
+    for labels in label_lists:
         for spelling, _ in Counter(labels).most_common():
-            if spelling not in spellings:
-                text = (
-                    unicodedata.normalize("NFC", str(spelling).strip()).encode(errors="backslashreplace").decode()
-                )
-                spellings[spelling] = names.setdefault(class_key(text), text)
-                if spellings[spelling] != text:
-                    log.warning("%r and %r are taken as one class.", spellings[spelling], text)
-    found = sorted(set(spellings.values()) - set(listed))
-    if all(name.isdecimal() for name in found):
-        found.sort(key=Decimal)
-    numbers = {name: number for number, name in enumerate([*listed, *found])}
-    return tuple(numbers), {spelling: numbers[name] for spelling, name in spellings.items()}
+            if spelling in name_by_spelling:
+                continue
+            text = unicodedata.normalize("NFC", str(spelling).strip())
+            text = text.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+            name = name_by_key.setdefault(class_key(text), text)
+            name_by_spelling[spelling] = name
+            if name != text:
+                log.warning("%r and %r are taken as one class.", name, text)
+
+    unlisted_names = sorted(set(name_by_spelling.values()) - set(listed_names))
+    if all(name.isdecimal() for name in unlisted_names):
+        unlisted_names.sort(key=Decimal)
+    class_names = (*listed_names, *unlisted_names)
+    number_by_name = {name: number for number, name in enumerate(class_names)}
+    return class_names, {spelling: number_by_name[name] for spelling, name in name_by_spelling.items()}
+
+
+def _require_classes_in_train(
+    location: Path | str, labels: Mapping[str, Tensor], class_names: tuple[str, ...] | None
+) -> None:
+    if "train" not in labels:
+        return
+    for split in sorted(labels.keys() - {"train"}):
+        unknown = labels[split][~torch.isin(labels[split], labels["train"])]
+        if len(unknown) > 0:
+            label = int(unknown[0])
+            name = class_names[label] if class_names else label
+            raise ToughenError(
+                f"The class {name!r} is in the {split} split of {location} but not "
+                "in its train split; add training images of it, or remove it."
+            )

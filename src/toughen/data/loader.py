@@ -10,7 +10,8 @@ from pydantic import Field
 from torch import Tensor
 
 from toughen.data.decode import in_parallel
-from toughen.data.imageset import ImageSet, ranks_in_class, to_pixels
+from toughen.data.imageset import ImageSet, to_pixels
+from toughen.data.sampling import ranks_in_class
 from toughen.utils.distributed import Ranks
 from toughen.utils.settings import Number, Settings
 

@@ -1,73 +1,98 @@
-"""From a listing to images of one form."""
+"""Choose one format for a split's images, and load rows of the split in it."""
 
 import math
 from collections import Counter
 from statistics import median_low
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from toughen.data.cache import cached, survey
+from toughen.data.cache import load_cached, survey_formats
 from toughen.data.decode import ImageFormat
-from toughen.data.imageset import ImageSet, limited
+from toughen.data.imageset import ImageSet
 from toughen.data.index import SplitIndex
-from toughen.data.open import Data, open_source
 from toughen.utils.errors import ToughenError
 
-_LARGEST_KEPT_SIDE = 256
+# Files keep their size if this share of them have it, and its longer side is at most this.
+_MIN_SHARE_OF_KEPT_SIZE = 0.9
+_MAX_KEPT_SIDE = 256
 
 
 class Sizing(NamedTuple):
-    """How to choose the form of a set's images."""
+    """How to choose the size and channels of a set's images.
 
-    side: int | None = None  # as the user set it
-    usual_side: int = 64  # for images that are large or of mixed sizes
-    form: ImageFormat | None = None  # an earlier run's, of which `side` overrides the size
+    Attributes:
+        image_size: The side of the square that the user asked for, if any.
+        usual_size: The side for images that are large or of mixed sizes.
+        image_format: An earlier run's format, if any. `image_size` overrides its size.
+    """
 
-    def choose(self, listing: SplitIndex, rows: Tensor) -> tuple[ImageFormat, int | None]:
-        """The form, and its side if the images are resized to a square."""
-        images, side = listing.images, self.side
-        if self.form:
-            form = self.form
+    image_size: int | None = None
+    usual_size: int = 64
+    image_format: ImageFormat | None = None
+
+    def choose(self, split: SplitIndex, rows: Tensor) -> tuple[ImageFormat, int | None]:
+        """Return the format for these rows, and its side if the images are resized to a square."""
+        images = split.images
+        image_size = self.image_size
+        if self.image_format:
+            image_format = self.image_format
         elif isinstance(images, Tensor):
-            form = ImageFormat(
-                images.shape[1], images.shape[2], images.shape[3], 16 if images.is_floating_point() else 8
-            )
-        elif images.form:
-            form = images.form
+            _, channels, height, width = images.shape
+            image_format = ImageFormat(channels, height, width, bits=16 if images.is_floating_point() else 8)
+        elif images.image_format:
+            image_format = images.image_format
         else:
-            forms = survey(images, rows.numpy())
-            sizes = Counter(form.shape[1:] for form in forms.elements())
-            (size, count), deep = sizes.most_common(1)[0], sum(forms[form] for form in forms if form.bits > 8)
-            form = ImageFormat(max(form.channels for form in forms), *size, 16 if 2 * deep > forms.total() else 8)
-            if count < 0.9 * forms.total() or max(size) > max(_LARGEST_KEPT_SIDE, self.usual_side):
-                typical = median_low(math.isqrt(height * width) for height, width in sizes.elements())
-                side = side or min(self.usual_side, 32 * math.ceil(typical / 32))
-        return form._replace(height=side, width=side) if side else form, side
+            formats = survey_formats(images, rows.numpy())
+            image_format = _commonest_format(formats)
+            image_size = image_size or self._size_for(formats)
+        if image_size:
+            image_format = image_format._replace(height=image_size, width=image_size)
+        return image_format, image_size
+
+    def _size_for(self, formats: Counter[ImageFormat]) -> int | None:
+        """Return the side to resize files of these formats to, or None if they keep their size."""
+        sizes = _count_sizes(formats)
+        commonest_size, count = sizes.most_common(1)[0]
+        is_shared = count >= _MIN_SHARE_OF_KEPT_SIZE * sizes.total()
+        if is_shared and max(commonest_size) <= max(_MAX_KEPT_SIDE, self.usual_size):
+            return None
+        median_side = median_low(math.isqrt(height * width) for height, width in sizes.elements())
+        return min(self.usual_size, 32 * math.ceil(median_side / 32))
 
 
-def some_rows(listing: SplitIndex, limit: int | None) -> Tensor:
-    return torch.arange(len(listing.labels))[limited(listing.labels, limit)]
+def _count_sizes(formats: Counter[ImageFormat]) -> Counter[tuple[int, int]]:
+    return Counter((each.height, each.width) for each in formats.elements())
 
 
-def load(listing: SplitIndex, rows: Tensor, form: ImageFormat, progress: bool) -> ImageSet:
-    """The images in ascending `rows`. No others are decoded."""
-    images = listing.images
-    if not isinstance(images, Tensor) and form.channels in (1, 3):
-        pixels, places, digests = cached(images, rows.numpy(), form, progress)
-        return ImageSet(pixels, listing.labels[rows], listing.class_names, places, digests, mapped=True)
-    if not isinstance(images, Tensor) or images.shape[1] != form.channels:
-        raise ToughenError(f"The model was made for images of {form.channels} channels; pass data like its own.")
-    whole = ImageSet(images, listing.labels.to(images.device), listing.class_names)
-    return (whole if len(rows) == len(whole) else whole[rows]).resized(form.shape[1:])
+def _commonest_format(formats: Counter[ImageFormat]) -> ImageFormat:
+    """Return the commonest size and bit depth, in colour if any image is."""
+    (height, width), _ = _count_sizes(formats).most_common(1)[0]
+    channels = max(each.channels for each in formats)
+    high_depth_count = sum(count for each, count in formats.items() if each.bits > 8)
+    bits = 16 if 2 * high_depth_count > formats.total() else 8
+    return ImageFormat(channels, height, width, bits)
 
 
-def open_split(
-    data: Data, split: Literal["train", "test"], limit: int | None = None, image_size: int | None = None
-) -> ImageSet:
-    """One split as the source has it. A source without splits is taken whole, whichever is asked for."""
-    splits = open_source(data).splits
-    listing = splits.get(split) or next(iter(splits.values()))
-    rows = some_rows(listing, limit)
-    return load(listing, rows, Sizing(image_size).choose(listing, rows)[0], progress=False)
+def load_rows(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progress: bool) -> ImageSet:
+    """Return the images in the ascending `rows`. No others are decoded."""
+    images = split.images
+    if isinstance(images, Tensor):
+        if images.shape[1] == image_format.channels:
+            in_memory = ImageSet(images, split.labels.to(images.device), split.class_names)
+            if len(rows) < len(in_memory):
+                in_memory = in_memory[rows]
+            return in_memory.resized(image_format.shape[1:])
+    elif image_format.channels in (1, 3):
+        pixels, positions, digests = load_cached(images, rows.numpy(), image_format, progress)
+        return ImageSet(pixels, split.labels[rows], split.class_names, positions, digests, mapped=True)
+    raise ToughenError(
+        f"The model was made for images of {image_format.channels} channels; pass data like its own."
+    )
+
+
+def load_identities(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progress: bool) -> Tensor:
+    """Return the identities of the images in the ascending `rows`. Files are cached in `image_format`."""
+    if isinstance(split.images, Tensor):
+        return ImageSet(split.images, split.labels)[rows].identities()
+    return load_rows(split, rows, image_format, progress).identities()

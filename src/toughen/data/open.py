@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from toughen.data.download import fetch, fetch_from_hub
 from toughen.data.imageset import ImageSet
-from toughen.data.index import Part, Source, SplitIndex, split_named
+from toughen.data.index import DataSource, LabelledImages, SplitIndex, split_named
 from toughen.data.readers.arrays import from_arrays, from_dataset
 from toughen.data.readers.benchmarks import BENCHMARKS, recognise
 from toughen.data.readers.csv import TABLE_SUFFIXES, read_tables
@@ -44,23 +44,23 @@ def source_name(data: object) -> str | None:
     return str(Path(data).expanduser().resolve()) if isinstance(data, str | PathLike) else None
 
 
-def _digits() -> Source:
+def _digits() -> DataSource:
     from sklearn.datasets import load_digits  # takes a second to import
 
     digits = load_digits()
     everything = from_arrays(torch.tensor(digits.images).float() / 16, digits.target)
     splits = zip(("train", "test"), everything.hold_out(len(everything) // 5, seed=0), strict=True)
-    parts = {split: Part(images.images, images.labels) for split, images in splits}
-    return Source.of("digits", parts, tuple("0123456789"), published=True)
+    parts = {split: LabelledImages(images.images, images.labels) for split, images in splits}
+    return DataSource.from_splits("digits", parts, tuple("0123456789"), published=True)
 
 
-def _parquet(title: Path, files: list[Path]) -> Source:
+def _parquet(title: Path, files: list[Path]) -> DataSource:
     from toughen.data.readers.parquet import read_parquet  # pyarrow is slow to import too
 
     return read_parquet(title, files)
 
 
-def _folder(folder: Path) -> Source:
+def _folder(folder: Path) -> DataSource:
     if benchmark := recognise(folder):
         return benchmark
     tree = Tree.of(folder)
@@ -80,7 +80,7 @@ def _folder(folder: Path) -> Source:
     return source
 
 
-def _path(path: Path) -> Source:
+def _path(path: Path) -> DataSource:
     suffix = path.suffix.lower()
     if path.is_dir():
         return _folder(path)
@@ -97,7 +97,7 @@ def _path(path: Path) -> Source:
     raise ToughenError(f"{path} is not a CSV, Parquet or .npz file; give one of those, or a folder (unpacked).")
 
 
-def _named(name: str, progress: bool) -> Source:
+def _named(name: str, progress: bool) -> DataSource:
     kind, _, folder = name.partition(":")
     if name in NAMED_SETS and Path(name).is_dir():
         log.warning("%s means the named set; for the folder that is here, write ./%s.", name, name)
@@ -114,7 +114,7 @@ def _named(name: str, progress: bool) -> Source:
     return BENCHMARKS[kind].open(found)
 
 
-def open_source(data: Data, progress: bool = False) -> Source:
+def open_source(data: Data, progress: bool = False) -> DataSource:
     if (name := source_name(data)) is not None:
         return _named(name, progress)
     if isinstance(data, ImageSet):
@@ -127,4 +127,4 @@ def open_source(data: Data, progress: bool = False) -> Source:
         raise ToughenError(
             f"The data is a {type(data).__name__}; pass a path, a pair (images, labels) or a torch Dataset."
         )
-    return Source({"train": SplitIndex(images.images, images.labels.cpu(), images.class_names)}, in_memory=True)
+    return DataSource({"train": SplitIndex(images.images, images.labels.cpu(), images.class_names)}, in_memory=True)

@@ -80,7 +80,15 @@ class Subject:
         own = data is None or source_name(data) == self.config.get("data", "")
         form = self.form if not source.in_memory or "image_size" in self.config else None
         sizing = Sizing(image_size, usual_side(self.model if isinstance(self.model, str) else None), form)
-        images, self.warnings = open_test(source, sizing, limit, self.membership, own, progress)
+        test = open_test(source, sizing, limit, self.membership, own, progress)
+        images = test.images
+        self.warnings = []
+        if test.all_seen:
+            self.warnings.append(
+                "The model was trained on these very images, so this figure overstates its accuracy."
+            )
+        if test.left_out:
+            self.warnings.append(f"{test.left_out} images were left out, as the model was trained on them.")
         if self.form and images.shape != self.form.shape:
             trained, given = ("x".join(map(str, shape)) for shape in (self.form.shape, images.shape))
             raise ToughenError(

@@ -56,7 +56,7 @@ def complete(
         "lr": {"adamw": 1e-3, "muon": 4e-3}.get(optimizer, 0.1 if normalized else 0.01),
         **({"optimizer.weight_decay": 0.2} if optimizer == "muon" else {}),
         "validation": validation,
-        "image_size": splits.side,
+        "image_size": splits.image_size,
         **flatten(profile.augmentation().model_dump(), "augment."),
     }
     if fine_tuning:

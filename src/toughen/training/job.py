@@ -110,4 +110,4 @@ class Job:
 
     def _claim(self, folder: RunFolder, stack: ExitStack) -> None:
         stack.enter_context(folder.claimed(self.config.tables(), self.facts, self.defaults))
-        folder.write_membership(self.splits.membership)
+        folder.write_membership(self.splits.record)

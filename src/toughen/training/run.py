@@ -94,7 +94,7 @@ def _facts(splits: Splits, model: nn.Module) -> RunMetadata:
         fingerprint,
         start.hexdigest(),
         versions(),
-        bits=splits.form.bits,
+        bits=splits.image_format.bits,
     )
 
 
@@ -203,7 +203,9 @@ def train(
         record = job.carry_out(folder, device, ranks, started, progress)
         module.load_state_dict(record.best_weights)
     path, history, best_epoch = folder.path if folder else None, record.history, record.best_epoch
-    run = Run(module.eval(), config, history, best_epoch, images.class_names, path, splits.form, splits.membership)
+    run = Run(
+        module.eval(), config, history, best_epoch, images.class_names, path, splits.image_format, splits.record
+    )
     for warning in run.warnings if ranks.leads else ():
         log.warning("Warning: %s", warning)
     return run

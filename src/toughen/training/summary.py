@@ -15,7 +15,7 @@ def describe(trainer: Trainer, splits: Splits, validation: int, fine_tuning: boo
     if validation:
         uses.append(f"{validation:,} to choose the best epoch" + " (the data's own)" * bool(splits.validation))
     if splits.test:
-        uses.append(f"{len(splits.test):,} {'held out ' * bool(splits.membership.held_out)}to test")
+        uses.append(f"{len(splits.test):,} {'held out ' * bool(splits.record.held_out)}to test")
     if splits.extra:
         uses.append(f"{len(splits.extra):,} extra as {config.extra.share:.0%} of each batch")
     length = config.minutes or config.epochs
@@ -23,7 +23,8 @@ def describe(trainer: Trainer, splits: Splits, validation: int, fine_tuning: boo
         f"{'Fine-tuning' if fine_tuning else 'Training'} {config.model or type(trainer.model).__name__} "
         f"({parameters:,} parameters) with {config.method} against {config.threat}.",
         f"{images.classes:,} classes{': ' * bool(names)}{listed}.",
-        f"Images {'resized to' if splits.side else 'of'} {'x'.join(map(str, images.shape))}: {', '.join(uses)}; "
+        f"Images {'resized to' if splits.image_size else 'of'} {'x'.join(map(str, images.shape))}: "
+        f"{', '.join(uses)}; "
         f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.",
         f"{length:g} {'minute' if config.minutes else 'epoch'}{'s' * (length != 1)}"
         f"{'' if validation else ' (the last epoch is kept)'}, batch {config.batch_size}, "

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from toughen.data.index import Files, Part, Source
+from toughen.data.index import DataSource, LabelledImages
 from toughen.data.readers.folders import Tree
+from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError, brief
 
-Read = tuple[dict[str, Part], Sequence[str]]  # the splits, and the class names
+Read = tuple[dict[str, LabelledImages], Sequence[str]]  # the splits, and the class names
 
 _DIGITS = tuple("0123456789")
 _CLOTHES = (
@@ -32,10 +33,10 @@ _CLOTHES = (
 )
 
 
-def _part(images: NDArray[Any], labels: Any) -> Part:
+def _part(images: NDArray[Any], labels: Any) -> LabelledImages:
     if images.dtype != np.uint8 or len(images) != len(labels):
         raise ValueError(f"{len(images)} images of {images.dtype} have {len(labels)} labels")
-    return Part(torch.from_numpy(np.require(images, requirements=["C", "W"])), np.array(labels, np.int64))
+    return LabelledImages(torch.from_numpy(np.require(images, requirements=["C", "W"])), np.array(labels, np.int64))
 
 
 def _idx(folder: Path, name: str) -> NDArray[np.uint8]:
@@ -80,7 +81,7 @@ def _cifar(train: Sequence[str], test: str, meta: str, label: str, folder: Path)
         with (folder / name).open("rb") as file:
             return {_text(key): value for key, value in _ArrayUnpickler(file, encoding="latin1").load().items()}
 
-    def joined(names: Sequence[str]) -> Part:
+    def joined(names: Sequence[str]) -> LabelledImages:
         batches = list(map(load, names))
         images, labels = (np.concatenate([batch[key] for batch in batches]) for key in ("data", f"{label}s"))
         return _part(images.reshape(-1, 3, 32, 32), labels)
@@ -105,8 +106,12 @@ def _tiny_imagenet(folder: Path) -> Read:
     classes = {cells[0]: cells[1] for line in lines if (cells := line.split())}
     paths = {name.rpartition("/")[2]: name for name in val.images}  # people often sort these into class folders
     return {
-        "train": Part(Files(str(train.root), train.root, train.images), [it.split("/")[0] for it in train.images]),
-        "test": Part(Files(str(val.root), val.root, [paths[name] for name in classes]), list(classes.values())),
+        "train": LabelledImages(
+            FileStore(str(train.root), train.root, train.images), [it.split("/")[0] for it in train.images]
+        ),
+        "test": LabelledImages(
+            FileStore(str(val.root), val.root, [paths[name] for name in classes]), list(classes.values())
+        ),
     }, sorted((folder / "wnids.txt").read_text(encoding="utf-8").split())
 
 
@@ -122,7 +127,7 @@ class NamedSet(NamedTuple):
         places = (folder / self.subfolder, folder / "raw", folder)
         return next((it for it in places for end in ("", ".gz") if (it / (self.marker + end)).is_file()), None)
 
-    def open(self, folder: Path) -> Source:
+    def open(self, folder: Path) -> DataSource:
         try:
             parts, names = self.read(folder)
         except ToughenError:
@@ -131,7 +136,7 @@ class NamedSet(NamedTuple):
             raise ToughenError(
                 f"The set in {folder} is damaged or incomplete ({brief(error)}); remove it and fetch it again."
             ) from None
-        return Source.of(folder, parts, names, published=True)
+        return DataSource.from_splits(folder, parts, names, published=True)
 
 
 def _idx_files(*sums: str) -> dict[str, str]:
@@ -204,7 +209,7 @@ BENCHMARKS = {
 }
 
 
-def recognise(folder: Path) -> Source | None:
+def recognise(folder: Path) -> DataSource | None:
     """The benchmark whose own files are in `folder`, if any."""
     found = {name: place for name, named in BENCHMARKS.items() if (place := named.find(folder))}
     if "mnist" in found and found["mnist"] == found.get("fashion-mnist"):  # their files have the same names

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from toughen.data.decode import SUFFIXES
 from toughen.data.imageset import class_key
-from toughen.data.index import LABEL_COLUMNS, Files, Part, Source, split_named
+from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named
+from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError, brief
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -108,7 +109,7 @@ def _entries(file: Path, default_split: str) -> Iterator[tuple[str, str, str]]:
         raise ToughenError(f"{file} lists no images; add a line for each.")
 
 
-def read_tables(title: Path, files: Mapping[str, Path]) -> Source:
+def read_tables(title: Path, files: Mapping[str, Path]) -> DataSource:
     """From one file for each split, all in one folder. A `split` column overrides the file's own."""
     names: dict[str, list[str]] = defaultdict(list)
     labels: dict[str, list[str]] = defaultdict(list)
@@ -120,4 +121,6 @@ def read_tables(title: Path, files: Mapping[str, Path]) -> Source:
         except (OSError, UnicodeDecodeError, csv.Error) as error:
             raise ToughenError(f"{file} cannot be read ({brief(error)}); save it as CSV in UTF-8.") from None
     folder = next(iter(files.values())).parent
-    return Source.of(title, {it: Part(Files(f"{title}:{it}", folder, names[it]), labels[it]) for it in names})
+    return DataSource.from_splits(
+        title, {it: LabelledImages(FileStore(f"{title}:{it}", folder, names[it]), labels[it]) for it in names}
+    )

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toughen.data.decode import SUFFIXES
-from toughen.data.index import Files, Part, Source, split_named
+from toughen.data.index import DataSource, LabelledImages, split_named
+from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
@@ -86,7 +87,7 @@ def _layout(tree: Tree) -> tuple[dict[str, str], int | None]:
     return {}, None
 
 
-def read_folders(tree: Tree) -> Source:
+def read_folders(tree: Tree) -> DataSource:
     splits, depth = _layout(tree)
 
     def placed(folders: list[str]) -> tuple[str, str] | None:
@@ -117,5 +118,5 @@ def read_folders(tree: Tree) -> Source:
     for files, reason in ((skipped, "outside the class folders"), (strays, "not named as images")):
         if files:
             log.warning("Skipped %d of the files as %s, such as %s.", len(files), reason, tree.root / files[0])
-    parts = {it: Part(Files(f"{tree.root}:{it}", tree.root, names[it]), labels[it]) for it in names}
-    return Source.of(tree.root, parts)
+    parts = {it: LabelledImages(FileStore(f"{tree.root}:{it}", tree.root, names[it]), labels[it]) for it in names}
+    return DataSource.from_splits(tree.root, parts)

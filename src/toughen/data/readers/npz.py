@@ -16,9 +16,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toughen.data.decode import MOST_PIXELS, ImageFormat, Item
-from toughen.data.index import ImageStore, Part, Source, file_key, split_named
+from toughen.data.decode import MOST_PIXELS, ImageFormat, ImageInput
+from toughen.data.index import DataSource, LabelledImages, split_named
 from toughen.data.readers.arrays import from_arrays
+from toughen.data.store import ImageStore, file_key
 from toughen.utils.errors import ToughenError, brief
 
 _ROLES = {
@@ -66,8 +67,8 @@ class _Member(ImageStore):
     """8-bit images, read a few at a time: generated sets are often larger than memory."""
 
     def __init__(self, file: Path, member: str, shape: tuple[int, ...]) -> None:
-        self.origin, self._file, self._member, self._shape = f"{file}:{member}", file, member, shape
-        self.form = ImageFormat(shape[3], *shape[1:3]) if _channels_last(shape) else ImageFormat(*shape[1:])
+        self.cache_id, self._file, self._member, self._shape = f"{file}:{member}", file, member, shape
+        self.image_format = ImageFormat(shape[3], *shape[1:3]) if _channels_last(shape) else ImageFormat(*shape[1:])
 
     @cached_property
     def keys(self) -> NDArray[np.int64]:
@@ -76,7 +77,7 @@ class _Member(ImageStore):
     def name(self, row: int) -> str:
         return f"row {row}"
 
-    def items(self, rows: NDArray[np.int64]) -> Iterator[tuple[Item, str]]:
+    def read(self, rows: NDArray[np.int64]) -> Iterator[tuple[ImageInput, str]]:
         with _reading(self._file) as archive, archive.open(self._member) as stream:
             _header(stream)
             start, size = stream.tell(), math.prod(self._shape[1:])
@@ -106,7 +107,7 @@ def _images(file: Path, archive: ZipFile, member: str, count: int) -> ImageStore
     return from_arrays(images.transpose(0, 3, 1, 2) if _channels_last(shape) else images, np.zeros(count)).images
 
 
-def read_npz(file: Path) -> Source:
+def read_npz(file: Path) -> DataSource:
     members: dict[str, dict[str, str]] = defaultdict(dict)
     parts = {}
     with _reading(file) as archive:
@@ -129,6 +130,6 @@ def read_npz(file: Path) -> Source:
                 labels = np.atleast_1d(_whole(archive, found["labels"]))
                 named = labels.astype(str).ravel().tolist() if labels.dtype.kind in "SU" else None
                 images = _images(file, archive, found["images"], len(labels))
-                parts[split] = Part(images, labels.astype(np.float64) if named is None else named)
+                parts[split] = LabelledImages(images, labels.astype(np.float64) if named is None else named)
         names = _whole(archive, listed).astype(str).ravel().tolist() if listed else ()
-    return Source.of(file, parts, names)
+    return DataSource.from_splits(file, parts, names)

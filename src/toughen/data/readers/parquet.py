@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
-from toughen.data.decode import Item
-from toughen.data.index import LABEL_COLUMNS, ImageStore, Part, Source, file_key, split_named
+from toughen.data.decode import ImageInput
+from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named
 from toughen.data.readers.arrays import checked_labels
+from toughen.data.store import ImageStore, file_key
 from toughen.utils.errors import ToughenError, brief
 
 log = logging.getLogger("toughen")
@@ -90,7 +91,7 @@ def _named(file: Path, values: list[Any], names: tuple[str, ...]) -> list[Any]:
 
 class _Rows(ImageStore):
     def __init__(self, origin: str, files: Sequence[Path], counts: Sequence[int]) -> None:
-        self.origin, self._files, self._counts, self._starts = origin, files, counts, np.cumsum([0, *counts])
+        self.cache_id, self._files, self._counts, self._starts = origin, files, counts, np.cumsum([0, *counts])
 
     @cached_property
     def keys(self) -> NDArray[np.int64]:
@@ -101,7 +102,7 @@ class _Rows(ImageStore):
         shard = int(self._starts.searchsorted(row, "right")) - 1
         return f"row {row - self._starts[shard]} of {self._files[shard].name}"
 
-    def items(self, rows: NDArray[np.int64]) -> Iterator[tuple[Item, str]]:
+    def read(self, rows: NDArray[np.int64]) -> Iterator[tuple[ImageInput, str]]:
         def within(wanted: NDArray[np.int64], start: int, count: int) -> NDArray[np.int64]:
             return wanted[wanted.searchsorted(start) : wanted.searchsorted(start + count)]
 
@@ -124,8 +125,8 @@ class _Rows(ImageStore):
                         at += len(batch)
 
 
-def read_parquet(title: Path, files: Sequence[Path], published: bool = False) -> Source:
-    parts: dict[str, Part] = {}
+def read_parquet(title: Path, files: Sequence[Path], published: bool = False) -> DataSource:
+    parts: dict[str, LabelledImages] = {}
     listed: dict[str, None] = {}
     for split, shards in sorted(_shards(title, files).items(), key=lambda entry: entry[0] != "train"):
         read = [_labels(shard) for shard in shards]
@@ -136,5 +137,7 @@ def read_parquet(title: Path, files: Sequence[Path], published: bool = False) ->
         if any(isinstance(label, str) for label in labels):
             labels = list(map(str, labels))
         listed |= dict.fromkeys(name for _, names in read for name in names)
-        parts[split] = Part(_Rows(f"{title}:{split}", shards, [len(values) for values, _ in read]), labels)
-    return Source.of(title, parts, list(listed), published)
+        parts[split] = LabelledImages(
+            _Rows(f"{title}:{split}", shards, [len(values) for values, _ in read]), labels
+        )
+    return DataSource.from_splits(title, parts, list(listed), published)

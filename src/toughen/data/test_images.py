@@ -1,0 +1,135 @@
+"""Choose the images that a model is measured on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from toughen.data.decode import ImageFormat
+from toughen.data.imageset import ImageSet
+from toughen.data.index import DataSource, SplitIndex
+from toughen.data.materialize import Sizing, load_identities, load_rows
+from toughen.data.sampling import select_limited
+from toughen.data.splits import SplitRecord
+from toughen.utils.errors import ToughenError
+
+
+@dataclass(frozen=True)
+class TestImages:
+    """The images to measure a model on, and what is known about whether it has seen them.
+
+    Attributes:
+        images: The chosen images.
+        rows: Each image's position in the source's split.
+        left_out: How many images were dropped because the model was trained on them. Under a limit, only
+            the images that were looked at count.
+        all_seen: Whether the model was trained on every image of the split, so that none was dropped.
+        taken_whole: Whether these are files without a test split, for a model whose training images are
+            not known. It may have seen any of them.
+    """
+
+    __test__ = False  # keeps pytest from collecting the class
+
+    images: ImageSet
+    rows: Tensor
+    left_out: int = 0
+    all_seen: bool = False
+    taken_whole: bool = False
+
+
+def open_test(
+    source: DataSource,
+    sizing: Sizing,
+    limit: int | None,
+    record: SplitRecord,
+    is_own_source: bool,
+    progress: bool = False,
+) -> TestImages:
+    """Return the source's test images, without those that the model was trained on.
+
+    Args:
+        source: The data.
+        sizing: How to choose the images' size and channels.
+        limit: The most images to return. It applies after training images are left out.
+        record: What the model's run remembers of its images. It is empty for any other model.
+        is_own_source: Whether the run was trained from this source.
+        progress: Whether to show a progress bar while decoding.
+    """
+    split = source.splits.get("test") or source.splits["train"]
+    rows = select_limited(split.labels, limit)
+    image_format, _ = sizing.choose(split, rows)
+
+    if source.lacks_test_split:
+        held_out = _find_held_out(split, image_format, record.held_out, is_own_source, progress)
+        if held_out is not None:
+            kept = select_limited(held_out.images.labels, limit)
+            return TestImages(held_out.images[kept], held_out.rows[kept])
+        if is_own_source:
+            raise ToughenError("The run held out no test images; name some that it has not seen with --data.")
+
+    if len(record.seen) == 0:
+        taken_whole = source.lacks_test_split and not source.is_named_as_test
+        return TestImages(load_rows(split, rows, image_format, progress), rows, taken_whole=taken_whole)
+    if source.published and is_own_source:
+        # Figures are comparable only on a benchmark's whole test split, duplicates included.
+        return TestImages(load_rows(split, rows, image_format, progress), rows)
+
+    unseen_rows, left_out = _select_unseen(split, image_format, limit, record.seen, progress)
+    if len(unseen_rows) == 0:
+        return TestImages(load_rows(split, rows, image_format, progress), rows, all_seen=True)
+    return TestImages(load_rows(split, unseen_rows, image_format, progress), unseen_rows, left_out)
+
+
+def _select_unseen(
+    split: SplitIndex, image_format: ImageFormat, limit: int | None, seen: Tensor, progress: bool
+) -> tuple[Tensor, int]:
+    """Return up to `limit` rows whose images are not among `seen`, and how many seen ones were met.
+
+    An image must be decoded to be recognised, so this chooses rows, drops the seen ones and chooses again.
+    """
+    is_checked = torch.zeros(len(split), dtype=torch.bool)
+    is_seen = torch.zeros(len(split), dtype=torch.bool)
+    while True:
+        rows = select_limited(split.labels, limit, eligible=~is_seen)
+        left_out = int(is_seen.sum())
+        if is_checked[rows].all():
+            return rows, left_out
+        if limit is not None and left_out > 0:
+            # Looking ahead keeps the rounds few when most images were seen.
+            ahead = select_limited(split.labels, limit + left_out // 4, eligible=~is_seen)
+            rows = torch.cat([rows, ahead]).unique()
+        rows = rows[~is_checked[rows]]
+        is_seen[rows] = torch.isin(load_identities(split, rows, image_format, progress), seen)
+        is_checked[rows] = True
+
+
+def _find_held_out(
+    split: SplitIndex, image_format: ImageFormat, held_out: dict[str, int], is_own_source: bool, progress: bool
+) -> TestImages | None:
+    """Return the images that a run held out, or None if the source does not have them all.
+
+    They are looked for by name, and in the run's own source also by content, since files get renamed.
+    """
+    if not held_out:
+        return None
+    searches = []
+    named_rows = [row for row in range(len(split)) if split.name(row) in held_out]
+    if len(named_rows) >= len(held_out):
+        searches.append(torch.tensor(named_rows))
+    if is_own_source:
+        searches.append(torch.arange(len(split)))
+
+    missing: list[str] = []
+    for rows in searches:
+        images = load_rows(split, rows, image_format, progress)
+        positions = {identity: position for position, identity in enumerate(images.identities().tolist())}
+        missing = [name for name, identity in held_out.items() if identity not in positions]
+        if not missing:
+            found = torch.tensor([positions[identity] for identity in held_out.values()])
+            return TestImages(images[found], rows[found])
+    if is_own_source:
+        raise ToughenError(
+            f"The run's test image {missing[0]} has changed or gone ({len(missing)} in all); restore it, "
+            "or name other images with --data."
+        )
+    return None
