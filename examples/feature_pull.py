@@ -14,8 +14,11 @@ class PullSettings(PartSettings):
 
 
 class Pull(Addon):
+    """Add the cosine distance between clean and adversarial features to the loss."""
+
     settings_type = PullSettings
-    needs = Needs(adversarial_images=True, features=LAST_FEATURES)
+    # It takes no derivative of its own, so higher_order=False keeps the fastest path.
+    needs = Needs(adversarial_images=True, features=LAST_FEATURES, higher_order=False)
 
     def prepare(self, step):
         step.batch.log("feature_distance", self.distance(step))  # its mean goes to metrics.jsonl
@@ -24,8 +27,9 @@ class Pull(Addon):
         return self.settings.weight * self.distance(step)
 
     def distance(self, step):
-        clean, adversarial = (features.flatten(1).float() for features in step.features)
-        return 1 - cosine_similarity(clean.detach(), adversarial).mean()
+        clean, adversarial = step.features
+        target = clean.detach().flatten(1).float()
+        return 1 - cosine_similarity(target, adversarial.flatten(1).float()).mean()
 
 
 if __name__ == "__main__":

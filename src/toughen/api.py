@@ -16,7 +16,7 @@ from toughen.data import Data, ImageFormat, ImageStatistics, from_arrays
 from toughen.deploy import Prediction
 from toughen.engine import resolve_device
 from toughen.evaluation import Result, Subject, Trial, craft
-from toughen.methods import Spec
+from toughen.methods import MethodSpec
 from toughen.opening import (
     Location,
     Model,
@@ -57,7 +57,7 @@ def train(
     model: Model | None = None,
     data: Data | None = None,
     *,
-    method: Spec | None = None,
+    method: MethodSpec | None = None,
     threat: Threat | None = None,
     epochs: int | None = None,
     minutes: float | None = None,

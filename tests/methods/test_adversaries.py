@@ -10,7 +10,7 @@ from torch.nn import functional
 from toughen import ToughenError
 from toughen.data import AugmentSettings, CropAndFlip
 from toughen.engine import Engine
-from toughen.methods import EpochEnd
+from toughen.methods import Addon, EpochEnd
 
 X, Y = blobs(dtype=torch.float64)
 EPS = THREAT.eps
@@ -61,7 +61,8 @@ def test_dat_stops_each_image_at_its_own_fosc(model):
             g = gradient(model, point[None], y[None])[0]
             if taken and EPS * g.abs().sum() - ((point - x) * g).sum() <= 0.02:
                 break
-            point, taken = inside(point + EPS / 4 * g.sign(), x), taken + 1
+            point = inside(point + EPS / 4 * g.sign(), x)
+            taken += 1
         counts.append(taken)
         torch.testing.assert_close(result, point)
     assert len(set(counts)) > 2
@@ -74,7 +75,8 @@ def test_cat_gives_each_part_its_own_steps(model):
     source = torch.Generator().manual_seed(0)
     factors = X.new_empty(4).uniform_(generator=source)
     starts = torch.cat([X[:12], THREAT.sample(X[12:], source)])
-    for steps, (x, y, point, result) in enumerate(zip(*(it.chunk(4) for it in (X, Y, starts, ours)), strict=True)):
+    groups = zip(X.chunk(4), Y.chunk(4), starts.chunk(4), ours.chunk(4), strict=True)
+    for steps, (x, y, point, result) in enumerate(groups):
         for _ in range(steps):
             size = 2 * EPS / steps * (1 + factors[steps] * (10 / steps - 1))
             point = inside(point + size * gradient(model, point, y).sign(), x)
@@ -84,7 +86,8 @@ def test_cat_gives_each_part_its_own_steps(model):
 
 def test_cat_rises_when_validation_stalls_and_takes_the_best_weights():
     cat = set_up("cat", {"cat": {"patience": 2}})[0].adversary
-    bias, levels = cat.context.model[0].bias, []
+    bias = cat.context.model[0].bias
+    levels = []
     for epoch, (accuracy, fit) in enumerate([(0.5, 1), (0.7, 1), (0.6, 1), (0.6, 0.8), (0.7, 1), (0.1, 1)]):
         bias.data.fill_(epoch)
         cat.end_epoch(EpochEnd(epoch, {"train_accuracy": fit}, lambda _, accuracy=accuracy: accuracy))
@@ -98,20 +101,22 @@ def test_cat_rises_when_validation_stalls_and_takes_the_best_weights():
 
 def test_atta_carries_a_perturbation_through_crops_and_mirrors(model):
     method, batch = set_up("atta", {"atta": {"reset": 2}}, y=Y, padding=2)
-    atta, padded, source = method.adversary, functional.pad(X, [2] * 4), torch.Generator().manual_seed(0)
+    atta = method.adversary
+    padded = functional.pad(X, [2] * 4)
+    source = torch.Generator().manual_seed(0)
     carried = atta.canvases.double()
     for _ in range(3):
-        batch.index, batch.view = (
-            torch.randperm(48),
-            CropAndFlip.draw(AugmentSettings(crop=2, flip=True), 48, source),
-        )
-        batch.clean, batch.y = batch.view.apply(X[batch.index]), Y[batch.index]
+        batch.index = torch.randperm(48)
+        batch.view = CropAndFlip.draw(AugmentSettings(crop=2, flip=True), 48, source)
+        batch.clean = batch.view.apply(X[batch.index])
+        batch.y = Y[batch.index]
         ours = atta.perturb(batch, Engine(model, X), method.objective, THREAT)
         atta.after_update(SimpleNamespace(batch=batch, adversarial_images=ours))
         for result, i, top, left, mirrored in zip(
             ours, batch.index, *batch.view.corners, batch.view.mirrored, strict=True
         ):
-            window, flip = (i, ..., slice(top, top + 8), slice(left, left + 8)), [2] * int(mirrored)
+            window = (i, ..., slice(top, top + 8), slice(left, left + 8))
+            flip = [2] if mirrored else []
             x = padded[window].flip(flip)
             point = inside(x + carried[window].flip(flip), x)
             point = inside(point + EPS / 2 * gradient(model, point[None], Y[i][None])[0].sign(), x)
@@ -123,16 +128,16 @@ def test_atta_carries_a_perturbation_through_crops_and_mirrors(model):
 
 
 def test_free_training():
-    x, y, model = X[:16], Y[:16], tiny_net().double()
+    x, y = X[:16], Y[:16]
+    model = tiny_net().double()
     constant = {"name": "step", "warmup": 0, "drops": []}
     run = quick_train(model, (x, y), method="free", epochs=1, free={"replays": 5}, schedule=constant)
-    optimizer, delta = (
-        torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4),
-        torch.zeros_like(x),
-    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
+    delta = torch.zeros_like(x)
     for _ in range(5):
         optimizer.zero_grad()
-        functional.cross_entropy(model(point := (x + delta).clamp(0, 1).requires_grad_()), y).backward()
+        point = (x + delta).clamp(0, 1).requires_grad_()
+        functional.cross_entropy(model(point), y).backward()
         optimizer.step()
         delta = (delta + EPS * point.grad.sign()).clamp(-EPS, EPS)
     torch.testing.assert_close(run.model.state_dict(), model.state_dict())
@@ -142,8 +147,6 @@ def test_free_training():
 @pytest.mark.parametrize("objective", ["ce", "trades"])
 @pytest.mark.parametrize("name", ["pgd", "fat", "atta", "free", "fast", "nfgsm", "cat", "dat"])
 def test_every_adversary_uses_its_ball_and_stays_in_it(name, objective, threat):
-    from toughen.methods import Addon
-
     reached = []
 
     class Watch(Addon):
@@ -152,5 +155,7 @@ def test_every_adversary_uses_its_ball_and_stays_in_it(name, objective, threat):
             assert 0 <= images.min() <= images.max() <= 1
             reached.append(threat.measure(images - step.batch.clean).max() / threat.eps)
 
-    quick_train(method=[name, objective, Watch], threat=threat, epochs=3, **{"fat.tau": 9} if name == "fat" else {})
-    assert 0.85 < max(reached) < (3 if name == "nfgsm" else 1) + 1e-4
+    settings = {"fat.tau": 9} if name == "fat" else {}
+    quick_train(method=[name, objective, Watch], threat=threat, epochs=3, **settings)
+    limit = 3 if name == "nfgsm" else 1  # it steps one radius from noise of two
+    assert 0.85 < max(reached) < limit + 1e-4

@@ -1,28 +1,33 @@
-"""Parts in combination, ours and a user's."""
+"""Parts in combination, both built-in ones and a user's."""
 
 import itertools
 import math
 import runpy
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
-from helpers import THREATS, blobs, quick_train, same_weights, tiny_net
+from helpers import THREAT, THREATS, blobs, quick_train, same_weights, set_up, tiny_net
 
 import toughen
 from toughen import ToughenError
 from toughen.cli.commands import app
 from toughen.config.recipes import read_recipe
-from toughen.methods import KINDS, PARTS, Addon, Adversary, Objective
+from toughen.methods import PARTS, Addon, Adversary, Meter, Method, Needs, Objective, with_own_parts
 from toughen.training.trainer import Trainer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/feature_pull.py"
 NEED_AN_ATTACK = {"trades", "mart", "alp", "ikl", "lbgat", "faat", "dial", "afd"}
-KIND = {name: kind for name, part in PARTS.items() for kind, base in KINDS.items() if issubclass(part, base)}
-PAIRS = [
-    pair for pair in itertools.combinations(PARTS, 2) if KIND[pair[0]] != KIND[pair[1]] or KIND[pair[0]] == "add-on"
-]
+
+
+def can_combine(first, second):
+    both = (PARTS[first], PARTS[second])
+    return not any(all(issubclass(part, kind) for part in both) for kind in (Adversary, Objective))
+
+
+PAIRS = [pair for pair in itertools.combinations(PARTS, 2) if can_combine(*pair)]
 
 
 @pytest.mark.parametrize(("pair", "threat"), list(zip(PAIRS, itertools.cycle([*THREATS, THREATS[0]]))), ids=str)
@@ -44,7 +49,9 @@ def exact_run(method, **settings):
 @pytest.mark.parametrize("host", ["pgd", "fat+trades", "free+alp"])
 @pytest.mark.parametrize("setting", ["faat.weight", "awp.gamma", "dial.weight", "afd.weight"])
 def test_an_add_on_at_zero_changes_nothing(host, setting):
-    spec, plain = f"{host}+{setting.split('.')[0]}", exact_run(host)
+    addon = setting.split(".")[0]
+    spec = f"{host}+{addon}"
+    plain = exact_run(host)
     assert same_weights(exact_run(spec, settings={setting: 0}), plain)
     assert not same_weights(exact_run(spec), plain)
 
@@ -77,7 +84,8 @@ class Scale(Addon):
 def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
     monkeypatch.setattr("toughen.training.collapse.INTERVAL", 7)
     settings = {"method": method, "epochs": 4, "average": 0.9, "validation": 0.25, "augment": {"crop": 1}}
-    unbroken, update = quick_train(tiny_net(dropout=0.3), **settings), Trainer.update
+    unbroken = quick_train(tiny_net(dropout=0.3), **settings)
+    update = Trainer.update
 
     def interrupted(trainer, batch):
         if batch.progress > 0.55:
@@ -105,19 +113,20 @@ def test_the_example_from_the_shell_and_from_python(tmp_path, capsys):
 
 
 def test_a_parts_own_networks_learn_in_the_main_optimiser():
-    parts, own = [], []
+    parts = []
+    initial = []
 
     class Recording:
         def setup(self, context):
             super().setup(context)
             parts.append(self)
-            own.extend(parameter.detach().clone() for parameter in self.parameters())
+            initial.extend(parameter.detach().clone() for parameter in self.parameters())
 
     recorded = [type(f"My{name}", (Recording, PARTS[name]), {}) for name in ("lbgat", "dial")]
     quick_train(method=recorded, mylbgat={"teacher": "wrn-10-1"})
     learned = [parameter for part in parts for parameter in part.parameters()]
-    assert len(learned) == len(own) > 20
-    assert not any(map(torch.equal, learned, own, strict=True))
+    assert len(learned) == len(initial) > 20
+    assert not any(map(torch.equal, learned, initial, strict=True))
 
 
 def test_own_adversary_and_objective():
@@ -132,6 +141,87 @@ def test_own_adversary_and_objective():
     run = quick_train(method=[Smooth, "faat", Noise], epochs=8)
     assert run.config.method == "noise+smooth+faat"
     assert run.history[-1]["train_accuracy"] > 0.9
+
+
+def build_method(spec):
+    names, registry = with_own_parts(spec)
+    return Method.build(names, {}, THREAT, registry)
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    # An attack step costs 2 forward passes, and learning from one batch of images costs 3.
+    [("natural", 3), ("pgd", 23), ("trades", 26), ("awp", 26), ("trades+awp", 32), ("ccg", 46), ("free", 40)],
+)
+def test_the_cost_of_built_in_methods(spec, expected):
+    assert build_method(spec).forward_passes == expected
+
+
+def test_a_users_part_gets_its_declared_cost():
+    class Probe(Addon):
+        needs = Needs(clean_gradient=False)
+        extra_passes = 1
+
+        @contextmanager
+        def around_update(self, batch, objective_loss):
+            batch.log("probed_loss", objective_loss())
+            yield
+
+    assert build_method(["trades", Probe]).forward_passes == build_method("trades+awp").forward_passes
+    assert build_method(["awp", Probe]).forward_passes == 2 * 10 + 3 * 3
+    line = quick_train(method=Probe, epochs=1).history[0]
+    assert line["probed_loss"] == pytest.approx(line["loss"])
+
+
+def test_a_users_part_may_take_any_derivative_unless_it_declares_otherwise():
+    class Silent(Addon):
+        pass
+
+    class FirstOrder(Addon):
+        needs = Needs(higher_order=False)
+
+    class MyTrades(PARTS["trades"]):
+        pass
+
+    assert all(build_method(name).needs.higher_order is False for name in PARTS)
+    assert build_method(["trades", FirstOrder]).needs.higher_order is False
+    assert build_method([FirstOrder, Silent]).needs.higher_order is True
+    assert build_method(MyTrades).needs.higher_order is True
+    assert build_method(["fat", FirstOrder, MyTrades]).own_parts == [MyTrades, FirstOrder]
+    assert build_method("fat+trades").own_parts == []
+
+
+def test_an_adversary_that_calls_the_model_itself_counts_its_own_steps():
+    class Direct(Adversary):
+        counts_steps = True
+
+        def perturb(self, batch, engine, objective, threat):
+            x = batch.clean.clone().requires_grad_()
+            loss = torch.nn.functional.cross_entropy(self.context.model(x), batch.y)
+            (gradient,) = torch.autograd.grad(loss, x)
+            batch.log("backward_passes", 1)
+            return threat.project(batch.clean, threat.step(batch.clean, gradient, threat.eps))
+
+    assert quick_train(method=Direct, epochs=1).history[0]["backward_passes"] == 1
+
+
+def test_descend_ignores_the_gradients_of_an_abandoned_attempt():
+    part = set_up("awp", {})[0].addons[0]
+    weight = torch.nn.Parameter(torch.zeros(()))
+    weight.grad = torch.tensor(100.0)
+    part.descend(torch.optim.SGD([weight], lr=1), 2 * weight)
+    assert weight.item() == -2
+    assert weight.grad is None
+
+
+def test_a_meters_copy_is_independent():
+    meter = Meter()
+    meter.add("loss", torch.tensor(1.0), count=2)
+    earlier = meter.copy()
+    meter.add("loss", torch.tensor(4.0), count=1)
+    meter.add("level", 3, count=1)
+    assert earlier.means() == {"loss": 1}
+    assert meter.means() == {"loss": 2, "level": 3}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +243,8 @@ def test_mistakes_in_own_parts_are_named(part, message):
 
 
 def test_a_recipe_extends_others_but_runs_no_part(tmp_path):
-    (recipe := tmp_path / "mine.toml").write_text('extends = "fat-trades1-cifar10"\n[fat]\nrho = 1')
+    recipe = tmp_path / "mine.toml"
+    recipe.write_text('extends = "fat-trades1-cifar10"\n[fat]\nrho = 1')
     settings = read_recipe(recipe)
     assert [settings[key] for key in ("fat.rho", "fat.step", "trades.beta", "model")] == [1, 0.007, 1, "wrn-34-10"]
     recipe.write_text(f"method = '{EXAMPLE}:Pull'")

@@ -47,7 +47,8 @@ def by_hand(step, formula, *more):
 
 
 def mart(z, adversarial, y):
-    p, q = softmax(z), softmax(adversarial)
+    p = softmax(z)
+    q = softmax(adversarial)
     return ce(adversarial, y) - math.log(1.0001 - max(q[:y] + q[y + 1 :])) + 6 * (1 - p[y]) * kl(p, q)
 
 
@@ -98,27 +99,31 @@ def test_ikl_uses_the_last_epochs_class_means():
     assert part.loss(step).item() == by_hand(step, formula, rows)
 
     part, step = prepared("ikl", {"ikl": {"alpha": 0}})
-    losses = part.loss(step), functional.cross_entropy(step.clean.logits, step.batch.y)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, step.clean.logits) for loss in losses))
+    ours = torch.autograd.grad(part.loss(step), step.clean.logits)
+    plain = torch.autograd.grad(functional.cross_entropy(step.clean.logits, step.batch.y), step.clean.logits)
+    torch.testing.assert_close(ours, plain)
 
 
 @pytest.mark.parametrize("beta", [0, 6])
 def test_lbgat(beta):
     part, step = prepared("lbgat", {"lbgat": {"beta": beta}})
-    taught = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    teacher_logits = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
 
-    def loss(taught):
-        step.through = lambda *_: Output(taught, None)
+    def loss(teacher_logits):
+        step.forward = lambda *_: Output(teacher_logits, None)
         return part.loss(step)
 
-    formula = lambda z, a, y, t: squares(a, t) + ce(t, y) + beta * kl(softmax(z), softmax(a))  # noqa: E731
-    assert loss(taught).item() == by_hand(step, formula, taught.tolist())
-    assert torch.autograd.gradcheck(loss, taught)
+    def formula(z, adversarial, y, teacher):
+        return squares(adversarial, teacher) + ce(teacher, y) + beta * kl(softmax(z), softmax(adversarial))
+
+    assert loss(teacher_logits).item() == by_hand(step, formula, teacher_logits.tolist())
+    assert torch.autograd.gradcheck(loss, teacher_logits)
 
 
 def test_ccg():
     part, step = prepared("ccg")
-    step.batch.views, expected = 2, 0
+    step.batch.views = 2
+    expected = 0
     views = [softmax(z, 0.5) for z in step.adversarial.logits.tolist()]
     for a, b in (views[:2], views[2:]):
         mixture = [(p + q) / 2 for p, q in zip(a, b, strict=True)]
@@ -133,9 +138,9 @@ def test_dial_reverses_the_gradient_for_the_model_alone():
         6 * sum(ce(z, side) for side in (0, 1) for z in scores[side].tolist()) / 4
     )
     plain = 6 * sum(functional.cross_entropy(scores[side], torch.full((4,), side)) for side in (0, 1))
-    ours, theirs = (
-        torch.autograd.grad(loss, [*step.features, part.head[0].weight]) for loss in (part.loss(step), plain)
-    )
+    inputs = [*step.features, part.head[0].weight]
+    ours = torch.autograd.grad(part.loss(step), inputs)
+    theirs = torch.autograd.grad(plain, inputs)
     reversal = 2 / (1 + math.exp(-10 * 0.1)) - 1
     torch.testing.assert_close(ours, (-reversal * theirs[0], -reversal * theirs[1], theirs[2]))
 
@@ -144,13 +149,15 @@ def test_afd():
     part, step = prepared("afd", {"afd": {"weight": 2, "width": 5}})
 
     def mean_score(critic, features):
-        first, second, last = (critic.hidden[0], critic.hidden[2], critic.linear)
+        first, _, second, _ = critic.hidden
+        last = critic.linear
         for layer in (first, second, last, critic.embedding):
             assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, abs=0.1)
         total = 0
         for h, y in zip(features, Y, strict=True):
             for layer in (first, second):
-                h = torch.maximum(h := layer.weight @ h + layer.bias, 0.2 * h)
+                h = layer.weight @ h + layer.bias
+                h = torch.maximum(h, 0.2 * h)
             total += last.weight[0] @ h + last.bias[0] + critic.embedding.weight[y] @ h
         return total.item() / 4
 
@@ -167,8 +174,12 @@ def test_afd():
 
 def test_awp_shifts_each_weight_tensor_and_takes_it_back():
     method, batch = set_up("awp", {"awp": {"gamma": 0.01, "warmup": 0}})
-    model, before = method.addons[0].context.model, tiny_net().double()
-    cubes = lambda: sum(parameter.pow(3).sum() for parameter in model.parameters())  # noqa: E731
+    model = method.addons[0].context.model
+    before = tiny_net().double()
+
+    def cubes():
+        return sum(parameter.pow(3).sum() for parameter in model.parameters())
+
     with method.addons[0].around_update(batch, cubes):
         for shifted, w in zip(model.parameters(), before.parameters(), strict=True):
             torch.testing.assert_close(shifted, w + 0.01 * w.norm() * w**2 / (w**2).norm() if w.dim() > 1 else w)

@@ -2,7 +2,7 @@
 
 from toughen.methods.base import Addon, Adversary, Climb, Context, EpochEnd, Objective, Part, PartSettings
 from toughen.methods.compose import Method
-from toughen.methods.registry import KINDS, PARTS, PartRegistry, Spec, part_names, with_own_parts
+from toughen.methods.registry import KINDS, PARTS, MethodSpec, PartRegistry, part_names, with_own_parts
 from toughen.methods.step import Batch, Meter, Needs, Step
 from toughen.models import LAST_FEATURES
 
@@ -18,12 +18,12 @@ __all__ = [
     "EpochEnd",
     "Meter",
     "Method",
+    "MethodSpec",
     "Needs",
     "Objective",
     "Part",
     "PartRegistry",
     "PartSettings",
-    "Spec",
     "Step",
     "part_names",
     "with_own_parts",

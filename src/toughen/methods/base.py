@@ -1,4 +1,21 @@
-"""A method is a sum of parts: one adversary, one objective and any number of add-ons."""
+"""The base classes of a method's parts: one adversary, one objective and any number of add-ons.
+
+The trainer calls each part's hooks in this order. A part overrides only those that it uses.
+
+    setup
+    for each epoch:
+        for each batch:
+            augment
+            for each of the adversary's replays:
+                perturb                     the adversary's; it asks the objective's `climb` what to maximise
+                with around_update:
+                    prepare
+                    loss                    the sum over the parts gives the optimiser's step
+                after_update
+        end_epoch
+
+If the device runs out of memory, an update starts again from `perturb`, with the batch in smaller pieces.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -19,146 +36,280 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.random import seeded
 from toughen.utils.settings import Settings
 
-_MOST_STORED_BYTES = 16 << 30
+_GIB = 2**30
+_MAX_STORE_GIB = 16
 
 
 class PartSettings(Settings):
+    """A part's settings, as pydantic fields. A user sets them as `part.field`."""
+
     def completed(self, threat: Threat) -> Self:
-        """With the defaults filled in that depend on the threat."""
+        """Return these settings with the defaults filled in that depend on the threat.
+
+        Args:
+            threat: The run's threat, at its full radius.
+        """
         return self
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a part is told before training."""
+    """What a part is told before training.
+
+    Attributes:
+        model: The classifier that is being trained.
+        classes: The number of its logits.
+        threat: The run's threat, at its full radius.
+        example: A few images, on the device and in the model's precision.
+        features: The features of `example`, if any part needs features.
+        images: The number of training images. Every `Batch.index` is below it.
+        padding: The random crop's padding, in pixels on each side.
+        tune: Puts a classifier of the part's own on the fast path. Run the result with `Step.forward`.
+        generator: The part's own random stream. It is seeded for each batch, so it needs no storing.
+        ranks: The processes under torchrun. Each has its share of every batch.
+    """
 
     model: nn.Module
     classes: int
-    threat: Threat  # at the full radius
-    example: Tensor  # a few images, on the device and in the model's precision
-    features: Tensor | None  # theirs, if any part needs features
-    images: int  # every `Batch.index` is below this
-    padding: int  # of the random crop
-    tune: Callable[[nn.Module], TrainingForward]  # puts another classifier on the fast path
-    generator: torch.Generator  # this part's alone
-    ranks: Ranks = field(default_factory=Ranks)  # under torchrun, each has its share of every batch
+    threat: Threat
+    example: Tensor
+    features: Tensor | None
+    images: int
+    padding: int
+    tune: Callable[[nn.Module], TrainingForward]
+    generator: torch.Generator
+    ranks: Ranks = field(default_factory=Ranks)
 
     def build[M: nn.Module](self, make: Callable[[], M]) -> M:
-        """A network of the part's own, initialised from its seed, on the device."""
+        """Return a network of the part's own, initialised from the part's seed and placed like the model.
+
+        Args:
+            make: Constructs the network.
+        """
         with seeded(self.example.device, self.generator.initial_seed()):
             return make().to(self.example)
 
-    def store(self, shape: tuple[int, ...], dtype: torch.dtype, refusal: str) -> Tensor:
-        """Zeros on the device, for a table that grows with the data."""
-        if (size := torch.Size(shape).numel() * dtype.itemsize) > _MOST_STORED_BYTES:
-            raise ToughenError(
-                f"A store of {size >> 30:,} GiB is past the limit of {_MOST_STORED_BYTES >> 30}; {refusal}."
-            )
+    def store(self, shape: tuple[int, ...], dtype: torch.dtype, advice: str) -> Tensor:
+        """Return zeros on the device, for a table that grows with the data.
+
+        Args:
+            shape: The table's shape.
+            dtype: Its element type.
+            advice: What the user should do instead, if the table is too large.
+        """
+        size = torch.Size(shape).numel() * dtype.itemsize
+        if size > _MAX_STORE_GIB * _GIB:
+            raise ToughenError(f"A store of {size // _GIB:,} GiB is past the limit of {_MAX_STORE_GIB}; {advice}.")
         return self.example.new_zeros(shape, dtype=dtype)
 
 
 class EpochEnd(NamedTuple):
-    epoch: int  # counted from 1
-    means: dict[str, float]  # of what was logged
-    accuracy: Callable[[str], float]  # of the live model on the validation images, under these attacks or ""
+    """What a part is told after an epoch.
+
+    Attributes:
+        epoch: The number of the epoch that ended, counted from 1.
+        means: The epoch's mean of everything that was logged.
+        accuracy: Measures the live model on the validation images, under attacks such as "pgd-10", or on
+            clean images for "". It requires `Needs(validation=True)`.
+    """
+
+    epoch: int
+    means: dict[str, float]
+    accuracy: Callable[[str], float]
 
 
 class Part[S: PartSettings]:
-    """A part implements only what it uses. Its docstring's first line is its summary in `toughen list`."""
+    """The hooks that every part has. The first line of a part's docstring is its summary in `toughen list`.
 
-    name: ClassVar[str]  # by default the class's, in lower case
+    Attributes:
+        name: The part's name in a method and in settings. By default it is the class's name in lower case.
+        settings_type: The class of `self.settings`.
+        stored: The names of the attributes that resuming needs: tensors, numbers, modules and optimisers.
+        per_rank: Whether those attributes differ from rank to rank under torchrun.
+        extra_passes: How many more times in an update the part runs the objective forward and backward,
+            as AWP does once. Time budgets and estimates count them.
+        context: Set by the trainer before `setup`.
+    """
+
+    name: ClassVar[str]
     settings_type: ClassVar[type[PartSettings]] = PartSettings
-    stored: ClassVar[tuple[str, ...]] = ()  # attributes that resuming needs: tensors, numbers, modules, optimisers
-    per_rank: ClassVar[bool] = False  # under torchrun, what is stored differs from rank to rank
+    stored: ClassVar[tuple[str, ...]] = ()
+    per_rank: ClassVar[bool] = False
+    extra_passes: ClassVar[int] = 0
     context: Context
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.name = vars(cls).get("name", cls.__name__.lower())
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
 
     @property
     def needs(self) -> Needs:
+        """Return what the part requires of the trainer. It is read before `setup`."""
         return Needs()
 
     def setup(self, context: Context) -> None:
-        """Runs once before training, with `self.context` already set."""
+        """Build the part's state, once before training. A resumed run then loads the `stored` attributes.
+
+        Args:
+            context: The model, the threat and the part's generator. It is also `self.context`.
+        """
 
     def parameters(self) -> Iterable[nn.Parameter]:
-        """Those that the model's optimiser should train too."""
+        """Return the part's own parameters that the model's optimiser should train too."""
         return ()
 
     def augment(self, batch: Batch) -> Tensor:
-        """The clean images, after the loop's crop and mirror."""
+        """Return the clean images to attack and learn from, in [0, 1].
+
+        Args:
+            batch: Its `clean` images are already cropped, mirrored and augmented by the earlier parts.
+        """
         return batch.clean
 
     def around_update(self, batch: Batch, objective_loss: Callable[[], Tensor]) -> AbstractContextManager[None]:
-        """Encloses the losses and the optimiser's step. `objective_loss` runs a pass that leaves no trace."""
+        """Return a context manager that encloses the losses and the optimiser's step.
+
+        Args:
+            batch: The batch of this update.
+            objective_loss: Computes the objective's loss at the present weights, in a fresh pass that leaves
+                BatchNorm's running statistics alone. Count each call in `extra_passes`.
+        """
         return nullcontext()
 
     def prepare(self, step: Step) -> None:
-        """Runs once an update, before any loss. The place to `descend` with an optimiser of the part's own."""
+        """Do the work that comes before any loss, such as logging or a call of `descend`.
+
+        Args:
+            step: The batch, with the model's clean and adversarial outputs.
+        """
 
     def loss(self, step: Step) -> Tensor | None:
-        """This part's term of the model's loss. It must change no state."""
+        """Return this part's term of the model's loss, as one number, or None if it has none.
+
+        It may be called several times in an update, so it must change no state.
+
+        Args:
+            step: The batch, with the model's clean and adversarial outputs.
+        """
         return None
 
     def after_update(self, step: Step) -> None:
-        pass
+        """Update the part's statistics, once after each step of the optimiser.
+
+        Args:
+            step: The one that `loss` saw. Outputs that were computed for the loss are from before the update.
+        """
 
     def end_epoch(self, end: EpochEnd) -> None:
-        pass
+        """Advance the part's schedules, once after each epoch.
+
+        Args:
+            end: The epoch's number and means, and a way to measure validation accuracy.
+        """
 
     def descend(self, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-        """One step of the part's own optimiser, the same on every rank."""
+        """Take one step of the part's own optimiser, the same on every rank.
+
+        Args:
+            optimizer: Holds only parameters of the part's own.
+            loss: Computed from detached outputs, so that no gradient reaches the model.
+        """
+        optimizer.zero_grad()  # an attempt that ran out of memory may have left gradients behind
         loss.backward()
-        self.context.ranks.average_gradients(it for group in optimizer.param_groups for it in group["params"])
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.context.ranks.average_gradients(parameters)
         optimizer.step()
         optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in self.stored}
-        return {name: it.state_dict() if hasattr(it, "state_dict") else it for name, it in values.items()}
+        """Return the state of the `stored` attributes, by name."""
+        state = {}
+        for name in self.stored:
+            value = getattr(self, name)
+            state[name] = value.state_dict() if hasattr(value, "state_dict") else value
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the `stored` attributes, after `setup`.
+
+        Args:
+            state: What `state_dict` returned, on any device.
+        """
         for name, value in state.items():
-            if hasattr(holder := getattr(self, name), "load_state_dict"):
-                holder.load_state_dict(value)
-            elif isinstance(holder, nn.Parameter):  # the optimiser holds this very object
-                holder.data.copy_(value)
+            current = getattr(self, name)
+            if hasattr(current, "load_state_dict"):
+                current.load_state_dict(value)
+            elif isinstance(current, nn.Parameter):
+                current.data.copy_(value)  # in place, as the optimiser holds this object
+            elif isinstance(value, Tensor):
+                setattr(self, name, value.to(self.context.example.device))
             else:
-                setattr(self, name, value.to(self.context.example.device) if isinstance(value, Tensor) else value)
+                setattr(self, name, value)
+
+
+def _cross_entropy_of_each(logits: Tensor, y: Tensor) -> Tensor:
+    return softplus(log_odds(logits, y))
 
 
 class Climb(NamedTuple):
-    """The loss that an adversary maximises."""
+    """The loss that an adversary maximises.
+
+    Attributes:
+        loss: Called as `loss(logits, target)`. It returns one number for each image.
+        target: One row for each image, such as its label or its clean log-probabilities.
+    """
 
     loss: Loss
     target: Tensor
 
     @classmethod
     def cross_entropy(cls, batch: Batch, engine: Engine) -> Climb:
-        if engine.batch_statistics:  # the images' gradients mix, so their sizes matter too
-            return cls(lambda logits, y: softplus(log_odds(logits, y)), batch.y)
+        """Return the cross-entropy against the labels of `batch`, in the form that suits `engine`.
+
+        The log-odds have the same gradient direction, and do not round to zero on a confident model.
+        Under batch statistics the images' gradients mix, so there their sizes matter too.
+        """
+        if engine.batch_statistics:
+            return cls(_cross_entropy_of_each, batch.y)
         return cls(log_odds, batch.y)
 
 
 class Objective[S: PartSettings](Part[S]):
-    """What loss is taken on the adversarial images?"""
+    """The part that gives the main `loss`, and names the loss that the adversary maximises.
 
-    near_clean: ClassVar[bool] = False  # its attack starts just beside the clean image, not anywhere in the ball
+    Attributes:
+        near_clean: Whether the attack should start just beside the clean image, not anywhere in the ball.
+    """
+
+    near_clean: ClassVar[bool] = False
 
     def climb(self, batch: Batch, engine: Engine) -> Climb:
+        """Return the loss for the adversary to maximise. By default it is the cross-entropy.
+
+        Args:
+            batch: The batch that is about to be attacked.
+            engine: The frozen model, for a target such as `engine.logits(batch.clean)`.
+        """
         return Climb.cross_entropy(batch, engine)
 
 
 class Adversary[S: PartSettings](Part[S], ABC):
-    """How are the adversarial images made?"""
+    """The part that makes the adversarial images.
+
+    Attributes:
+        attacks: Whether it changes the images at all.
+        counts_steps: Whether `perturb` logs "backward_passes" itself. Otherwise the trainer logs the gradients
+            that `engine` was asked for, which is 0 for an adversary that calls `self.context.model` directly.
+        radius_warmup: The share of a run under a time budget over which the radius grows to its full size.
+    """
 
     attacks: ClassVar[bool] = True
-    counts_steps: ClassVar[bool] = False  # it logs `backward_passes` itself, in place of the engine's count
+    counts_steps: ClassVar[bool] = False
+    radius_warmup: ClassVar[float] = 0.3
 
     @property
     def needs(self) -> Needs:
@@ -166,18 +317,25 @@ class Adversary[S: PartSettings](Part[S], ABC):
 
     @property
     def gradient_steps(self) -> int:
-        """The most that an image takes for one update."""
-        return int(self.attacks)
+        """Return the most input gradients that an image takes for one update, through the engine or not."""
+        return 1 if self.attacks else 0
 
     @property
     def replays(self) -> int:
-        """The updates that each batch serves."""
+        """Return the number of updates that each batch serves."""
         return 1
 
     @abstractmethod
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
-        """The images to learn from. `threat` grows during a radius warm-up."""
+        """Return the images to learn from, in [0, 1] and with the shape of `batch.clean`.
+
+        Args:
+            batch: The clean images and their labels.
+            engine: The frozen model in eval mode. It gives `logits(x)` and `gradient(x, loss, target)`.
+            objective: The method's objective. `objective.climb(batch, engine)` is the loss to maximise.
+            threat: The threat of this update. Its radius grows during a warm-up.
+        """
 
 
 class Addon[S: PartSettings](Part[S]):
-    """What else shapes the update?"""
+    """A part that adds a loss term or shapes the update in another way. A method may have any number."""

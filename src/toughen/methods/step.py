@@ -1,4 +1,4 @@
-"""What the parts of a method see of one update."""
+"""What the parts of a method ask of an update, and what they see of it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,55 +12,101 @@ from toughen.engine import TrainingForward
 from toughen.models import Output
 from toughen.utils.random import seeded
 
-Totals = dict[str, tuple[float, int]]  # a sum and its count
+type Totals = dict[str, tuple[float, int]]  # by name: a sum over images, and their count
 
 
 class Meter:
-    """Means over an epoch. They stay on the device until they are read, so logging never waits."""
+    """Running means over an epoch. They stay on the device until they are read, so logging never waits."""
 
     def __init__(self, totals: Iterable[Totals] = ()) -> None:
+        """Start from the sum of other meters' `totals`, such as those of every rank."""
         self._sums: dict[str, Tensor | float] = {}
         self._counts: dict[str, int] = {}
-        for name, (total, count) in (item for some in totals for item in some.items()):
-            self._add(name, total, count)
+        for meter_totals in totals:
+            for name, (total, count) in meter_totals.items():
+                self._accumulate(name, total, count)
 
     def add(self, name: str, mean: Tensor | float, count: int) -> None:
-        self._add(name, (mean.detach().double() if isinstance(mean, Tensor) else mean) * count, count)
+        """Record the `mean` of `count` images under `name`."""
+        if isinstance(mean, Tensor):
+            mean = mean.detach().double()
+        self._accumulate(name, mean * count, count)
 
-    def _add(self, name: str, total: Tensor | float, count: int) -> None:
-        self._sums[name] = self._sums.get(name, 0) + total
+    def _accumulate(self, name: str, total: Tensor | float, count: int) -> None:
+        self._sums[name] = self._sums.get(name, 0) + total  # never in place, as copies share the tensors
         self._counts[name] = self._counts.get(name, 0) + count
 
+    def copy(self) -> Meter:
+        """Return an independent meter with the same totals, without waiting for the device."""
+        meter = Meter()
+        meter._sums = dict(self._sums)
+        meter._counts = dict(self._counts)
+        return meter
+
     def totals(self) -> Totals:
+        """Return each name's sum and count, as plain numbers."""
         return {name: (float(total), self._counts[name]) for name, total in self._sums.items()}
 
     def means(self) -> dict[str, float]:
+        """Return each name's mean over the images so far."""
         return {name: total / count for name, (total, count) in self.totals().items()}
 
 
 @dataclass(frozen=True)
 class Needs:
-    adversarial_images: bool = False  # the part has no meaning with `natural`
-    clean_gradient: bool = True  # if no part learns from the clean pass, it keeps no graph
-    clean_statistics: bool = False  # the clean pass updates BatchNorm's running statistics too
-    joined: bool = False  # clean and adversarial images go through the model as one batch
-    validation: bool = False  # images must be held out
-    views: int = 1  # augmentations of each image, in neighbouring rows
-    features: str = ""  # a layer's name, or `LAST_FEATURES`
+    """What a part requires of the trainer. A method gets the most that any of its parts asks for.
+
+    Attributes:
+        adversarial_images: The part has no meaning without an attack.
+        clean_gradient: The part learns through the clean pass. If none does, that pass keeps no graph.
+        clean_statistics: The clean pass updates BatchNorm's running statistics too.
+        joined: Clean and adversarial images go through the model as one batch.
+        validation: Images must be held out, for `EpochEnd.accuracy`.
+        views: The number of augmentations of each image. They lie in neighbouring rows.
+        features: The layer whose output the part reads: a submodule's name, or `LAST_FEATURES`.
+        higher_order: The part differentiates a pass more than once, or to a higher order, which the fastest
+            path does not allow. If it is not given, it is true for a user's part and false for a built-in one.
+    """
+
+    adversarial_images: bool = False
+    clean_gradient: bool = True
+    clean_statistics: bool = False
+    joined: bool = False
+    validation: bool = False
+    views: int = 1
+    features: str = ""
+    higher_order: bool | None = None
 
 
 @dataclass
 class Batch:
-    index: Tensor  # of each image in the training set
+    """The images of one update. Under torchrun, they are this rank's share.
+
+    Attributes:
+        index: Each image's position in the training set.
+        view: The random crop and mirror that each image was given.
+        clean: The augmented images, NCHW in [0, 1].
+        y: Their labels.
+        progress: The share of the run that is done, from 0 to 1.
+        meter: Collects what is logged.
+        views: The number of neighbouring rows that show the same image.
+    """
+
+    index: Tensor
     view: CropAndFlip
     clean: Tensor
     y: Tensor
-    progress: float  # the share of the run that is done
+    progress: float
     meter: Meter
     views: int = 1
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """Record a mean over this batch. Its mean over the epoch goes to metrics.jsonl."""
+        """Record a figure, whose mean over the epoch goes to metrics.jsonl.
+
+        Args:
+            name: Its key in that file.
+            value: Its mean over this batch.
+        """
         self.meter.add(name, value, len(self.y))
 
 
@@ -69,49 +115,70 @@ class Step:
     """The clean and adversarial passes of one update. Each runs once, and only if a part asks for it.
 
     Both are in train mode and one precision, or a discriminator would learn that difference.
+
+    Attributes:
+        batch: The clean images and their labels.
+        adversarial_images: What the adversary made of them.
+        run: The model's forward pass.
+        needs: The needs of the whole method.
+        key: Seeds dropout, so that one pass more or less does not change another.
+        tracks: Whether any pass may update BatchNorm's running statistics.
     """
 
     batch: Batch
     adversarial_images: Tensor
     run: TrainingForward
     needs: Needs
-    key: tuple[object, ...]  # seeds dropout, so that one pass more or less does not change another
-    tracks: bool = True  # false leaves all running statistics alone
-
-    def through(self, run: TrainingForward, images: Tensor, name: str, tracks: bool = True) -> Output:
-        with seeded(images.device, *self.key, name):
-            return run(images, track_statistics=self.tracks and tracks)
+    key: tuple[object, ...]
+    tracks: bool = True
 
     @cached_property
     def clean(self) -> Output:
+        """Return the model's logits and features on the clean images."""
         if self.needs.joined:
-            return self._joined[0]
+            return self._joined_outputs[0]
         with torch.set_grad_enabled(self.needs.clean_gradient):
-            return self.through(self.run, self.batch.clean, "clean", self.needs.clean_statistics)
+            return self.forward(self.run, self.batch.clean, "clean", self.needs.clean_statistics)
 
     @cached_property
     def adversarial(self) -> Output:
+        """Return the model's logits and features on the adversarial images."""
         if self.needs.joined:
-            return self._joined[1]
+            return self._joined_outputs[1]
         if self.needs.clean_statistics:
             _ = self.clean  # the running statistics must not depend on which part asks first
         with torch.enable_grad():
-            return self.through(self.run, self.adversarial_images, "adversarial")
+            return self.forward(self.run, self.adversarial_images, "adversarial")
 
     @property
     def features(self) -> tuple[Tensor, Tensor]:
-        """The clean and the adversarial ones, for a part that needs features."""
-        clean, adversarial = self.clean.features, self.adversarial.features
+        """Return the clean and the adversarial features, for a part that needs features."""
+        clean = self.clean.features
+        adversarial = self.adversarial.features
         assert clean is not None, "declare Needs(features=...)"
         assert adversarial is not None
         return clean, adversarial
 
+    def forward(self, network: TrainingForward, images: Tensor, name: str, track_statistics: bool = True) -> Output:
+        """Return the output of a network in train mode.
+
+        Args:
+            network: The model's `run`, or what `Context.tune` returned.
+            images: Its input.
+            name: Gives this pass its own random stream for dropout.
+            track_statistics: Whether this pass updates BatchNorm's running statistics.
+        """
+        with seeded(images.device, *self.key, name):
+            return network(images, track_statistics=self.tracks and track_statistics)
+
     @cached_property
-    def _joined(self) -> list[Output]:
+    def _joined_outputs(self) -> tuple[Output, Output]:
+        """Return the clean and the adversarial output of one pass over both batches."""
         with torch.enable_grad():
-            logits, features = self.through(
-                self.run, torch.cat([self.batch.clean, self.adversarial_images]), "both"
-            )
-            return list(
-                map(Output, logits.chunk(2), [None, None] if features is None else features.chunk(2), strict=True)
-            )
+            images = torch.cat([self.batch.clean, self.adversarial_images])
+            logits, features = self.forward(self.run, images, "both")
+            clean_logits, adversarial_logits = logits.chunk(2)
+            if features is None:
+                return Output(clean_logits, None), Output(adversarial_logits, None)
+            clean_features, adversarial_features = features.chunk(2)
+            return Output(clean_logits, clean_features), Output(adversarial_logits, adversarial_features)

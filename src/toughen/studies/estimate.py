@@ -43,7 +43,7 @@ def _question_passes(question: Question, images: int) -> float:
 
 def _training_passes(config: Config, catalog: PartRegistry) -> float:
     """For one image in one epoch. The radius does not change them."""
-    return Method.build(config.method, config.parts, api.Threat(config.norm, 0), catalog).work / 2
+    return Method.build(config.method, config.parts, api.Threat(config.norm, 0), catalog).forward_passes / 2
 
 
 @dataclass

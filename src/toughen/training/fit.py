@@ -118,7 +118,7 @@ class Fit:
         """The run's progress. Until a validation has been timed, its passes are counted."""
         trainer = self.trainer
         work = (_VALIDATION_WORK if trainer.method.adversary.attacks else 1) * len(self.held_out)
-        counted = budget.batch_seconds * work / (trainer.method.work * trainer.sizes[0])
+        counted = budget.batch_seconds * work / (trainer.method.forward_passes * trainer.sizes[0])
         budget.closing = (self._validation_seconds or counted) + trainer.guard.seconds
         return budget.advanced(trainer.progress, not epoch_ended)
 

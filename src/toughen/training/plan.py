@@ -81,10 +81,12 @@ class Planner:
             return _LONG_METHOD
         return {"method": "nfgsm"}
 
-    def _epochs(self, plan: Mapping[str, Any], forward: float) -> float:
+    def _build_method(self, plan: Mapping[str, Any]) -> Method:
         config = parse({**plan, **self.chosen}, self.catalog)
-        method = Method.build(config.method, config.parts, self._threat, self.catalog)
-        return self._for_each_image / (method.work * max(forward, 1e6))
+        return Method.build(config.method, config.parts, self._threat, self.catalog)
+
+    def _epochs(self, plan: Mapping[str, Any], forward: float) -> float:
+        return self._for_each_image / (self._build_method(plan).forward_passes * max(forward, 1e6))
 
     def model(self) -> str:
         """The largest that gets enough epochs, and is not too large for so few images."""
@@ -105,7 +107,8 @@ class Planner:
         forward = forward_operations(module, example)
         plan = dict(self.method(forward, fine_tuning))
         epochs = self._epochs(plan, forward)
-        if epochs < _MANY_EPOCHS and "cat.patience" not in self.chosen:  # too short to overfit
+        method = self._build_method(plan)
+        if epochs < _MANY_EPOCHS and not method.needs.validation:  # too short to overfit
             plan |= {"validation": 0.0, "augment.crop": self.profile.augmentation().crop // 2 * (epochs > 8)}
         if fine_tuning or "lr" in self.chosen or "optimizer.name" in self.chosen:
             return plan
@@ -115,7 +118,7 @@ class Planner:
         updates = epochs * self.images / batch
         normalized = any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
         lr = (0.02 if normalized else 0.004) * min(1, 1000 / updates) ** (1 / 3)
-        warmup = 0.5 if "nfgsm" in parse(plan | dict(self.chosen), self.catalog).method.split("+") else 0.3
+        warmup = method.adversary.radius_warmup
         plan |= {
             "schedule.name": "linear",
             "optimizer.name": "muon",

@@ -97,7 +97,7 @@ class Trainer:
         )
 
     def _tuned(self, engine: Engine, layer: str | None) -> TrainingForward:
-        self._passes.append(TrainingForward(engine, layer, any_derivative=self.method.has_own_parts))
+        self._passes.append(TrainingForward(engine, layer, any_derivative=self.method.needs.higher_order))
         return self._passes[-1]
 
     def _context(self, source: torch.Generator) -> Context:

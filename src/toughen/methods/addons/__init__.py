@@ -1,1 +1,1 @@
-"""What else shapes the update."""
+"""Add-ons: the parts that add a loss term or shape the update in another way."""

@@ -1,3 +1,5 @@
+"""AFD, adversarial feature desensitisation."""
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -22,12 +24,11 @@ class Critic(nn.Module):
     def __init__(self, channels: int, classes: int, width: int) -> None:
         super().__init__()
         self.hidden = nn.Sequential()
-        for inputs in (channels, width):
-            self.hidden.append(spectral_norm(nn.Linear(inputs, width))).append(nn.LeakyReLU(0.2))
-        self.linear, self.embedding = (
-            spectral_norm(nn.Linear(width, 1)),
-            spectral_norm(nn.Embedding(classes, width)),
-        )
+        for in_features in (channels, width):
+            self.hidden.append(spectral_norm(nn.Linear(in_features, width)))
+            self.hidden.append(nn.LeakyReLU(0.2))
+        self.linear = spectral_norm(nn.Linear(width, 1))
+        self.embedding = spectral_norm(nn.Embedding(classes, width))
 
     def forward(self, features: Tensor, y: Tensor) -> Tensor:
         hidden = self.hidden(pooled(features))
@@ -59,12 +60,14 @@ class Afd(Addon[AfdSettings]):
 
     def prepare(self, step: Step) -> None:
         self.critic.train().requires_grad_(True)
-        clean, adversarial = self.critic(torch.cat(step.features).detach(), step.batch.y.repeat(2)).chunk(2)
-        loss = (adversarial - clean).mean()
+        features = torch.cat(step.features).detach()
+        clean_scores, adversarial_scores = self.critic(features, step.batch.y.repeat(2)).chunk(2)
+        loss = (adversarial_scores - clean_scores).mean()
         self.descend(self.optimizer, loss)
         self.critic.eval().requires_grad_(False)  # in train mode, a pass would move its estimates of the norms
         step.batch.log("critic_loss", loss)
 
     def loss(self, step: Step) -> Tensor:
-        score: Tensor = self.critic(step.features[1], step.batch.y)
-        return -self.settings.weight * score.mean()
+        _, adversarial_features = step.features
+        scores: Tensor = self.critic(adversarial_features, step.batch.y)
+        return -self.settings.weight * scores.mean()

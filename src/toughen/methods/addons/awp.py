@@ -1,3 +1,5 @@
+"""AWP, adversarial weight perturbation."""
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -21,6 +23,7 @@ class Awp(Addon[AwpSettings]):
     """
 
     settings_type = AwpSettings
+    extra_passes = 1
 
     @property
     def needs(self) -> Needs:
@@ -28,26 +31,32 @@ class Awp(Addon[AwpSettings]):
 
     @contextmanager
     def around_update(self, batch: Batch, objective_loss: Callable[[], Tensor]) -> Iterator[None]:
-        weights = [it for it in self.context.model.parameters() if it.requires_grad and it.dim() > 1]
+        weights = [
+            weight for weight in self.context.model.parameters() if weight.requires_grad and weight.dim() > 1
+        ]
         if batch.progress < self.settings.warmup or not weights:
             yield
             return
-        gradients = torch.autograd.grad(objective_loss(), weights, materialize_grads=True)
-        self.context.ranks.average(gradients)
-        with torch.no_grad():
-            shifts = [
-                gradient * (self.settings.gamma * weight.norm() / (gradient.norm() + 1e-20))
-                for weight, gradient in zip(weights, gradients, strict=True)
-            ]
-        del gradients
-        _add(weights, shifts, 1)
+        shifts = self._worst_shifts(weights, objective_loss())
+        _shift_weights(weights, shifts, sign=1)
         try:
             yield
         finally:
-            _add(weights, shifts, -1)
+            _shift_weights(weights, shifts, sign=-1)
+
+    def _worst_shifts(self, weights: Sequence[Tensor], loss: Tensor) -> list[Tensor]:
+        """Return for each weight tensor the shift of relative size gamma that raises `loss` fastest."""
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        self.context.ranks.average(gradients)
+        shifts = []
+        with torch.no_grad():
+            for weight, gradient in zip(weights, gradients, strict=True):
+                scale = self.settings.gamma * weight.norm() / (gradient.norm() + 1e-20)
+                shifts.append(gradient * scale)
+        return shifts
 
 
 @torch.no_grad()
-def _add(weights: Sequence[Tensor], shifts: Sequence[Tensor], sign: int) -> None:
+def _shift_weights(weights: Sequence[Tensor], shifts: Sequence[Tensor], sign: int) -> None:
     for weight, shift in zip(weights, shifts, strict=True):
         weight.add_(shift, alpha=sign)

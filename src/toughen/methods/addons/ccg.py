@@ -1,3 +1,5 @@
+"""Consistency regularisation between two augmentations of each image."""
+
 import math
 from typing import Literal
 
@@ -30,19 +32,26 @@ class Ccg(Addon[CcgSettings]):
         return Needs(clean_gradient=False, views=2)
 
     def augment(self, batch: Batch) -> Tensor:
-        x, generator, kind, start = batch.clean, self.context.generator, self.settings.augment, self.settings.start
-        if kind == "auto":  # the policy was found for photos, and inverts or cuts away a digit
+        x = batch.clean
+        kind = self.settings.augment
+        if kind == "auto":  # AutoAugment's policy was found for photos, and inverts or cuts away a digit
             kind = "autoaugment" if x.shape[1] == 3 else "colour"
-        if kind == "none" or batch.progress < (0.5 * (kind == "autoaugment") if start is None else start):
+        start = self.settings.start
+        if start is None:
+            start = 0.5 if kind == "autoaugment" else 0.0
+
+        if kind == "none" or batch.progress < start:
             return x
-        return colour_jitter(x, generator) if kind == "colour" else cutout(auto_augment(x, generator), generator)
+        generator = self.context.generator
+        if kind == "colour":
+            return colour_jitter(x, generator)
+        return cutout(auto_augment(x, generator), generator)
 
     def loss(self, step: Step) -> Tensor:
-        views = (
-            (step.adversarial.logits / self.settings.temperature)
-            .log_softmax(1)
-            .unflatten(0, (-1, step.batch.views))
-        )
-        mixture = views.logsumexp(1) - math.log(step.batch.views)
-        each = divergence(mixture.repeat_interleave(step.batch.views, 0), views.flatten(0, 1))
-        return self.settings.weight * each.mean()
+        views = step.batch.views
+        log_probabilities = (step.adversarial.logits / self.settings.temperature).log_softmax(1)
+        by_image = log_probabilities.unflatten(0, (-1, views))
+        log_mixture = by_image.logsumexp(1) - math.log(views)
+        # The Jensen-Shannon divergence is the mean KL from each view to the views' mixture.
+        kl_to_mixture = divergence(log_mixture.repeat_interleave(views, 0), by_image.flatten(0, 1))
+        return self.settings.weight * kl_to_mixture.mean()

@@ -1,3 +1,5 @@
+"""DIAL, domain-invariant adversarial learning."""
+
 import math
 from collections.abc import Iterable
 
@@ -11,6 +13,8 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.settings import NonNegative
 
 _WIDTH = 100
+_CLEAN = 0
+_ADVERSARIAL = 1
 
 
 class DialSettings(FeatureSettings):
@@ -50,9 +54,13 @@ class Dial(Addon[DialSettings]):
     def loss(self, step: Step) -> Tensor:
         if len(step.batch.y) < 2:
             raise ToughenError("The head of dial normalises over the batch; use a batch size of 2 or more.")
-        reversal = math.tanh(5 * step.batch.progress)
-        clean, adversarial = (
-            self.head(f.detach() - reversal * (f - f.detach())) for f in map(pooled, step.features)
-        )
-        loss: Tensor = -self.settings.weight * (clean[:, 0] + adversarial[:, 1]).mean()
-        return loss
+        reversal = math.tanh(5 * step.batch.progress)  # equal to 2 / (1 + exp(-10 t)) - 1
+        clean_features, adversarial_features = step.features
+        clean: Tensor = self.head(_reverse_gradient(pooled(clean_features), reversal))
+        adversarial: Tensor = self.head(_reverse_gradient(pooled(adversarial_features), reversal))
+        return -self.settings.weight * (clean[:, _CLEAN] + adversarial[:, _ADVERSARIAL]).mean()
+
+
+def _reverse_gradient(features: Tensor, strength: float) -> Tensor:
+    """Return the same values, through which a gradient passes multiplied by `-strength`."""
+    return features.detach() - strength * (features - features.detach())

@@ -1,1 +1,1 @@
-"""How the adversarial images are made."""
+"""Adversaries: the parts that make the adversarial images."""

@@ -1,10 +1,12 @@
+"""ATTA, adversarial training with transferable adversarial examples."""
+
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from toughen.methods.adversaries.pgd import NEAR_CLEAN_STD, Ascending, AscentSettings
+from toughen.methods.adversaries.ascent import NEAR_CLEAN_STD, AscentSettings, GradientAscent
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import PHOTO_RADII, Threat
@@ -16,15 +18,19 @@ class AttaSettings(AscentSettings):
     reset: NonNegativeInt | None = None  # epochs between fresh starts; 0 is never
 
     def completed(self, threat: Threat) -> Self:
-        # At a large radius, an epoch of fresh, weak attacks undoes the robustness. The authors' MNIST has none.
-        default = 10 if threat.eps <= 2 * PHOTO_RADII[threat.norm] else 0
-        return super().completed(threat).model_copy(update={"reset": default if self.reset is None else self.reset})
+        reset = self.reset
+        if reset is None:
+            # At a large radius, an epoch of fresh, weak attacks undoes the robustness.
+            # The authors never reset on MNIST either.
+            is_large_radius = threat.eps > 2 * PHOTO_RADII[threat.norm]
+            reset = 0 if is_large_radius else 10
+        return super().completed(threat).model_copy(update={"reset": reset})
 
     def default_step(self, threat: Threat) -> float:
         return threat.eps * max(0.25, 0.5 / self.steps)
 
 
-class Atta(Ascending[AttaSettings]):
+class Atta(GradientAscent[AttaSettings]):
     """Each image's attack goes on from where it ended in the last epoch (Zheng et al. 2020).
 
     Perturbations live on the padded canvas, and are cropped and mirrored as their images are.
@@ -34,21 +40,25 @@ class Atta(Ascending[AttaSettings]):
     stored = ("canvases",)
 
     def setup(self, context: Context) -> None:
-        channels, *sides = context.example.shape[1:]
-        shape = (context.images, channels, *(side + 2 * context.padding for side in sides))
-        refusal = "atta keeps a perturbation for each image, so use fewer or smaller images, or fast"
-        self.canvases = context.store(shape, torch.float16, refusal)
+        channels, height, width = context.example.shape[1:]
+        border = 2 * context.padding
+        shape = (context.images, channels, height + border, width + border)
+        advice = "atta keeps a perturbation for each image, so use fewer or smaller images, or fast"
+        self.canvases = context.store(shape, torch.float16, advice)
         self._reset()
 
     def start(self, batch: Batch, objective: Objective[Any], threat: Threat) -> Tensor:
-        return threat.project(batch.clean, batch.clean + batch.view.read(self.canvases[batch.index]))
+        perturbations = batch.view.read(self.canvases[batch.index])
+        return threat.project(batch.clean, batch.clean + perturbations)
 
     def after_update(self, step: Step) -> None:
-        batch, first = step.batch, slice(None, None, step.batch.views)  # one view of an image is carried on
+        batch = step.batch
         canvases = self.canvases[batch.index]
         batch.view.write(canvases, (step.adversarial_images - batch.clean).half())
-        joined = self.context.ranks.joined  # any rank may get the image next
-        self.canvases[joined(batch.index[first])] = joined(canvases[first])
+        # Only an image's first view is carried on. Every rank stores it, as any may get the image next.
+        first_views = slice(None, None, batch.views)
+        ranks = self.context.ranks
+        self.canvases[ranks.joined(batch.index[first_views])] = ranks.joined(canvases[first_views])
 
     def end_epoch(self, end: EpochEnd) -> None:
         if self.settings.reset and end.epoch % self.settings.reset == 0:

@@ -1,3 +1,5 @@
+"""CAT, curriculum adversarial training."""
+
 from typing import Any
 
 import torch
@@ -14,10 +16,10 @@ from toughen.utils.settings import Share
 
 
 class CatSettings(PartSettings):
-    levels: PositiveInt = 7  # the highest
+    levels: PositiveInt = 7  # the highest level
     ramp: Share = 0.25  # the share of the run over which the level rises
     patience: NonNegativeInt = 0  # if set, the paper's rule: the level rises after this many stalled epochs
-    fitted: Share = 0.9  # and only above this training accuracy
+    fitted: Share = 0.9  # under that rule, the level rises only above this training accuracy
 
 
 class Cat(Adversary[CatSettings]):
@@ -28,7 +30,7 @@ class Cat(Adversary[CatSettings]):
     level: int
     best_accuracy: float
     best_weights: dict[str, Tensor]
-    stalled: int  # epochs
+    stalled: int  # epochs since the level's best validation accuracy
 
     @property
     def needs(self) -> Needs:
@@ -42,43 +44,60 @@ class Cat(Adversary[CatSettings]):
         self._begin_level(0)
 
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
-        settings, x, generator = self.settings, batch.clean, self.context.generator
-        if not settings.patience:
-            rising = batch.progress < settings.ramp
-            self.level = int(settings.levels * batch.progress / settings.ramp) if rising else settings.levels
-        # Part j starts at row edges[j] and takes j steps. The last part takes the remainder.
-        edges = [len(x) * part // (self.level + 1) for part in range(self.level + 1)]
+        if not self.settings.patience:
+            self.level = self._scheduled_level(batch.progress)
         batch.log("level", self.level)
+        x = batch.clean
         if self.level == 0:
             return x
-        steps = (
-            torch.arange(1, len(x) + 1, device=x.device)
-            .mul_(self.level + 1)
-            .sub_(1)
-            .div(len(x), rounding_mode="floor")
-        )
-        factors = (
-            x.new_empty(self.level + 1).uniform_(generator=generator)[steps] * (10 / steps.clamp(min=1) - 1) + 1
-        )
-        sizes = 2 * threat.eps / steps.clamp(min=1) * factors
+
+        # The batch is cut into groups, and group j takes j steps. Each round attacks one group fewer.
+        groups = self.level + 1
+        first_rows = [len(x) * group // groups for group in range(1, groups)]
+        step_sizes = self._draw_step_sizes(x, threat)
         loss, target = objective.climb(batch, engine)
-        points = torch.cat([x[: edges[1]], threat.sample(x[edges[1] :], generator)])
-        for rows in (slice(edge, None) for edge in edges[1:]):
-            points[rows] = ascend(
-                engine, x[rows], points[rows], loss, target[rows], threat, steps=1, step=sizes[rows]
-            ).points
+        clean_rows = first_rows[0]
+        points = torch.cat([x[:clean_rows], threat.sample(x[clean_rows:], self.context.generator)])
+        for first_row in first_rows:
+            rows = slice(first_row, None)
+            ascent = ascend(
+                engine, x[rows], points[rows], loss, target[rows], threat, steps=1, step=step_sizes[rows]
+            )
+            points[rows] = ascent.points
         return points
 
+    def _scheduled_level(self, progress: float) -> int:
+        if progress >= self.settings.ramp:
+            return self.settings.levels
+        return int(self.settings.levels * progress / self.settings.ramp)
+
+    def _draw_step_sizes(self, x: Tensor, threat: Threat) -> Tensor:
+        """Return each image's step size. Group j has 2 * eps / j, times one random factor from 1 to 10 / j."""
+        groups = self.level + 1
+        row_numbers = torch.arange(1, len(x) + 1, device=x.device)
+        group = (row_numbers * groups - 1) // len(x)
+        steps = group.clamp(min=1)  # group 0 takes no step, so its size does not matter
+        uniform = x.new_empty(groups).uniform_(generator=self.context.generator)
+        factors = uniform[group] * (10 / steps - 1) + 1
+        return 2 * threat.eps / steps * factors
+
     def end_epoch(self, end: EpochEnd) -> None:
-        if not self.settings.patience or self.level == self.settings.levels:
+        settings = self.settings
+        if not settings.patience or self.level == settings.levels:
             return
-        model, accuracy = self.context.model, end.accuracy(f"pgd-{self.level}" if self.level else "")
-        self.stalled += 1
+        accuracy = end.accuracy(f"pgd-{self.level}" if self.level else "")
         if accuracy > self.best_accuracy:
-            self.best_accuracy, self.best_weights, self.stalled = accuracy, snapshot(model), 0
-        if self.stalled >= self.settings.patience and end.means["train_accuracy"] > self.settings.fitted:
-            model.load_state_dict(self.best_weights)
+            self.best_accuracy = accuracy
+            self.best_weights = snapshot(self.context.model)
+            self.stalled = 0
+        else:
+            self.stalled += 1
+        if self.stalled >= settings.patience and end.means["train_accuracy"] > settings.fitted:
+            self.context.model.load_state_dict(self.best_weights)
             self._begin_level(self.level + 1)
 
     def _begin_level(self, level: int) -> None:
-        self.level, self.best_accuracy, self.best_weights, self.stalled = level, -1.0, {}, 0
+        self.level = level
+        self.best_accuracy = -1.0
+        self.best_weights = {}
+        self.stalled = 0

@@ -1,11 +1,13 @@
-from typing import Literal, Self
+"""DAT, dynamic adversarial training."""
+
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from toughen.attacks import Stop, log_odds
 from toughen.engine import Gradient
-from toughen.methods.adversaries.pgd import Pgd, PgdSettings
+from toughen.methods.adversaries.pgd import Pgd, PgdSettings, Start
 from toughen.methods.base import Climb
 from toughen.methods.step import Batch
 from toughen.threats import PHOTO_RADII, Threat
@@ -13,14 +15,15 @@ from toughen.utils.settings import NonNegative, Share
 
 
 class DatSettings(PgdSettings):
-    start: Literal["auto", "uniform", "gaussian", "clean"] = "uniform"  # a divergence looks converged beside x
+    start: Start = "uniform"  # beside the clean image, a divergence would look converged
     threshold: NonNegative | None = None
     until: Share = 100 / 120  # the share of the run over which the threshold falls to 0
 
     def completed(self, threat: Threat) -> Self:
-        # What an attack can gain shrinks with the radius, so the paper's 0.5 would stop every one at once.
-        default = 0.5 * min(1, threat.eps / PHOTO_RADII[threat.norm])
-        threshold = default if self.threshold is None else self.threshold
+        threshold = self.threshold
+        if threshold is None:
+            # What an attack can gain shrinks with the radius, so the paper's 0.5 would stop every one at once.
+            threshold = 0.5 * min(1, threat.eps / PHOTO_RADII[threat.norm])
         return super().completed(threat).model_copy(update={"threshold": threshold})
 
 
@@ -33,19 +36,32 @@ class Dat(Pgd[DatSettings]):
     settings_type = DatSettings
 
     def stop(self, batch: Batch, climb: Climb, threat: Threat) -> Stop | None:
-        left = 1 - batch.progress / self.settings.until if batch.progress < self.settings.until else 0.0
-        threshold, first = (self.settings.threshold or 0) * self.warmed(threat) * left, True
+        threshold = self._threshold(batch.progress, threat)
         batch.log("fosc_threshold", threshold)
+        if threshold == 0:
+            return None
+        is_first_step = True
 
         def has_converged(rows: Tensor, points: Tensor, answer: Gradient) -> Tensor:
-            nonlocal first
-            gradient, delta = answer.gradient.flatten(1), (points - batch.clean[rows]).flatten(1)
-            fosc: Tensor = threat.eps * gradient.norm(threat.geometry.dual_order, dim=1) - torch.linalg.vecdot(
-                delta, gradient
-            )
-            if climb.loss is log_odds:  # the cross-entropy is its softplus
+            nonlocal is_first_step
+            if is_first_step:
+                is_first_step = False
+                return torch.zeros_like(rows, dtype=torch.bool)
+            gradient = answer.gradient.flatten(1)
+            delta = (points - batch.clean[rows]).flatten(1)
+            dual_norm = gradient.norm(threat.geometry.dual_order, dim=1)
+            fosc: Tensor = threat.eps * dual_norm - torch.linalg.vecdot(delta, gradient)
+            if climb.loss is log_odds:
+                # FOSC is defined on the cross-entropy, which is the softplus of the log-odds.
                 fosc = fosc * answer.loss.sigmoid()
-            converged, first = (fosc <= threshold) & (not first), False
-            return converged
+            return fosc <= threshold
 
-        return has_converged if threshold else None
+        return has_converged
+
+    def _threshold(self, progress: float, threat: Threat) -> float:
+        """Return the FOSC at which an image stops. It falls linearly to 0, and follows the radius warm-up."""
+        settings = self.settings
+        assert settings.threshold is not None
+        if progress >= settings.until:
+            return 0.0
+        return settings.threshold * self.radius_share(threat) * (1 - progress / settings.until)

@@ -1,3 +1,5 @@
+"""FAT, friendly adversarial training."""
+
 from typing import Self
 
 import torch
@@ -19,11 +21,13 @@ class FatSettings(PgdSettings):
     tau: NonNegativeInt = 0  # further misclassified rounds before an image stops
     tau_rises: list[Share] | None = None  # tau grows by 1 at each of these shares of the run
     rho: NonNegative = 0.0  # a round counts as misclassified only past this margin of logits
-    noise: NonNegative = 0.001  # the authors' omega
+    noise: NonNegative = 0.001  # the deviation of the noise in each step; the authors' omega
 
     def completed(self, threat: Threat) -> Self:
-        default = [] if "tau" in self.model_fields_set else _PAPER_RISES
-        rises = default if self.tau_rises is None else self.tau_rises
+        rises = self.tau_rises
+        if rises is None:
+            # A tau that the user gave stays fixed.
+            rises = [] if "tau" in self.model_fields_set else _PAPER_RISES
         return super().completed(threat).model_copy(update={"tau_rises": rises})
 
 
@@ -36,17 +40,25 @@ class Fat(Pgd[FatSettings]):
     settings_type = FatSettings
 
     def stop(self, batch: Batch, climb: Climb, threat: Threat) -> Stop:
-        tau = self.settings.tau + sum(batch.progress >= share for share in self.settings.tau_rises or ())
+        assert self.settings.tau_rises is not None
+        rises_passed = sum(batch.progress >= share for share in self.settings.tau_rises)
+        tau = self.settings.tau + rises_passed
         batch.log("tau", tau)
         rounds_left = torch.full_like(batch.y, tau)
 
         def is_finished(rows: Tensor, points: Tensor, answer: Gradient) -> Tensor:
-            y, logits, rho = batch.y[rows], answer.logits, self.settings.rho
-            wrong = margin(logits, y) > rho if rho else logits.argmax(1) != y
-            rounds_left.index_add_(0, rows, wrong.long(), alpha=-1)
+            misclassified = self._is_misclassified(answer.logits, batch.y[rows])
+            rounds_left.index_add_(0, rows, misclassified.long(), alpha=-1)
             return rounds_left[rows] < 0
 
         return is_finished
 
+    def _is_misclassified(self, logits: Tensor, y: Tensor) -> Tensor:
+        if self.settings.rho > 0:
+            return margin(logits, y) > self.settings.rho
+        return logits.argmax(1) != y
+
     def adjust(self, moved: Tensor) -> Tensor:
-        return self.jitter(moved, self.settings.noise) if self.settings.noise else moved
+        if self.settings.noise == 0:
+            return moved
+        return self.add_noise(moved, self.settings.noise)

@@ -1,3 +1,5 @@
+"""Training on clean images."""
+
 from typing import Any
 
 from torch import Tensor

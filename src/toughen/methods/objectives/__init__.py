@@ -1,1 +1,1 @@
-"""What loss is taken on the adversarial images."""
+"""Objectives: the parts that give the main loss."""

@@ -1,3 +1,5 @@
+"""ALP, adversarial logit pairing."""
+
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -23,6 +25,8 @@ class Alp(Objective[AlpSettings]):
         return Needs(adversarial_images=True, joined=True)
 
     def loss(self, step: Step) -> Tensor:
-        y, clean, adversarial = step.batch.y, step.clean.logits, step.adversarial.logits
-        both = (cross_entropy(clean, y) + cross_entropy(adversarial, y)) / 2
-        return both + self.settings.weight * mse_loss(clean, adversarial)
+        y = step.batch.y
+        clean = step.clean.logits
+        adversarial = step.adversarial.logits
+        classification_loss = (cross_entropy(clean, y) + cross_entropy(adversarial, y)) / 2
+        return classification_loss + self.settings.weight * mse_loss(clean, adversarial)

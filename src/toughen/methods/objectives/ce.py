@@ -1,4 +1,4 @@
-from functools import partial
+"""Cross-entropy, the default objective."""
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -11,7 +11,7 @@ from toughen.utils.settings import NonNegative, Share
 class CrossEntropySettings(PartSettings):
     adversarial: NonNegative = 1.0
     clean: NonNegative = 0.0
-    smoothing: Share = 0.0  # of the labels, spread over all classes
+    smoothing: Share = 0.0  # label smoothing: the share of each label that is spread over all classes
 
 
 class CrossEntropy(Objective[CrossEntropySettings]):
@@ -25,10 +25,13 @@ class CrossEntropy(Objective[CrossEntropySettings]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(clean_gradient=self.settings.clean > 0, clean_statistics=self.settings.clean > 0)
+        learns_from_clean = self.settings.clean > 0
+        return Needs(clean_gradient=learns_from_clean, clean_statistics=learns_from_clean)
 
     def loss(self, step: Step) -> Tensor:
         settings = self.settings
-        entropy = partial(cross_entropy, target=step.batch.y, label_smoothing=settings.smoothing)
-        loss = settings.adversarial * entropy(step.adversarial.logits)
-        return loss + settings.clean * entropy(step.clean.logits) if settings.clean else loss
+        y = step.batch.y
+        loss = settings.adversarial * cross_entropy(step.adversarial.logits, y, label_smoothing=settings.smoothing)
+        if settings.clean > 0:
+            loss = loss + settings.clean * cross_entropy(step.clean.logits, y, label_smoothing=settings.smoothing)
+        return loss
