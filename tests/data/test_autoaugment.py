@@ -19,13 +19,14 @@ def test_the_policy_is_the_published_one():
         [[policies.OPERATIONS.index(name.lower()), round(10 * chance), level or 0] for name, chance, level in pair]
         for pair in REFERENCE.policies
     ]
-    assert policies._policy(torch.device("cpu")).tolist() == expected
+    assert policies.policy_table(torch.device("cpu")).tolist() == expected
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 24, 37)])
 @pytest.mark.parametrize("name", sorted({name for pair in REFERENCE.policies for name, _, _ in pair}))
 def test_each_operation(name, shape):
-    images, levels = (20 + 200 * torch.rand(4, *shape) ** 2).byte(), [2, -7, 9, 5]
+    images = (20 + 200 * torch.rand(4, *shape) ** 2).byte()
+    levels = [2, -7, 9, 5]
     chosen = torch.tensor([policies.OPERATIONS.index(name.lower())] * 3 + [-1])
     ours = policies.operate(images / 255, chosen, torch.tensor(levels) / 9)
     magnitudes, signed = REFERENCE._augmentation_space(10, shape[1:])[name]
@@ -37,7 +38,8 @@ def test_each_operation(name, shape):
 
 
 def test_hue():
-    x, turns = torch.rand(3, 3, 5, 5), torch.tensor([-0.1, 0.0, 0.07])
+    x = torch.rand(3, 3, 5, 5)
+    turns = torch.tensor([-0.1, 0.0, 0.07])
     x[:, :, 0, 0] = 0.5
     expected = torch.stack(
         [functional.adjust_hue(image, float(turn)) for image, turn in zip(x, turns, strict=True)]
@@ -61,7 +63,9 @@ def test_cutout_removes_a_quarter_unless_it_meets_the_edge():
 
 
 def test_writing_a_view_undoes_reading_it():
-    view, canvases = CropAndFlip.draw(AugmentSettings(crop=2, flip=True), 9, source()), torch.zeros(9, 2, 10, 11)
-    view.write(canvases, images := 1 + torch.rand(9, 2, 6, 7))
+    view = CropAndFlip.draw(AugmentSettings(crop=2, flip=True), 9, source())
+    canvases = torch.zeros(9, 2, 10, 11)
+    images = 1 + torch.rand(9, 2, 6, 7)
+    view.write(canvases, images)
     assert torch.equal(view.read(canvases), images)
     assert (canvases != 0).sum() == images.numel()

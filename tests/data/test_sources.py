@@ -15,6 +15,7 @@ from PIL import Image
 
 from toughen import ToughenError
 from toughen.data import open_source
+from toughen.data.decode import decode
 
 
 def named(images):
@@ -25,7 +26,8 @@ def test_a_folder_reads_as_torchvision_reads_it(tmp_path):
     from torchvision import datasets, transforms
 
     for number in range(12):
-        (folder := tmp_path / ("owl", "Ant", "bee")[number % 3]).mkdir(exist_ok=True)
+        folder = tmp_path / ("owl", "Ant", "bee")[number % 3]
+        folder.mkdir(exist_ok=True)
         pixels = np.random.default_rng(number).integers(256, size=(20 + number, 40 - number, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / f"{number}.{('jpg', 'PNG', 'bmp', 'JPEG')[number % 4]}")
     theirs = datasets.ImageFolder(
@@ -38,9 +40,12 @@ def test_a_folder_reads_as_torchvision_reads_it(tmp_path):
 
 def test_every_kind_of_image_gives_what_the_eye_sees(tmp_path, notices):
     seen = np.zeros((16, 32, 3), np.uint8)
-    seen[:8, :16], seen[8:] = 255, 102
-    (folder := tmp_path / "猫").mkdir()
-    rgb, hidden = Image.fromarray(seen), np.dstack([seen, np.full((16, 32), 255, np.uint8)])
+    seen[:8, :16] = 255
+    seen[8:] = 102
+    folder = tmp_path / "猫"
+    folder.mkdir()
+    rgb = Image.fromarray(seen)
+    hidden = np.dstack([seen, np.full((16, 32), 255, np.uint8)])
     hidden[:8, :16] = (9, 200, 9, 0)
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -98,7 +103,7 @@ def test_split_folders(tmp_path, folders, sizes, class_first):
         elif split != "seg_pred":
             write_images(tmp_path, [f"cat/{split}", f"dog/{split}"], count)
     splits = open_source(tmp_path).splits
-    assert {split: len(it.labels) for split, it in splits.items()} == sizes
+    assert {split: len(index) for split, index in splits.items()} == sizes
     assert splits["train"].class_names == ("cat", "dog")
 
 
@@ -133,7 +138,8 @@ def huge_png():
 
 
 def half_a_jpeg():
-    Image.effect_noise((64, 64), 50).save(buffer := io.BytesIO(), "JPEG")
+    buffer = io.BytesIO()
+    Image.effect_noise((64, 64), 50).save(buffer, "JPEG")
     return buffer.getvalue()[:1000]
 
 
@@ -237,7 +243,8 @@ def test_csv_faults_are_named(tmp_path, text, message):
         open_source(tmp_path / "list.csv")
 
 
-X, Y = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8), np.array([0, 1, 0, 1, 1, 0])
+X = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8)
+Y = np.array([0, 1, 0, 1, 1, 0])
 LAST = X.transpose(0, 2, 3, 1)
 
 
@@ -291,12 +298,16 @@ def test_parquet_test_split_without_labels_gives_way_to_validation(tmp_path):
 
 
 def test_the_cache_decodes_each_file_once_and_notices_changes(tmp_path, monkeypatch):
-    from toughen.data import cache
+    decoded = []
 
-    decoded, decode = [], cache.decode
-    monkeypatch.setattr(cache, "decode", lambda item, *rest: decoded.append(item) or decode(item, *rest))
+    def counting_decode(file, location, image_format):
+        decoded.append(file)
+        return decode(file, location, image_format)
+
+    monkeypatch.setattr("toughen.data.cache.decode", counting_decode)
     monkeypatch.setenv("TOUGHEN_CACHE", str(tmp_path / "cache"))
-    data, x = tmp_path / "data", write_images(tmp_path / "data", ["a", "b"], 40)
+    data = tmp_path / "data"
+    x = write_images(data, ["a", "b"], 40)
 
     def read(limit=None):
         decoded.clear()

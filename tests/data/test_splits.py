@@ -48,27 +48,32 @@ def examined(run, data=None, **module):
 
 @pytest.mark.parametrize("image_size", [None, 11])
 def test_the_same_pixels_give_the_same_weights(tmp_path, image_size):
-    x, y = write_images(tmp_path / "folder", CLASSES, 10), torch.arange(30) // 10
+    x = write_images(tmp_path / "folder", CLASSES, 10)
+    y = torch.arange(30) // 10
     order = torch.randperm(30).tolist()
     rows = [f"folder/{CLASSES[row // 10]}/{row % 10:03}.png,{CLASSES[row // 10]}" for row in order]
     (tmp_path / "list.csv").write_text("\n".join(["path,label", *rows]))
     write_parquet(tmp_path / "set.parquet", x.flip(0), y.flip(0).tolist(), CLASSES)
     np.savez(tmp_path / "set.npz", x=x[order].permute(0, 2, 3, 1).numpy(), y=y[order].numpy())
     files = [tmp_path / name for name in ("folder", "list.csv", "set.parquet", "set.npz")]
-    arrays = [(x[order], y[order]), (x / 255, y)][: 1 if image_size else 2]
+    arrays = [(x[order], y[order])]
+    if image_size is None:  # floats are resized without rounding
+        arrays.append((x / 255, y))
     for sources, holdout in ((files, {}), (files[:1] + arrays, {"share": 0})):
-        first, *others = (quick_train("smallcnn", it, image_size=image_size, holdout=holdout) for it in sources)
+        first, *others = (quick_train("smallcnn", data, image_size=image_size, holdout=holdout) for data in sources)
         assert all(same_weights(first.model, other.model) for other in others)
     assert not same_weights(first.model, quick_train("smallcnn", (x, y.flip(0)), image_size=image_size).model)
 
 
 def test_the_held_out_split_is_stratified_unseen_and_kept(tmp_path):
-    data, run = tmp_path / "data", tmp_path / "run"
+    data = tmp_path / "data"
+    run = tmp_path / "run"
     x = torch.cat([write_images(data, CLASSES[:2], 20), write_images(data, CLASSES[2:], 5)])
     for file in list(data.glob("*/*.png")):  # every image has a copy in another format
         Image.open(file).save(file.with_suffix(".bmp"))
     witnessed(data, out=run)
-    trained, test = set(Witness.seen), examined(run, model=Witness())
+    trained = set(Witness.seen)
+    test = examined(run, model=Witness())
     assert test.labels.bincount().tolist() == [4, 4, 1]
     assert trained == contents(x / 255) - contents(test.pixels())
     assert len(json.loads((run / "split.json").read_text())["test"]) == 9
@@ -145,26 +150,26 @@ def test_extra_data_is_matched_by_name_and_holds_no_test_image(tmp_path):
 
 
 def test_each_batch_has_its_share_of_extra_data_streamed_or_not(tmp_path, device):
-    x, extra = write_images(tmp_path, CLASSES, 20), from_arrays(torch.rand(9, 3, 8, 8), torch.ones(9))
-    mapped, sizes = read_split(tmp_path, "train"), [16, 16, 16, 12]
+    x = write_images(tmp_path, CLASSES, 20)
+    extra = from_arrays(torch.rand(9, 3, 8, 8), torch.ones(9))
+    mapped = read_split(tmp_path, "train")
+    sizes = [16, 16, 16, 12]
     streamed, resident = (
         list(BatchLoader(data, device, extra, 0.7).epoch(sizes, torch.Generator(device).manual_seed(0)))
         for data in (mapped, from_arrays(x, mapped.labels))
     )
-    pixels, labels = (
-        torch.cat([x / 255, extra.images]).to(device),
-        torch.cat([mapped.labels, extra.labels]).to(device),
-    )
-    assert [(len(raw.rows), int((raw.rows >= 60).sum())) for raw in streamed] == [
+    pixels = torch.cat([x / 255, extra.images]).to(device)
+    labels = torch.cat([mapped.labels, extra.labels]).to(device)
+    assert [(len(batch.rows), int((batch.rows >= 60).sum())) for batch in streamed] == [
         (16, 11),
         (16, 11),
         (16, 12),
         (12, 8),
     ]
-    for raw, other in zip(streamed, resident, strict=True):
-        assert all(map(torch.equal, raw, other, strict=True))
-        assert torch.allclose(raw.images, pixels[raw.rows])
-        assert torch.equal(raw.labels, labels[raw.rows])
+    for batch, other in zip(streamed, resident, strict=True):
+        assert all(map(torch.equal, batch, other, strict=True))
+        assert torch.allclose(batch.images, pixels[batch.rows])
+        assert torch.equal(batch.labels, labels[batch.rows])
 
 
 def test_one_class_and_a_head_that_does_not_fit(tmp_path):
@@ -180,6 +185,6 @@ def test_one_class_and_a_head_that_does_not_fit(tmp_path):
                 call(tiny_net(outputs), tmp_path)
 
 
-def test_the_first_images_of_a_feed_have_every_class():
+def test_the_first_images_of_a_loader_have_every_class():
     data = from_arrays(torch.rand(50, 1, 2, 2), torch.tensor([0] * 45 + [1] * 3 + [2] * 2))
     assert BatchLoader(data, torch.device("cpu")).first(6).labels.bincount().tolist() == [2, 2, 2]

@@ -11,6 +11,8 @@ from toughen.utils.settings import Settings
 
 
 class AugmentSettings(Settings):
+    """Which augmentations training uses."""
+
     crop: NonNegativeInt = 0  # pixels of zero padding on each side, before a crop to the original size
     flip: bool = False
 
@@ -24,30 +26,40 @@ class CropAndFlip(NamedTuple):
 
     @classmethod
     def draw(cls, settings: AugmentSettings, count: int, generator: torch.Generator) -> CropAndFlip:
+        """Draw a crop and a mirror for each of `count` images."""
         device = generator.device
         corners = torch.randint(2 * settings.crop + 1, (2, count), generator=generator, device=device)
         mirrored = torch.rand(count, generator=generator, device=device) < 0.5 if settings.flip else None
         return cls(settings.crop, corners, mirrored)
 
     def apply(self, images: Tensor) -> Tensor:
-        return self.read(pad(images, [self.padding] * 4) if self.padding else images)
+        """Return the augmented images."""
+        if self.padding:
+            images = pad(images, [self.padding] * 4)
+        return self.read(images)
 
     def read(self, canvases: Tensor) -> Tensor:
-        """The view of images that are already padded."""
+        """Return the augmented view of images that are already padded."""
         if self.padding:
-            windows, where = self._windows(canvases)
-            canvases = windows[where]
+            windows, chosen = self._windows(canvases)
+            canvases = windows[chosen]
         return self._mirror(canvases)
 
     def write(self, canvases: Tensor, images: Tensor) -> None:
-        """The inverse of `read`, in place. What lies outside the view stays."""
-        windows, where = self._windows(canvases)
-        windows[where] = self._mirror(images)
+        """Put `images` back where `read` takes them from, in place. What lies outside the view stays."""
+        windows, chosen = self._windows(canvases)
+        windows[chosen] = self._mirror(images)
 
     def _windows(self, canvases: Tensor) -> tuple[Tensor, tuple[Tensor | slice, ...]]:
-        height, width = (side - 2 * self.padding for side in canvases.shape[2:])
-        each = torch.arange(len(canvases), device=canvases.device)
-        return canvases.unfold(2, height, 1).unfold(3, width, 1), (each, slice(None), *self.corners)
+        """Return a view of every possible crop of each canvas, and the index of the drawn ones in it."""
+        height = canvases.shape[2] - 2 * self.padding
+        width = canvases.shape[3] - 2 * self.padding
+        windows = canvases.unfold(2, height, 1).unfold(3, width, 1)
+        batch_index = torch.arange(len(canvases), device=canvases.device)
+        tops, lefts = self.corners
+        return windows, (batch_index, slice(None), tops, lefts)
 
     def _mirror(self, images: Tensor) -> Tensor:
-        return images if self.mirrored is None else images.flip(3).where(self.mirrored[:, None, None, None], images)
+        if self.mirrored is None:
+            return images
+        return torch.where(self.mirrored[:, None, None, None], images.flip(3), images)

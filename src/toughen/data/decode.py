@@ -1,39 +1,35 @@
-"""From an image file to pixels. Training, evaluation and prediction all come through here."""
+"""Decode an image file to pixels, in the same way for training, evaluation and prediction."""
 
 import hashlib
 import io
-import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
-from torch.nn.functional import interpolate
 
 from toughen.utils.errors import ToughenError, brief
 
-MOST_PIXELS = 178_956_970  # Pillow's own limit
-# Pillow reads more, but some of those hand the file to another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-SUFFIXES = (
+MAX_PIXELS = 178_956_970  # Pillow's own limit
+# Pillow reads more formats, but some of those hand the file to another program.
+_FILE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
     *(".heic", ".heif"),  # not readable, but to skip a phone's photos would lose data
 )
 _EXIF_ORIENTATION = 0x0112
-THREADS = min(os.process_cpu_count() or 1, 16)
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
-ImageInput = str | bytes | NDArray[np.uint8]  # a path, a file's content, or (height, width, 1 or 3) pixels
+# A path, a file's content, or (height, width, 1 or 3) pixels.
+type ImageInput = str | bytes | NDArray[np.uint8]
 
 
 class ImageFormat(NamedTuple):
-    """What every image is brought to."""
+    """The shape and bit depth that every image of a set is brought to."""
 
     channels: int
     height: int
@@ -49,127 +45,126 @@ class ImageFormat(NamedTuple):
         return np.dtype(np.uint8 if self.bits == 8 else np.float32)
 
 
-def digest(image: NDArray[Any]) -> int:
-    """64 bits that stand for (height, width, channels) pixels."""
-    content = hashlib.sha256(repr(image.shape).encode())
-    content.update(np.ascontiguousarray(image).data)
+class DecodedImage(NamedTuple):
+    """An image in a set's format, with its hashes from before and after the conversion."""
+
+    pixels: NDArray[Any]  # (channels, height, width)
+    original_digest: int
+    digest: int
+
+
+def digest(pixels: NDArray[Any]) -> int:
+    """Return a 64-bit hash of (height, width, channels) pixels."""
+    content = hashlib.sha256(repr(pixels.shape).encode())
+    content.update(np.ascontiguousarray(pixels).data)
     return int.from_bytes(content.digest()[:8], signed=True)
 
 
-def in_parallel[Job, Done](
-    work: Callable[[Job], Done], jobs: Iterable[Job], threads: int = THREADS
-) -> Iterator[Done]:
-    """`map`, a few jobs ahead. Threads will do, since Pillow and NumPy release the interpreter's lock."""
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(work, jobs, buffersize=2 * threads)
+def decode(encoded: ImageInput, location: str, image_format: ImageFormat) -> DecodedImage:
+    """Return the image upright and in `image_format`. `location` names it in an error."""
+    if isinstance(encoded, np.ndarray):
+        height, width, channels = encoded.shape
+        if ImageFormat(channels, height, width) == image_format:
+            unchanged_digest = digest(encoded)
+            return DecodedImage(encoded.transpose(2, 0, 1), unchanged_digest, unchanged_digest)
+
+    size = (image_format.width, image_format.height)
+    with _open_image(encoded, location) as opened:
+        opened.load()
+        ImageOps.exif_transpose(opened, in_place=True)
+        image = _to_standard_mode(opened)
+        original = _to_array(image)
+        pixels = original
+        if image.mode == "RGB" and image_format.channels == 1:
+            image = image.convert("L")
+            pixels = _to_array(image)
+        if image.size != size:
+            pixels = _to_array(image.resize(size, Image.Resampling.BILINEAR))
+
+    if pixels.dtype != image_format.dtype:
+        pixels = (255 * pixels).round().astype(np.uint8) if image_format.bits == 8 else pixels / np.float32(255)
+    if pixels.shape[2] != image_format.channels:
+        pixels = pixels.repeat(image_format.channels, 2)
+    original_digest = digest(original)
+    final_digest = original_digest if pixels is original else digest(pixels)
+    return DecodedImage(pixels.transpose(2, 0, 1), original_digest, final_digest)
+
+
+def read_format(encoded: ImageInput, location: str) -> ImageFormat:
+    """Return the image's own format from its header, without decoding it."""
+    with _open_image(encoded, location) as image:
+        width, height = image.size
+        # Pillow turns a TIFF by itself. It decodes a PNG to look for EXIF data, so squares are not asked.
+        may_be_sideways = width != height and image.format != "TIFF"
+        if may_be_sideways and image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS_ORIENTATIONS:
+            width, height = height, width
+        channels = 1 if _is_grey(image) else 3
+        return ImageFormat(channels, height, width, bits=16 if _is_high_depth(image) else 8)
+
+
+def pillow_to_array(image: Image.Image) -> NDArray[Any]:
+    """Return (1 or 3, height, width) pixels: uint8, or float32 in [0, 1] for 16-bit grey."""
+    return _to_array(_to_standard_mode(image)).transpose(2, 0, 1)
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Without Pillow's warnings about large images and odd metadata. For the main thread only."""
+def ignore_pillow_warnings() -> Iterator[None]:
+    """Silence Pillow's warnings about large images and odd metadata. Use it on the main thread only."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
 
 @contextmanager
-def _opened(item: ImageInput, place: str) -> Iterator[Image.Image]:
-    if isinstance(item, np.ndarray):
-        yield Image.fromarray(item[:, :, 0] if item.shape[2] == 1 else item)
+def _open_image(encoded: ImageInput, location: str) -> Iterator[Image.Image]:
+    """Open an image, and turn any failure while it is open into an error that names it."""
+    if isinstance(encoded, np.ndarray):
+        yield Image.fromarray(encoded[:, :, 0] if encoded.shape[2] == 1 else encoded)
         return
     Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
+    formats = [name for name in _FILE_FORMATS if name in Image.OPEN]
+    file = io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded
     try:
-        with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item, formats=formats) as picture:
-            if picture.width * picture.height > MOST_PIXELS:
+        with Image.open(file, formats=formats) as image:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            yield picture
+            yield image
     except Image.DecompressionBombError:
         raise ToughenError(
-            f"The image {place} has more than the {MOST_PIXELS:,} pixels that are safe to decode; "
+            f"The image {location} has more than the {MAX_PIXELS:,} pixels that are safe to decode; "
             "shrink or remove it."
         ) from None
     except UnidentifiedImageError:
         raise ToughenError(
-            f"The image {place} cannot be read (it is damaged, or in a format other than "
+            f"The image {location} cannot be read (it is damaged, or in a format other than "
             f"{', '.join(formats)}); convert or remove it."
         ) from None
     except Exception as error:  # each decoder has errors of its own
-        raise ToughenError(f"The image {place} cannot be read ({brief(error)}); repair or remove it.") from None
+        raise ToughenError(f"The image {location} cannot be read ({brief(error)}); repair or remove it.") from None
 
 
-def _is_deep(picture: Image.Image) -> bool:
-    return picture.mode[0] in "IF"
+def _is_high_depth(image: Image.Image) -> bool:
+    """Return whether the image is grey with more than 8 bits, which Pillow's modes I and F are."""
+    return image.mode.startswith(("I", "F"))
 
 
-def _is_grey(picture: Image.Image) -> bool:
-    return _is_deep(picture) or picture.mode in ("1", "L", "LA")
+def _is_grey(image: Image.Image) -> bool:
+    return _is_high_depth(image) or image.mode in ("1", "L", "LA")
 
 
-def own_form(item: ImageInput, place: str) -> ImageFormat:
-    """From the header, without decoding."""
-    with _opened(item, place) as picture:
-        width, height = picture.size
-        # Pillow turns a TIFF by itself, and decodes a PNG to look for its EXIF data.
-        if (
-            width != height
-            and picture.format != "TIFF"
-            and picture.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
-        ):
-            width, height = height, width
-        return ImageFormat(1 if _is_grey(picture) else 3, height, width, 16 if _is_deep(picture) else 8)
-
-
-def _plain(picture: Image.Image) -> Image.Image:
-    """Grey, RGB, or floats in [0, 1], with whatever is transparent on white."""
-    if _is_deep(picture):
-        values = np.asarray(picture, np.float32) / (1 if picture.mode == "F" else 65535)
+def _to_standard_mode(image: Image.Image) -> Image.Image:
+    """Return the image as grey, RGB or floats in [0, 1], with whatever is transparent on white."""
+    if _is_high_depth(image):
+        full_scale = 1 if image.mode == "F" else 65535
+        values = np.asarray(image, np.float32) / full_scale
         if not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("its values are outside 0 to 65535, or outside 0 to 1 for floats")
         return Image.fromarray(values)
-    mode = "L" if _is_grey(picture) else "RGB"
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == mode else picture.convert(mode)
+    mode = "L" if _is_grey(image) else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
 
 
-def _array(picture: Image.Image) -> NDArray[Any]:
-    return np.asarray(picture).reshape(picture.height, picture.width, -1)
-
-
-def picture_array(picture: Image.Image) -> NDArray[Any]:
-    """(1 or 3, height, width): uint8, or float32 in [0, 1] for 16-bit grey."""
-    return _array(_plain(picture)).transpose(2, 0, 1)
-
-
-def decode(item: ImageInput, place: str, form: ImageFormat) -> tuple[NDArray[Any], int, int]:
-    """(channels, height, width) pixels in `form`, and the digests of the image before and after."""
-    if isinstance(item, np.ndarray) and ImageFormat(item.shape[2], *item.shape[:2]) == form:
-        return item.transpose(2, 0, 1), (same := digest(item)), same
-    with _opened(item, place) as opened:
-        opened.load()
-        ImageOps.exif_transpose(opened, in_place=True)
-        picture = _plain(opened)
-        pixels = original = _array(picture)
-        if picture.mode == "RGB" and form.channels == 1:
-            pixels = _array(picture := picture.convert("L"))
-        if picture.size != (form.width, form.height):
-            pixels = _array(picture.resize((form.width, form.height), Image.Resampling.BILINEAR))
-    if pixels.dtype != form.dtype:
-        pixels = (255 * pixels).round().astype(np.uint8) if form.bits == 8 else pixels / np.float32(255)
-    if pixels.shape[2] != form.channels:
-        pixels = pixels.repeat(form.channels, 2)
-    before = digest(original)
-    return pixels.transpose(2, 0, 1), before, before if pixels is original else digest(pixels)
-
-
-def resized(images: Tensor, size: tuple[int, ...]) -> Tensor:
-    """A batch at (height, width), bilinear with antialiasing. 8-bit images stay 8-bit."""
-    if images.dtype != torch.uint8:
-        images = images.to(torch.promote_types(images.dtype, torch.float32))
-        return interpolate(images, size, mode="bilinear", antialias=True).clamp_(0, 1)
-    # torch rounds otherwise than Pillow, and arrays must give the pixels that files do.
-    planes = np.empty((len(images) * images.shape[1], *size), np.uint8)
-    for number, plane in enumerate(images.flatten(0, 1).cpu().numpy()):
-        planes[number] = np.asarray(Image.fromarray(plane).resize((size[1], size[0]), Image.Resampling.BILINEAR))
-    return torch.from_numpy(planes).view(*images.shape[:2], *size)
+def _to_array(image: Image.Image) -> NDArray[Any]:
+    return np.asarray(image).reshape(image.height, image.width, -1)

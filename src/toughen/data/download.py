@@ -12,19 +12,19 @@ from toughen.data.readers.benchmarks import BENCHMARKS
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.progress import progress_bar
 
-_SECONDS_OF_SILENCE = 60
-_MOST_BYTES = 1 << 30  # four times the largest file
+_TIMEOUT_SECONDS = 60
+_MAX_BYTES = 1 << 30  # four times the largest file
 _HUB_NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)((?:/\w[\w.-]*)*)/?")
 
 
 def _download(url: str, md5: str, target: Path, progress: bool) -> None:
     checksum = hashlib.md5(usedforsecurity=False)
     with (
-        urlopen(url, timeout=_SECONDS_OF_SILENCE) as response,
+        urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
         target.open("wb") as file,
-        progress_bar(f"Downloading {target.name}", response.length or _MOST_BYTES, progress) as advance,
+        progress_bar(f"Downloading {target.name}", response.length or _MAX_BYTES, progress) as advance,
     ):
-        while file.tell() < _MOST_BYTES and (chunk := response.read(1 << 16)):
+        while file.tell() < _MAX_BYTES and (chunk := response.read(1 << 16)):
             file.write(chunk)
             checksum.update(chunk)
             advance(len(chunk))
@@ -33,21 +33,23 @@ def _download(url: str, md5: str, target: Path, progress: bool) -> None:
 
 
 def fetch(name: str, progress: bool) -> Path:
-    """The folder of a benchmark's files."""
-    named = BENCHMARKS[name]
+    """Return the folder of a benchmark's files, downloading them if the cache lacks them."""
+    benchmark = BENCHMARKS[name]
     with cache_folder("downloads", name) as folder:
-        whole, partial = folder / "files", folder / "partial"
-        if not named.find(whole):
-            for leftover in (whole, partial):
+        complete = folder / "files"
+        partial = folder / "partial"
+        if not benchmark.find(complete):
+            for leftover in (complete, partial):
                 shutil.rmtree(leftover, ignore_errors=True)
             partial.mkdir()
             try:
-                for file, md5 in named.files.items():
-                    _download(url := named.address + file, md5, partial / file, progress)
+                for file, md5 in benchmark.files.items():
+                    url = benchmark.address + file
+                    _download(url, md5, partial / file, progress)
                     if file.endswith((".tar.gz", ".zip")):
                         shutil.unpack_archive(partial / file, partial)
                         (partial / file).unlink()
-                partial.rename(whole)
+                partial.rename(complete)
             except (OSError, HTTPException) as error:
                 raise ToughenError(
                     f"{url} could not be downloaded ({brief(error)}); try again, or fetch and unpack the set "
@@ -55,20 +57,22 @@ def fetch(name: str, progress: bool) -> Path:
                 ) from None
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-        return named.find(whole) or whole
+        return benchmark.find(complete) or complete
 
 
 def fetch_from_hub(name: str) -> Path:
-    """The folder of a Hub set's Parquet files. The Hub's client has its own cache, and checks what it stores."""
+    """Return the folder of a Hub set's Parquet files. The Hub's client caches and checks them."""
     from huggingface_hub import snapshot_download
 
-    if not (match := _HUB_NAME.fullmatch(name)):
+    match = _HUB_NAME.fullmatch(name)
+    if match is None:
         raise ToughenError(f"{name} does not name a set on the Hugging Face Hub; write hf:OWNER/NAME.")
-    repository, part = match[1], match[2].strip("/")
+    repository = match[1]
+    subfolder = match[2].strip("/")
     # The Hub keeps a Parquet copy of the sets that were uploaded in other formats.
     for revision in ("main", "refs/convert/parquet"):
         try:
-            pattern = f"{part}/*.parquet".lstrip("/")
+            pattern = f"{subfolder}/*.parquet".lstrip("/")
             folder = Path(
                 snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=pattern)
             )
@@ -77,6 +81,6 @@ def fetch_from_hub(name: str) -> Path:
                 f"{name} could not be downloaded as Parquet ({brief(error)}); check the name and the "
                 "connection, and log in with `hf auth login` if the set is private."
             ) from None
-        if any((folder / part).rglob("*.parquet")):
-            return folder / part
+        if any((folder / subfolder).rglob("*.parquet")):
+            return folder / subfolder
     raise ToughenError(f"{name} has no Parquet files; download it yourself, and name its folder.")

@@ -1,4 +1,4 @@
-"""The training set as the loop sees it: batches on the device, in a seeded order."""
+"""Serve training batches on the device, in a seeded order."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from toughen.data.decode import in_parallel
 from toughen.data.imageset import ImageSet, to_pixels
+from toughen.data.parallel import parallel_map
 from toughen.data.sampling import ranks_in_class
 from toughen.utils.distributed import Ranks
 from toughen.utils.settings import Number, Settings
@@ -19,93 +19,143 @@ _SHARE_OF_DEVICE_MEMORY = 0.25
 
 
 class ExtraSettings(Settings):
+    """Extra training images, such as generated ones."""
+
     data: str | None = None
     share: Annotated[Number, Field(gt=0, lt=1)] = 0.7  # of each batch
 
 
 class RawBatch(NamedTuple):
+    """A batch before augmentation and before its conversion to floats."""
+
     rows: Tensor  # the number of each image, below `BatchLoader.distinct`
-    images: Tensor  # as they are stored, before augmentation
+    images: Tensor
     labels: Tensor
 
 
-class BatchLoader:
-    """Sets that fit live on the device. Others are read on a thread, a few batches ahead, in the same order.
+class _BatchRows(NamedTuple):
+    """The rows that one batch takes from the training set, and from the extra set if there is one."""
 
-    With `extra`, that `share` of each batch is drawn from it, and an epoch keeps its length.
+    train: Tensor
+    extra: Tensor | None
+
+
+class BatchLoader:
+    """A loader that keeps a set on the device if it fits, and otherwise prefetches on a thread, in the same order.
+
+    Args:
+        data: The training images.
+        device: Where the batches go.
+        extra: Extra images, which are drawn with replacement. An epoch keeps its length.
+        share: The share of each batch that comes from `extra`.
     """
 
     def __init__(
         self, data: ImageSet, device: torch.device, extra: ImageSet | None = None, share: float = 0.0
     ) -> None:
-        self.device, self._share, sets = device, share if extra else 0.0, [data, extra] if extra else [data]
-        if device.type == "cuda":
-            room = _SHARE_OF_DEVICE_MEMORY * torch.cuda.get_device_properties(device).total_memory
-            self._streams = sum(len(it) * it.image_bytes for it in sets) > room
-        else:
-            self._streams = device.type == "cpu" and any(it.mapped for it in sets)
-        # Without the digests, which stay on the host: to take some of them would wait for the device.
-        self._sets = [replace(it if self._streams else it.to(device), digests=None) for it in sets]
+        self.device = device
+        self._is_streaming = _should_stream([data, extra] if extra else [data], device)
+        self._train = self._place(data)
+        self._extra = self._place(extra) if extra else None
+        self._extra_share = share if extra else 0.0
+
+    def _place(self, images: ImageSet) -> ImageSet:
+        if not self._is_streaming:
+            images = images.to(self.device)
+        # The digests stay on the host, so indexing them would wait for the device.
+        return replace(images, digests=None)
 
     def __len__(self) -> int:
-        """The images in an epoch."""
-        return len(self._sets[0])
+        """Return the number of images in an epoch."""
+        return len(self._train)
 
     @property
     def distinct(self) -> int:
-        """The images that any epoch may draw on."""
-        return sum(map(len, self._sets))
+        """The number of images that any epoch may draw on."""
+        if self._extra is None:
+            return len(self._train)
+        return len(self._train) + len(self._extra)
 
     def first(self, count: int) -> ImageSet:
-        """Some training images, on the device, from each class in turn."""
-        ranks = ranks_in_class(self._sets[0].labels.cpu())[0]
-        return self._sets[0][ranks.argsort(stable=True)[:count]].to(self.device)
+        """Return `count` training images on the device, taken from each class in turn."""
+        ranks, _ = ranks_in_class(self._train.labels.cpu())
+        return self._train[ranks.argsort(stable=True)[:count]].to(self.device)
 
     def require_outputs(self, classes: int) -> None:
-        for images in self._sets:
-            images.require_outputs(classes)
+        """Raise unless a model with this many outputs fits the labels."""
+        self._train.require_outputs(classes)
+        if self._extra is not None:
+            self._extra.require_outputs(classes)
 
     def epoch(
         self, sizes: Sequence[int], generator: torch.Generator, skipped: int = 0, ranks: Ranks | None = None
     ) -> Iterator[RawBatch]:
-        """This rank's share of batches of these sizes, after the `skipped` ones.
+        """Yield this process's part of each batch of one epoch.
 
-        `generator` is used for nothing else. On the CPU, it gives every device the same order.
+        Args:
+            sizes: The size of each batch, over all processes.
+            generator: Draws the order, and must be used for nothing else. One on the CPU gives every device
+                the same order.
+            skipped: How many batches to pass over, when resuming within the epoch.
+            ranks: The processes that share each batch.
         """
-        ranks, place = ranks or Ranks(), generator.device
-        ends = [round(self._share * total) for total in accumulate(sizes, initial=0)]
-        extras = [end - start for start, end in pairwise(ends)]
-        order = torch.randperm(len(self), generator=generator, device=place)[: sum(sizes) - ends[-1]]
-        draws = [(order, [size - extra for size, extra in zip(sizes, extras, strict=True)])]
-        for extra in self._sets[1:]:
-            draws.append((torch.randint(len(extra), ends[-1:], generator=generator, device=place), extras))
-        home = "cpu" if self._streams else self.device
-        batches = list(zip(*(rows.to(home).split(counts) for rows, counts in draws), strict=True))[skipped:]
-        # Dealt like cards, with the extra images after the own ones.
-        plan = [
-            (
-                own[ranks.rank :: ranks.count],
-                *(it[(ranks.rank - len(own)) % ranks.count :: ranks.count] for it in more),
-            )
-            for own, *more in batches
-        ]
-        if not self._streams:
-            yield from map(self._gather, plan)
+        ranks = ranks or Ranks()
+        batch_rows = [_shard(rows, ranks) for rows in self._draw_rows(sizes, generator)[skipped:]]
+        if not self._is_streaming:
+            yield from map(self._gather, batch_rows)
             return
-        for raw in in_parallel(self._gather, plan, threads=1):
-            yield RawBatch(*(tensor.to(self.device, non_blocking=True) for tensor in raw))
+        for batch in parallel_map(self._gather, batch_rows, threads=1):
+            yield RawBatch(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
 
-    def _gather(self, rows: tuple[Tensor, ...]) -> RawBatch:
-        own, *more = (images[some] for images, some in zip(self._sets, rows, strict=True))
-        raw = RawBatch(rows[0], own.images, own.labels)
-        for extra in more:
-            images = [raw.images, extra.images]
-            if images[0].dtype != images[1].dtype:
-                images = [to_pixels(it, torch.promote_types(images[0].dtype, images[1].dtype)) for it in images]
-            raw = RawBatch(
-                torch.cat([rows[0], len(self) + rows[1]]), torch.cat(images), torch.cat([own.labels, extra.labels])
-            )
-        if self._streams and self.device.type == "cuda":
+    def _draw_rows(self, sizes: Sequence[int], generator: torch.Generator) -> list[_BatchRows]:
+        # Rounding the running total keeps the share exact over the epoch.
+        extra_totals = [round(self._extra_share * total) for total in accumulate(sizes, initial=0)]
+        extra_sizes = [end - start for start, end in pairwise(extra_totals)]
+        train_sizes = [size - extra_size for size, extra_size in zip(sizes, extra_sizes, strict=True)]
+        rows_device = "cpu" if self._is_streaming else self.device
+
+        shuffle = torch.randperm(len(self), generator=generator, device=generator.device)
+        train_rows = shuffle[: sum(train_sizes)].to(rows_device).split(train_sizes)
+        if self._extra is None:
+            return [_BatchRows(rows, None) for rows in train_rows]
+        draws = torch.randint(len(self._extra), (sum(extra_sizes),), generator=generator, device=generator.device)
+        extra_rows = draws.to(rows_device).split(extra_sizes)
+        return [_BatchRows(train, extra) for train, extra in zip(train_rows, extra_rows, strict=True)]
+
+    def _gather(self, rows: _BatchRows) -> RawBatch:
+        train = self._train[rows.train]
+        batch = RawBatch(rows.train, train.images, train.labels)
+        if self._extra is not None and rows.extra is not None:
+            extra = self._extra[rows.extra]
+            batch = _concatenate(batch, RawBatch(len(self) + rows.extra, extra.images, extra.labels))
+        if self._is_streaming and self.device.type == "cuda":
             with torch.cuda.device(self.device):
-                return RawBatch(*(tensor if tensor.is_cuda else tensor.pin_memory() for tensor in raw))
-        return raw
+                return RawBatch(*(tensor if tensor.is_cuda else tensor.pin_memory() for tensor in batch))
+        return batch
+
+
+def _should_stream(image_sets: Sequence[ImageSet], device: torch.device) -> bool:
+    """Return whether to read each batch from where the sets are, instead of moving them to the device."""
+    if device.type == "cuda":
+        needed = sum(len(images) * images.image_bytes for images in image_sets)
+        return needed > _SHARE_OF_DEVICE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+    return device.type == "cpu" and any(images.mapped for images in image_sets)
+
+
+def _shard(rows: _BatchRows, ranks: Ranks) -> _BatchRows:
+    """Return this process's rows. They are dealt round-robin, and the extra rows carry on from the others."""
+    train = rows.train[ranks.rank :: ranks.count]
+    if rows.extra is None:
+        return _BatchRows(train, None)
+    first_extra = (ranks.rank - len(rows.train)) % ranks.count
+    return _BatchRows(train, rows.extra[first_extra :: ranks.count])
+
+
+def _concatenate(first: RawBatch, second: RawBatch) -> RawBatch:
+    images = [first.images, second.images]
+    if first.images.dtype != second.images.dtype:
+        dtype = torch.promote_types(first.images.dtype, second.images.dtype)
+        images = [to_pixels(part, dtype) for part in images]
+    rows = torch.cat([first.rows, second.rows])
+    labels = torch.cat([first.labels, second.labels])
+    return RawBatch(rows, torch.cat(images), labels)

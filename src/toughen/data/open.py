@@ -1,4 +1,4 @@
-"""Every kind of data that a user may pass, behind one function."""
+"""Open any kind of data that a user may pass, by choosing its reader."""
 
 import logging
 from dataclasses import replace
@@ -6,117 +6,40 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import Dataset
 
 from toughen.data.download import fetch, fetch_from_hub
+from toughen.data.file_tree import FileTree
 from toughen.data.imageset import ImageSet
-from toughen.data.index import DataSource, LabelledImages, SplitIndex, split_named
+from toughen.data.index import DataSource, SplitIndex, split_named
 from toughen.data.readers.arrays import from_arrays, from_dataset
-from toughen.data.readers.benchmarks import BENCHMARKS, recognise
-from toughen.data.readers.csv import TABLE_SUFFIXES, read_tables
-from toughen.data.readers.folders import Tree, read_folders
+from toughen.data.readers.benchmarks import BENCHMARKS, read_digits, recognise_benchmark
+from toughen.data.readers.csv import CSV_SUFFIXES, read_csv
+from toughen.data.readers.folders import read_folders
 from toughen.data.readers.npz import read_npz
 from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
 
-Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | ImageSet
+type Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | ImageSet
 
 NAMED_SETS = {
     "digits": "scikit-learn's 1,797 handwritten digits of 8x8 pixels; needs no download",
-    **{name: named.summary for name, named in BENCHMARKS.items()},
+    **{name: benchmark.summary for name, benchmark in BENCHMARKS.items()},
     "hf:OWNER/NAME": "a set on the Hugging Face Hub",
 }
 
 
-def source_name(data: object) -> str | None:
-    """How to find `data` again from any folder, if it has a name or a path."""
-    if isinstance(data, str):
-        name, colon, folder = data.partition(":")
-        if name == "hf" and colon:
-            return data
-        name = name.lower().replace("_", "-").replace("cifar-", "cifar")
-        if name in BENCHMARKS and folder:
-            return f"{name}:{source_name(Path(folder))}"
-        if name in NAMED_SETS and not colon:
-            return name if name == data or not Path(data).exists() else source_name(Path(data))
-    return str(Path(data).expanduser().resolve()) if isinstance(data, str | PathLike) else None
-
-
-def _digits() -> DataSource:
-    from sklearn.datasets import load_digits  # takes a second to import
-
-    digits = load_digits()
-    everything = from_arrays(torch.tensor(digits.images).float() / 16, digits.target)
-    splits = zip(("train", "test"), everything.hold_out(len(everything) // 5, seed=0), strict=True)
-    parts = {split: LabelledImages(images.images, images.labels) for split, images in splits}
-    return DataSource.from_splits("digits", parts, tuple("0123456789"), published=True)
-
-
-def _parquet(title: Path, files: list[Path]) -> DataSource:
-    from toughen.data.readers.parquet import read_parquet  # pyarrow is slow to import too
-
-    return read_parquet(title, files)
-
-
-def _folder(folder: Path) -> DataSource:
-    if benchmark := recognise(folder):
-        return benchmark
-    tree = Tree.of(folder)
-    shards = [folder / name for name in tree.others if name.lower().endswith(".parquet")]
-    tables = [folder / name for name in tree.others if "/" not in name and name.lower().endswith(TABLE_SUFFIXES)]
-    # Class folders come first, since tables of other things often lie beside them.
-    homes = {name.rpartition("/")[0] for name in tree.images}
-    if len({part for home in homes for part in home.split("/") if part and not split_named(part)}) < 2:
-        by_split = {split: table for table in tables if (split := split_named(table.stem))}
-        if shards:
-            return _parquet(folder, shards)
-        if "train" in by_split or len(tables) == 1:
-            return read_tables(folder, by_split or {"train": tables[0]})
-    source = read_folders(tree)
-    for table in tables[:1]:
-        log.warning("The labels are the folders' names. For those in %s, name that file as the data.", table)
-    return source
-
-
-def _path(path: Path) -> DataSource:
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        return _folder(path)
-    if not path.exists():
-        raise ToughenError(
-            f"The data path {path} does not exist; check it, or name one of {', '.join(NAMED_SETS)}."
-        )
-    if suffix in TABLE_SUFFIXES:
-        return read_tables(path, {"train": path})
-    if suffix == ".parquet":
-        return _parquet(path, [path])
-    if suffix == ".npz":
-        return read_npz(path)
-    raise ToughenError(f"{path} is not a CSV, Parquet or .npz file; give one of those, or a folder (unpacked).")
-
-
-def _named(name: str, progress: bool) -> DataSource:
-    kind, _, folder = name.partition(":")
-    if name in NAMED_SETS and Path(name).is_dir():
-        log.warning("%s means the named set; for the folder that is here, write ./%s.", name, name)
-    if name == "digits":
-        return _digits()
-    if kind == "hf":
-        return replace(_folder(fetch_from_hub(name)), published=True)
-    if kind not in BENCHMARKS:
-        return _path(Path(name))
-    if not (found := BENCHMARKS[kind].find(Path(folder)) if folder else fetch(kind, progress)):
-        raise ToughenError(
-            f"{folder} has no {BENCHMARKS[kind].marker}; name the folder of {kind}'s unpacked files."
-        )
-    return BENCHMARKS[kind].open(found)
-
-
 def open_source(data: Data, progress: bool = False) -> DataSource:
-    if (name := source_name(data)) is not None:
-        return _named(name, progress)
+    """Find the splits and labels of `data`, without decoding its images.
+
+    Args:
+        data: A named set, a path, a pair of images and labels, or a `Dataset`.
+        progress: Whether to show a progress bar while downloading.
+    """
+    name = source_name(data)
+    if name is not None:
+        return _open_named(name, progress)
     if isinstance(data, ImageSet):
         images = data
     elif isinstance(data, Dataset):
@@ -128,3 +51,99 @@ def open_source(data: Data, progress: bool = False) -> DataSource:
             f"The data is a {type(data).__name__}; pass a path, a pair (images, labels) or a torch Dataset."
         )
     return DataSource({"train": SplitIndex(images.images, images.labels.cpu(), images.class_names)}, in_memory=True)
+
+
+def source_name(data: object) -> str | None:
+    """Return the name or absolute path that finds `data` again from any folder, or None if it is in memory."""
+    if isinstance(data, PathLike):
+        return _absolute(data)
+    if not isinstance(data, str):
+        return None
+    if data.startswith("hf:"):
+        return data
+    name, colon, folder = data.partition(":")
+    name = name.lower().replace("_", "-").replace("cifar-", "cifar")
+    if name in BENCHMARKS and folder:
+        return f"{name}:{_absolute(folder)}"
+    # Another spelling, such as CIFAR-10, means the named set only if there is no such path.
+    if name in NAMED_SETS and not colon and (name == data or not Path(data).exists()):
+        return name
+    return _absolute(data)
+
+
+def _absolute(path: str | PathLike[str]) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def _open_named(name: str, progress: bool) -> DataSource:
+    """Open what `source_name` returned."""
+    if name in NAMED_SETS and Path(name).is_dir():
+        log.warning("%s means the named set; for the folder that is here, write ./%s.", name, name)
+    if name == "digits":
+        return read_digits()
+    prefix, _, folder = name.partition(":")
+    if prefix == "hf":
+        return replace(_open_folder(fetch_from_hub(name)), published=True)
+    if prefix not in BENCHMARKS:
+        return _open_path(Path(name))
+    benchmark = BENCHMARKS[prefix]
+    found = benchmark.find(Path(folder)) if folder else fetch(prefix, progress)
+    if found is None:
+        raise ToughenError(f"{folder} has no {benchmark.marker}; name the folder of {prefix}'s unpacked files.")
+    return benchmark.open(found)
+
+
+def _open_path(path: Path) -> DataSource:
+    if path.is_dir():
+        return _open_folder(path)
+    if not path.exists():
+        raise ToughenError(
+            f"The data path {path} does not exist; check it, or name one of {', '.join(NAMED_SETS)}."
+        )
+    suffix = path.suffix.lower()
+    if suffix in CSV_SUFFIXES:
+        return read_csv(path, {"train": path})
+    if suffix == ".parquet":
+        return _open_parquet(path, [path])
+    if suffix == ".npz":
+        return read_npz(path)
+    raise ToughenError(f"{path} is not a CSV, Parquet or .npz file; give one of those, or a folder (unpacked).")
+
+
+def _open_folder(folder: Path) -> DataSource:
+    benchmark = recognise_benchmark(folder)
+    if benchmark:
+        return benchmark
+    tree = FileTree.scan(folder)
+    shards = [folder / name for name in tree.other_files if name.lower().endswith(".parquet")]
+    top_level_files = [name for name in tree.other_files if "/" not in name]
+    csv_files = [folder / name for name in top_level_files if name.lower().endswith(CSV_SUFFIXES)]
+
+    # Class folders come first, since tables of other things often lie beside them.
+    if not _has_class_folders(tree):
+        if shards:
+            return _open_parquet(folder, shards)
+        csv_by_split = {}
+        for file in csv_files:
+            if split := split_named(file.stem):
+                csv_by_split[split] = file
+        if "train" in csv_by_split or len(csv_files) == 1:
+            return read_csv(folder, csv_by_split or {"train": csv_files[0]})
+
+    source = read_folders(tree)
+    if csv_files:
+        log.warning("The labels are the folders' names. For those in %s, name that file as the data.", csv_files[0])
+    return source
+
+
+def _has_class_folders(tree: FileTree) -> bool:
+    """Return whether the images lie under at least two folder names that are not those of splits."""
+    image_folders = {name.rpartition("/")[0] for name in tree.images}
+    folder_names = {name for folder in image_folders for name in folder.split("/") if name}
+    return sum(split_named(name) is None for name in folder_names) >= 2
+
+
+def _open_parquet(path: Path, files: list[Path]) -> DataSource:
+    from toughen.data.readers.parquet import read_parquet  # pyarrow is slow to import
+
+    return read_parquet(path, files)

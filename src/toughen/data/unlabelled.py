@@ -1,8 +1,8 @@
-"""Image files without labels, read once and so not cached."""
+"""Read image files without labels. They are used once, so they are not cached."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from math import prod
+from itertools import batched
 from os import PathLike
 from pathlib import Path
 
@@ -10,29 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toughen.data.decode import ImageFormat, decode, in_parallel, quietly
+from toughen.data.decode import ImageFormat, decode, ignore_pillow_warnings
+from toughen.data.file_tree import FileTree
 from toughen.data.imageset import to_pixels
-from toughen.data.readers.folders import Tree
+from toughen.data.parallel import parallel_map
 from toughen.utils.errors import ToughenError
 
-_BATCH_VALUES = 64 * 3 * 128 * 128
+_MAX_BATCH_IMAGES = 256
+_MAX_BATCH_VALUES = 64 * 3 * 128 * 128
 
 
 def image_files(paths: Sequence[str | PathLike[str]]) -> list[str]:
-    """The files themselves, and the images anywhere under the folders."""
-    files: list[str] = []
-    for path in (Path(it).expanduser() for it in paths):
+    """Return the files among `paths`, and the images anywhere under the folders among them."""
+    files = []
+    for given in paths:
+        path = Path(given).expanduser()
         if not path.exists():
             raise ToughenError(f"{path} does not exist; give image files, or folders of them.")
-        if not (found := [path / name for name in Tree.of(path).images] if path.is_dir() else [path]):
+        if not path.is_dir():
+            files.append(str(path))
+            continue
+        names = FileTree.scan(path).images
+        if not names:
             raise ToughenError(f"{path} holds no images; give image files, or folders of them.")
-        files += map(str, found)
+        files.extend(str(path / name) for name in names)
     return files
 
 
-def image_batches(files: Sequence[str], form: ImageFormat) -> Iterator[Tensor]:
-    """Float32 pixels in [0, 1]."""
-    images = in_parallel(lambda file: decode(file, file, form)[0], files)
-    with quietly():
-        while batch := list(islice(images, min(256, max(1, _BATCH_VALUES // prod(form.shape))))):
+def image_batches(files: Sequence[str], image_format: ImageFormat) -> Iterator[Tensor]:
+    """Yield the files in order, as batches of float32 pixels in [0, 1]."""
+    batch_size = min(_MAX_BATCH_IMAGES, max(1, _MAX_BATCH_VALUES // math.prod(image_format.shape)))
+    images = parallel_map(lambda file: decode(file, file, image_format).pixels, files)
+    with ignore_pillow_warnings():
+        for batch in batched(images, batch_size, strict=False):
             yield to_pixels(torch.from_numpy(np.stack(batch)).contiguous(), torch.float32)

@@ -1,4 +1,4 @@
-"""Arrays and `Dataset`s from Python, checked and brought into one form."""
+"""Check arrays and `Dataset`s from Python, and turn them into an `ImageSet`."""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -9,14 +9,15 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from toughen.data.decode import picture_array
+from toughen.data.decode import pillow_to_array
 from toughen.data.imageset import ImageSet
 from toughen.utils.errors import ToughenError, brief
 
 _ROUNDING_NOISE = 1e-3
+_ITEMS_READ_TWICE = 16  # to notice random transforms
 
 
-def _tensor(values: Any, what: str) -> Tensor:
+def _as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().clone() if values.is_inference() else values.detach()
     try:
@@ -26,6 +27,7 @@ def _tensor(values: Any, what: str) -> Tensor:
 
 
 def _checked_images(images: Tensor) -> Tensor:
+    """Return the images as (n, channels, height, width), or raise an error that says how to get there."""
     shape = tuple(images.shape)
     if images.dim() == 3:
         images = images[:, None]
@@ -41,6 +43,11 @@ def _checked_images(images: Tensor) -> Tensor:
         return images
     if not images.is_floating_point():
         raise ToughenError(f"The images are {images.dtype}; pass uint8, or floats in [0, 1].")
+    return _checked_range(images)
+
+
+def _checked_range(images: Tensor) -> Tensor:
+    """Return float images within [0, 1], forgiving only rounding noise."""
     if not images.sum(dtype=torch.float32).isfinite():
         raise ToughenError("The images hold NaN or infinite values; remove or repair those images.")
     low, high = (float(value) for value in images.aminmax())
@@ -53,6 +60,7 @@ def _checked_images(images: Tensor) -> Tensor:
 
 
 def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -> Tensor:
+    """Return the labels as a vector of int64, or raise if they are not class numbers."""
     if labels.dim() == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.dim() != 1:
@@ -75,8 +83,16 @@ def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -
 
 
 def from_arrays(x: Any, y: Any, class_names: tuple[str, ...] | None = None) -> ImageSet:
-    images, labels = _tensor(x, "images"), torch.atleast_1d(_tensor(y, "labels"))
-    if images.dim() and len(images) == 0:
+    """Check images and labels, and return them as a set that shares their memory where it can.
+
+    Args:
+        x: Images as (n, channels, height, width) or (n, height, width): uint8, or floats in [0, 1].
+        y: A class number for each image.
+        class_names: The name of each class number, if known.
+    """
+    images = _as_tensor(x, "images")
+    labels = torch.atleast_1d(_as_tensor(y, "labels"))
+    if images.dim() > 0 and len(images) == 0:
         raise ToughenError("The data is empty; pass at least one image.")
     images = _checked_images(images)
     if len(images) != len(labels):
@@ -84,37 +100,45 @@ def from_arrays(x: Any, y: Any, class_names: tuple[str, ...] | None = None) -> I
     return ImageSet(images, checked_labels(labels, class_names), class_names)
 
 
-def _pair(item: Any) -> tuple[Tensor, Tensor]:
+def _image_and_label(item: Any) -> tuple[Tensor, Tensor]:
     if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
         item = item["image"], item["label"]
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise ToughenError(f"The Dataset yields a {type(item).__name__}; it must yield (image, label) pairs.")
-    image = picture_array(item[0]) if isinstance(item[0], Image.Image) else item[0]
-    return _tensor(image, "images").cpu(), _tensor(item[1], "labels").cpu().squeeze()
+    image = pillow_to_array(item[0]) if isinstance(item[0], Image.Image) else item[0]
+    return _as_tensor(image, "images").cpu(), _as_tensor(item[1], "labels").cpu().squeeze()
 
 
 def from_dataset(dataset: Dataset[Any]) -> ImageSet:
-    """Read every item once."""
+    """Read every item of a `Dataset` into memory."""
     if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
         return from_arrays(dataset.tensors[0], dataset.tensors[1])
     if isinstance(dataset, IterableDataset):
-        pairs = [_pair(item) for item in dataset]
+        pairs = [_image_and_label(item) for item in dataset]
     elif isinstance(dataset, Sized):
-        pairs = [_pair(dataset[index]) for index in range(len(dataset))]
-        if any(not torch.equal(pair[0], _pair(dataset[index])[0]) for index, pair in enumerate(pairs[:16])):
+        pairs = [_image_and_label(dataset[index]) for index in range(len(dataset))]
+        _require_no_random_transform(dataset, pairs)
+    else:
+        raise ToughenError("The Dataset has no length; give it __len__, or make it an IterableDataset.")
+    if not pairs:
+        raise ToughenError("The data is empty; pass at least one image.")
+
+    images, labels = zip(*pairs, strict=True)
+    first = images[0]
+    for index, image in enumerate(images):
+        if image.shape != first.shape or image.dtype != first.dtype:
+            raise ToughenError(
+                f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
+                f"{first.dtype} {tuple(first.shape)}; make them alike in its transform."
+            )
+    return from_arrays(torch.stack(images), torch.stack(labels))
+
+
+def _require_no_random_transform(dataset: Dataset[Any], pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for index, (image, _) in enumerate(pairs[:_ITEMS_READ_TWICE]):
+        image_again, _ = _image_and_label(dataset[index])
+        if not torch.equal(image, image_again):
             raise ToughenError(
                 "The Dataset has random transforms, but it is read only once; remove them and use the "
                 "settings augment.crop and augment.flip, which draw afresh in every epoch."
             )
-    else:
-        raise ToughenError("The Dataset has no length; give it __len__, or make it an IterableDataset.")
-    if not pairs:
-        return from_arrays([], [])
-    for index, (image, _) in enumerate(pairs):
-        if (image.shape, image.dtype) != (pairs[0][0].shape, pairs[0][0].dtype):
-            raise ToughenError(
-                f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
-                f"{pairs[0][0].dtype} {tuple(pairs[0][0].shape)}; make them alike in its transform."
-            )
-    images, labels = (torch.stack(column) for column in zip(*pairs, strict=True))
-    return from_arrays(images, labels)

@@ -1,4 +1,4 @@
-"""NumPy's .npz files. Nothing in them is unpickled."""
+"""Read NumPy's .npz files, without unpickling anything."""
 
 import math
 import re
@@ -16,59 +16,52 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toughen.data.decode import MOST_PIXELS, ImageFormat, ImageInput
+from toughen.data.decode import MAX_PIXELS, ImageFormat, ImageInput
 from toughen.data.index import DataSource, LabelledImages, split_named
 from toughen.data.readers.arrays import from_arrays
 from toughen.data.store import ImageStore, file_key
 from toughen.utils.errors import ToughenError, brief
 
-_ROLES = {
+_ROLE_BY_WORD = {
     **dict.fromkeys(("x", "image", "images", "img", "imgs", "data"), "images"),
     **dict.fromkeys(("y", "label", "labels", "target", "targets"), "labels"),
     **dict.fromkeys(("classes", "names"), "names"),
 }
-_UNNAMED = {"arr_0.npy": "images", "arr_1.npy": "labels"}
-_MOST_BYTES = 32 << 30  # of an array that is read whole
+_ROLE_OF_UNNAMED = {"arr_0.npy": "images", "arr_1.npy": "labels"}
+_MAX_ARRAY_BYTES = 32 << 30  # of an array that is read whole
 
 
-@contextmanager
-def _reading(file: Path) -> Iterator[ZipFile]:
-    try:
-        with ZipFile(file) as archive:
-            yield archive
-    except ToughenError:
-        raise
-    except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
-        raise ToughenError(f"{file} is damaged ({brief(error)}); save it again with numpy.savez.") from None
+def read_npz(file: Path) -> DataSource:
+    """Return the images in an .npz file, whose arrays' names tell their splits and roles."""
+    splits = {}
+    class_names: list[str] = []
+    with _open_archive(file) as archive:
+        members_by_split, names_member = _find_members(file, archive)
+        for split, members in members_by_split.items():
+            labels = np.atleast_1d(_read_array(archive, members["labels"]))
+            images = _open_images(file, archive, members["images"], len(labels))
+            if labels.dtype.kind in "SU":
+                splits[split] = LabelledImages(images, _as_strings(labels))
+            else:
+                splits[split] = LabelledImages(images, labels.astype(np.float64))
+        if names_member:
+            class_names = _as_strings(_read_array(archive, names_member))
+    return DataSource.from_splits(file, splits, class_names)
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    return read(stream)
-
-
-def _whole(archive: ZipFile, member: str) -> NDArray[Any]:
-    with archive.open(member) as stream:
-        shape, _, dtype = _header(stream)
-        where = f"{member.removesuffix('.npy')} in {archive.filename}"
-        if dtype.hasobject:
-            raise ToughenError(f"{where} holds pickled objects, which could run code; save numbers or strings.")
-        if math.prod(shape) * dtype.itemsize > _MOST_BYTES:
-            raise ToughenError(f"{where} is past the limit of {_MOST_BYTES >> 30} GiB; save the images as uint8.")
-        stream.seek(0)
-        return npy.read_array(stream, allow_pickle=False)
-
-
-def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[3] <= 4 < shape[1]
-
-
-class _Member(ImageStore):
-    """8-bit images, read a few at a time: generated sets are often larger than memory."""
+class _NpzStore(ImageStore):
+    """8-bit images that are read one at a time, since generated sets are often larger than memory."""
 
     def __init__(self, file: Path, member: str, shape: tuple[int, ...]) -> None:
-        self.cache_id, self._file, self._member, self._shape = f"{file}:{member}", file, member, shape
-        self.image_format = ImageFormat(shape[3], *shape[1:3]) if _channels_last(shape) else ImageFormat(*shape[1:])
+        self.cache_id = f"{file}:{member}"
+        self._file = file
+        self._member = member
+        self._shape = shape
+        if _is_channels_last(shape):
+            _, height, width, channels = shape
+        else:
+            _, channels, height, width = shape
+        self.image_format = ImageFormat(channels, height, width)
 
     @cached_property
     def keys(self) -> NDArray[np.int64]:
@@ -78,58 +71,110 @@ class _Member(ImageStore):
         return f"row {row}"
 
     def read(self, rows: NDArray[np.int64]) -> Iterator[tuple[ImageInput, str]]:
-        with _reading(self._file) as archive, archive.open(self._member) as stream:
-            _header(stream)
-            start, size = stream.tell(), math.prod(self._shape[1:])
+        image_bytes = math.prod(self._shape[1:])
+        with _open_archive(self._file) as archive, archive.open(self._member) as stream:
+            _read_header(stream)
+            data_start = stream.tell()
             for row in map(int, rows):
-                if stream.tell() != start + row * size:
-                    stream.seek(start + row * size)
-                image = np.frombuffer(stream.read(size), np.uint8).reshape(self._shape[1:])
-                yield (
-                    image if _channels_last(self._shape) else image.transpose(1, 2, 0),
-                    f"in row {row} of {self._file}",
-                )
+                offset = data_start + row * image_bytes
+                if stream.tell() != offset:
+                    stream.seek(offset)
+                image = np.frombuffer(stream.read(image_bytes), np.uint8).reshape(self._shape[1:])
+                if not _is_channels_last(self._shape):
+                    image = image.transpose(1, 2, 0)
+                yield image, f"in row {row} of {self._file}"
 
 
-def _images(file: Path, archive: ZipFile, member: str, count: int) -> ImageStore | Tensor:
+@contextmanager
+def _open_archive(file: Path) -> Iterator[ZipFile]:
+    try:
+        with ZipFile(file) as archive:
+            yield archive
+    except ToughenError:
+        raise
+    except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
+        raise ToughenError(f"{file} is damaged ({brief(error)}); save it again with numpy.savez.") from None
+
+
+def _role_of(member: str) -> str | None:
+    """Return "images", "labels" or "names". The last word that tells counts, as in image_labels."""
+    for word in reversed(re.findall("[a-z]+", member.lower())):
+        if word in _ROLE_BY_WORD:
+            return _ROLE_BY_WORD[word]
+    return _ROLE_OF_UNNAMED.get(member)
+
+
+def _find_members(file: Path, archive: ZipFile) -> tuple[dict[str, dict[str, str]], str | None]:
+    """Return each split's archive members by role, and the member that lists the class names."""
+    members_by_split: dict[str, dict[str, str]] = defaultdict(dict)
+    for member in archive.namelist():
+        role = _role_of(member)
+        if role is None:
+            continue
+        members = members_by_split[split_named(member) or "train"]
+        if members.setdefault(role, member) != member:
+            raise ToughenError(f"{file} has both {members[role]} and {member} as {role}; keep one.")
+
+    names_member = members_by_split["train"].pop("names", None)
+    if not members_by_split["train"]:
+        del members_by_split["train"]
+    is_complete = all("images" in members and "labels" in members for members in members_by_split.values())
+    if not members_by_split or not is_complete:
+        arrays = ", ".join(name.removesuffix(".npy") for name in archive.namelist())
+        raise ToughenError(
+            f"{file} has the arrays {arrays}; it needs x and y, or x_train, y_train, x_test and y_test."
+        )
+    return members_by_split, names_member
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return an array's shape, whether it is in Fortran order, and its type."""
+    if npy.read_magic(stream) == (1, 0):
+        return npy.read_array_header_1_0(stream)
+    return npy.read_array_header_2_0(stream)
+
+
+def _read_array(archive: ZipFile, member: str) -> NDArray[Any]:
     with archive.open(member) as stream:
-        shape, by_column, dtype = _header(stream)
-        brightest = max(stream.read(1 << 16), default=0)
-    if shape[:1] != (count,):
-        raise ToughenError(f"{file} has images of shape {shape} but {count} labels; give one for each image.")
-    shape = (count, 1, *shape[1:]) if len(shape) == 3 else shape
-    if dtype == np.uint8 and not by_column and len(shape) == 4 and brightest > 1:
-        if math.prod(shape[1:]) > 3 * MOST_PIXELS:
-            raise ToughenError(f"The images in {file} have more than {MOST_PIXELS:,} pixels; shrink them.")
-        if shape[3 if _channels_last(shape) else 1] in (1, 3):
-            return _Member(file, member, shape)
-    images = _whole(archive, member)
-    return from_arrays(images.transpose(0, 3, 1, 2) if _channels_last(shape) else images, np.zeros(count)).images
-
-
-def read_npz(file: Path) -> DataSource:
-    members: dict[str, dict[str, str]] = defaultdict(dict)
-    parts = {}
-    with _reading(file) as archive:
-        for member in archive.namelist():
-            words = re.findall("[a-z]+", member.lower())
-            roles = [_ROLES[word] for word in words if word in _ROLES] or [_UNNAMED.get(member, "")]
-            found = members[split_named(member) or "train"]
-            if roles[-1] and found.setdefault(roles[-1], member) != member:
-                raise ToughenError(f"{file} has both {found[roles[-1]]} and {member} as {roles[-1]}; keep one.")
-        listed = members["train"].pop("names", None)
-        if not any(members.values()) or any(
-            it and not {"images", "labels"} <= it.keys() for it in members.values()
-        ):
+        shape, _, dtype = _read_header(stream)
+        where = f"{member.removesuffix('.npy')} in {archive.filename}"
+        if dtype.hasobject:
+            raise ToughenError(f"{where} holds pickled objects, which could run code; save numbers or strings.")
+        if math.prod(shape) * dtype.itemsize > _MAX_ARRAY_BYTES:
             raise ToughenError(
-                f"{file} has the arrays {', '.join(name.removesuffix('.npy') for name in archive.namelist())}; "
-                "it needs x and y, or x_train, y_train, x_test and y_test."
+                f"{where} is past the limit of {_MAX_ARRAY_BYTES >> 30} GiB; save the images as uint8."
             )
-        for split, found in members.items():
-            if found:
-                labels = np.atleast_1d(_whole(archive, found["labels"]))
-                named = labels.astype(str).ravel().tolist() if labels.dtype.kind in "SU" else None
-                images = _images(file, archive, found["images"], len(labels))
-                parts[split] = LabelledImages(images, labels.astype(np.float64) if named is None else named)
-        names = _whole(archive, listed).astype(str).ravel().tolist() if listed else ()
-    return DataSource.from_splits(file, parts, names)
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
+
+
+def _as_strings(array: NDArray[Any]) -> list[str]:
+    return list(array.astype(str).ravel().tolist())
+
+
+def _is_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 4 and shape[3] <= 4 < shape[1]
+
+
+def _open_images(file: Path, archive: ZipFile, member: str, label_count: int) -> ImageStore | Tensor:
+    """Return a store for ordinary 8-bit images. Any others are read whole, and checked as arrays are."""
+    with archive.open(member) as stream:
+        shape, is_fortran_order, dtype = _read_header(stream)
+        largest_early_byte = max(stream.read(1 << 16), default=0)
+    if shape[:1] != (label_count,):
+        raise ToughenError(f"{file} has images of shape {shape} but {label_count} labels; give one for each image.")
+    if len(shape) == 3:
+        shape = (label_count, 1, *shape[1:])
+
+    may_be_binary = largest_early_byte <= 1  # only the whole array shows whether it is all 0 and 1
+    if dtype == np.uint8 and len(shape) == 4 and not is_fortran_order and not may_be_binary:
+        if math.prod(shape[1:]) > 3 * MAX_PIXELS:
+            raise ToughenError(f"The images in {file} have more than {MAX_PIXELS:,} pixels; shrink them.")
+        channels = shape[3] if _is_channels_last(shape) else shape[1]
+        if channels in (1, 3):
+            return _NpzStore(file, member, shape)
+
+    images = _read_array(archive, member)
+    if _is_channels_last(shape):
+        images = images.transpose(0, 3, 1, 2)
+    return from_arrays(images, np.zeros(label_count)).images
