@@ -1,20 +1,24 @@
+"""FGSM and PGD against closed forms and a peer, the verdict, and the registry."""
+
 import numpy as np
 import pytest
 import torch
 from helpers import THREAT, THREATS, blobs, linear_net, quick_train
+from pydantic import PositiveInt
 from scipy.optimize import linprog
 from scipy.stats import binomtest
 
 import toughen
 from toughen import Threat, ToughenError
-from toughen.attacks import AttackState
+from toughen.attacks import ATTACKS, AttackDefinition, AttackState, parse_attack
 from toughen.engine import Engine
 from toughen.evaluation.result import wilson_interval
 
 
 def linear_case(count=12):
-    """A two-class linear model, and for each image the direction that raises its loss."""
-    model, (x, _) = linear_net(), blobs(count, dtype=torch.float64)
+    """Return a two-class linear model, images, labels, and the direction that raises each image's loss."""
+    model = linear_net()
+    x, _ = blobs(count, dtype=torch.float64)
     x = (1.6 * x - 0.3).clamp(0, 1)
     y = model(x).argmax(1)
     weight = model[1].weight.detach()
@@ -73,19 +77,22 @@ def test_fgsm_and_pgd_match_torchattacks():
 @pytest.mark.parametrize("threat", THREATS, ids=str)
 def test_only_the_module_decides(threat):
     model, x, y, rise = linear_case()
-    search, every = AttackState(Engine(model, x), x, y, threat, torch.Generator()), torch.arange(len(x))
+    state = AttackState(Engine(model, x), x, y, threat, torch.Generator())
+    every = torch.arange(len(x))
     too_far = (x + rise.sign()).clamp(0, 1)
     assert (model(too_far).argmax(1) != y).all()
-    assert not search.judge(every, too_far).any()
-    assert not search.offer(every, x, -model(x).detach()).any(), "the search's own logits prove nothing"
-    assert torch.equal(search.found, x)
+    assert not state.judge(every, too_far).any()
+    assert not state.offer(every, x, -model(x).detach()).any(), "the search's own logits prove nothing"
+    assert torch.equal(state.found, x)
 
 
 def test_each_attack_has_its_own_figure_and_the_result_takes_the_worst():
-    model, data, threat = quick_train(method="natural", epochs=6).model, blobs(), Threat("linf", 0.06)
+    model = quick_train(method="natural", epochs=6).model
+    data = blobs()
+    threat = Threat("linf", 0.06)
     both = toughen.evaluate(model, data, attacks=["pgd-20", "fgsm"], threat=threat)
     alone = [toughen.evaluate(model, data, attacks=[name], threat=threat) for name in both.attacks]
-    assert [score.robust_accuracy for score in both.attacks.values()] == [it.robust_accuracy for it in alone]
+    assert [score.robust_accuracy for score in both.attacks.values()] == [one.robust_accuracy for one in alone]
     assert torch.equal(both.robust, alone[0].robust & alone[1].robust)
 
 
@@ -109,3 +116,26 @@ def test_interval_matches_scipy():
 def test_bad_attacks(attacks, message):
     with pytest.raises(ToughenError, match=message):
         toughen.evaluate(linear_net(), blobs(classes=2), attacks=attacks, threat=THREAT)
+
+
+def test_a_registered_function_gets_its_keyword_arguments_as_checked_options(monkeypatch):
+    def brighten(state, *, steps: PositiveInt = 1, share: float = 0.25):
+        brighter = state.x + steps * share * state.threat.eps
+        state.judge(torch.arange(len(state.x)), brighter.clamp(0, 1))
+
+    monkeypatch.setitem(ATTACKS, "brighten", AttackDefinition(brighten, "adds to every pixel"))
+    model, x, y, _ = linear_case()
+    for spec, change in [("brighten", 0.0125), ("brighten-2:share=0.5", 0.05)]:
+        torch.testing.assert_close(toughen.attack(model, x, y, spec, threat=THREAT), (x + change).clamp(0, 1))
+    with pytest.raises(ToughenError, match="steps cannot be '0'"):
+        parse_attack("brighten-0")
+
+
+def test_only_cascade_and_autoattack_are_thorough():
+    assert [name for name in ATTACKS if parse_attack(name).is_thorough] == ["cascade", "autoattack"]
+
+
+def test_an_attack_of_one_norm_refuses_the_others():
+    model, x, y, _ = linear_case()
+    with pytest.raises(ToughenError, match="defined for l2 only"):
+        toughen.attack(model, x, y, "cw-l2", threat=THREAT)

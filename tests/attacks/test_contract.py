@@ -8,54 +8,107 @@ from helpers import THREATS, blobs, linear_net, same_weights, tiny_net
 
 import toughen
 from toughen import Threat
-from toughen.attacks import ATTACKS
+from toughen.attacks import ATTACKS, AttackDefinition
 
-SHORT = {
+ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
+DUAL_ORDERS = {"linf": 1, "l2": 2, "l1": torch.inf}
+SHORT_OPTIONS = {
     "square": ":steps=60",
     "cw-l2": ":steps=30:rounds=2:constant=1",
     "cw-min-inf": ":steps=20:rounds=3:constant=1",
 }
-CASES = [
-    pytest.param(name + SHORT.get(name, ":steps=5" * kind.has_steps), threat, id=f"{name}-{threat.norm}")
-    for name, kind in ATTACKS.items()
-    for threat in THREATS
-    if threat.norm in kind.norms
-]
+EFFECTIVE_OPTIONS = {
+    "square": ":steps=300",
+    "di": ":steps=20:diversity=0.2",  # resizing scrambles the gradient of a model with random weights
+    "cw-l2": ":steps=40:rounds=3:constant=1:lr=0.003",
+    "cw-min-inf": ":steps=20:rounds=40:constant=1:lr=0.002",
+}
+
+
+def every_attack_and_threat(options):
+    """Return the test cases. An attack has its entry in `options`, or else five steps."""
+    cases = []
+    for name, definition in ATTACKS.items():
+        default = ":steps=5" if definition.has_steps else ""
+        for threat in THREATS:
+            if definition.only_norm in (None, threat.norm):
+                cases.append(pytest.param(name + options.get(name, default), threat, id=f"{name}-{threat.norm}"))
+    return cases
 
 
 @pytest.fixture(autouse=True)
-def _short_random_search(monkeypatch):
-    from toughen.attacks import autoattack, masking, square
-
-    monkeypatch.setattr(autoattack, "SquareOptions", lambda: square.SquareOptions(steps=30))
-    monkeypatch.setattr(masking, "_SQUARE_ROUNDS", (range(10), range(10, 20), range(20, 30)))
+def _short_square(monkeypatch):
+    monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 30)
+    short_rounds = (range(10), range(10, 20), range(20, 30))
+    monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", short_rounds)
 
 
 @pytest.mark.parametrize(("shape", "classes"), [((1, 5, 13), 2), ((2, 2, 4), 3), ((3, 9, 8), 5)])
-@pytest.mark.parametrize(("name", "threat"), CASES)
-def test_contract(name, threat, shape, classes, device):
+@pytest.mark.parametrize(("name", "threat"), every_attack_and_threat(SHORT_OPTIONS))
+def test_returns_allowed_images_and_leaves_all_else_alone(name, threat, shape, classes, device):
     model = tiny_net(classes, shape[0], dropout=0.5).to(device)
     x = (1.6 * blobs(4, shape=shape)[0] - 0.3).clamp(0, 1).to(device)
     y = copy.deepcopy(model).eval()(x).argmax(1)
-    before, images, state = copy.deepcopy(model), x.clone(), torch.get_rng_state()
+    model_before = copy.deepcopy(model)
+    x_before = x.clone()
+    rng_before = torch.get_rng_state()
     with torch.inference_mode():
         found = toughen.attack(model, x, y, name, threat=threat)
     assert (found.shape, found.dtype, found.device, found.requires_grad) == (x.shape, x.dtype, x.device, False)
-    order = {"linf": torch.inf, "l2": 2, "l1": 1}[threat.norm]
-    assert (found - x).flatten(1).norm(order, dim=1).max() <= threat.eps * (1 + 1e-4)
+    assert (found - x).flatten(1).norm(ORDERS[threat.norm], dim=1).max() <= threat.eps * (1 + 1e-4)
     assert 0 <= found.min() <= found.max() <= 1
-    assert torch.equal(x, images)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert same_weights(model, before)
+    assert torch.equal(x, x_before)
+    assert torch.equal(torch.get_rng_state(), rng_before)
+    assert same_weights(model, model_before)
     assert all(layer.training for layer in model.modules())
     assert all(parameter.grad is None and parameter.requires_grad for parameter in model.parameters())
 
 
-def exact_distances(model, x, y, norm):
-    """To a linear model's nearest boundary, for images so far from the box that it does not matter."""
-    weight, logits = model[1].weight.detach(), model(x).detach()
-    dual = (weight[y][:, None] - weight).norm({"linf": 1, "l2": 2, "l1": torch.inf}[norm], dim=2)
-    return ((logits.gather(1, y[:, None]) - logits) / dual).nan_to_num(torch.inf).amin(1)
+def linear_model_and_distances(classes, count, norm):
+    """Return a linear model, images, their labels, and their exact distances to the nearest boundary.
+
+    The images are so close to mid-grey, where all boundaries meet, that [0, 1] does not matter.
+    """
+    model = linear_net((1, 6, 6), classes)
+    x = 0.45 + 0.1 * torch.rand(count, 1, 6, 6, dtype=torch.float64)
+    model[1].bias.data -= model(torch.full_like(x[:1], 0.5))[0].detach()
+    logits = model(x).detach()
+    y = logits.argmax(1)
+    weight = model[1].weight.detach()
+    dual_lengths = (weight[y][:, None] - weight).norm(DUAL_ORDERS[norm], dim=2)
+    distances = (logits.gather(1, y[:, None]) - logits) / dual_lengths
+    return model, x, y, distances.nan_to_num(torch.inf).amin(1)
+
+
+def check_fools_a_linear_model(name, norm):
+    """The attack must cross every boundary that is within half of the radius, and stay inside the ball."""
+    model, x, y, distances = linear_model_and_distances(classes=2, count=24, norm=norm)
+    eps = 2 * float(distances.quantile(0.6))
+    found = toughen.attack(model, x, y, name, threat=Threat(norm, eps))
+    assert (found - x).flatten(1).norm(ORDERS[norm], dim=1).max() <= eps * (1 + 1e-9)
+    fooled = model(found).argmax(1) != y
+    assert fooled[distances < eps / 2].all(), "the attack missed a near boundary"
+
+
+@pytest.mark.parametrize(("name", "threat"), every_attack_and_threat(EFFECTIVE_OPTIONS))
+def test_fools_a_linear_model(name, threat):
+    check_fools_a_linear_model(name, threat.norm)
+
+
+def returns_its_input(state):
+    state.judge(torch.arange(len(state.x)), state.x)
+
+
+def leaves_the_ball(state):
+    state.judge(torch.arange(len(state.x)), 1 - state.x.round())  # fools the model, from far away
+
+
+@pytest.mark.parametrize("norm", ORDERS)
+@pytest.mark.parametrize("faulty", [returns_its_input, leaves_the_ball])
+def test_the_contract_fails_a_faulty_attack(faulty, norm, monkeypatch):
+    monkeypatch.setitem(ATTACKS, "faulty", AttackDefinition(faulty, "must fail"))
+    with pytest.raises(AssertionError, match="missed a near boundary"):
+        check_fools_a_linear_model("faulty", norm)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +125,7 @@ def exact_distances(model, x, y, norm):
     ],
 )
 def test_verdicts_match_a_linear_models_exact_distances(name, norm, slack):
-    model, x = linear_net((1, 6, 6), 5), 0.45 + 0.1 * torch.rand(80, 1, 6, 6, dtype=torch.float64)
-    model[1].bias.data -= model(torch.full_like(x[:1], 0.5))[0].detach()  # all boundaries meet in the middle
-    distances = exact_distances(model, x, y := model(x).argmax(1), norm)
+    model, x, y, distances = linear_model_and_distances(classes=5, count=80, norm=norm)
     eps = float(distances.quantile(0.6))
     robust = toughen.evaluate(model, (x, y), attacks=name, threat=Threat(norm, eps), progress=False).robust
     assert eps < 0.45

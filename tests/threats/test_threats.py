@@ -1,3 +1,5 @@
+"""Projections against general solvers, and the rest of `Threat`."""
+
 import numpy as np
 import pytest
 import torch
@@ -31,14 +33,16 @@ def test_l1_projection_meets_the_optimality_condition(seed, eps, spread):
 @given(st.integers(0, 10**6), st.floats(0.05, 2), st.floats(0.01, 2))
 def test_l2_projection_matches_a_general_solver(seed, eps, spread):
     x, v, _ = case(seed, 6, spread)
-    origin, wanted = x[0].flatten().numpy(), v[0].flatten().numpy()
+    origin = x[0].flatten().numpy()
+    wanted = v[0].flatten().numpy()
     ball = {"type": "ineq", "fun": lambda p: eps**2 - ((p - origin) ** 2).sum()}
     best = minimize(lambda p: ((p - wanted) ** 2).sum(), origin, bounds=[(0, 1)] * 6, constraints=ball, tol=1e-13)
     assert np.allclose(Threat("l2", eps).project(x, v)[0].flatten(), best.x, atol=1e-4)
 
 
 def test_linf_projection_clips_to_ball_and_box():
-    x, v = torch.tensor([[0.5, 0.95, 0.02, 0.5]]), torch.tensor([[0.9, 1.2, -1.0, 0.45]])
+    x = torch.tensor([[0.5, 0.95, 0.02, 0.5]])
+    v = torch.tensor([[0.9, 1.2, -1.0, 0.45]])
     assert torch.allclose(Threat("linf", 0.1).project(x, v), torch.tensor([[0.6, 1.0, 0.0, 0.45]]))
 
 
@@ -67,7 +71,8 @@ def test_points_outside_are_not_allowed(norm):
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_steps_have_their_length_even_on_faint_gradients(norm):
-    threat, x = Threat(norm, 0.1), torch.full((2, 300), 0.5)
+    threat = Threat(norm, 0.1)
+    x = torch.full((2, 300), 0.5)
     gradient = torch.randn(2, 300) * torch.tensor([[1e-30], [0]])
     assert torch.allclose(threat.measure(threat.step(x, gradient, 0.05) - x), torch.tensor([0.05, 0]), atol=1e-6)
 
@@ -83,3 +88,16 @@ def test_spellings_and_mistakes():
     ]:
         with pytest.raises(ToughenError, match=message):
             Threat(norm, eps)
+
+
+def test_a_threat_describes_itself():
+    assert Threat("linf", "8/255").describe() == "change every pixel by up to 8/255 of its range"
+    assert "Euclidean distance of 0.5," in Threat("l2", 0.5).describe()
+    assert "by 12 in all" in Threat("l1", 12).describe()
+
+
+@pytest.mark.parametrize(("norm", "black_to_white"), [("linf", 1), ("l2", 8), ("l1", 64)])
+def test_the_radius_must_be_less_than_the_distance_from_black_to_white(norm, black_to_white):
+    Threat(norm, 0.99 * black_to_white).require_smaller_than((4, 4, 4))
+    with pytest.raises(ToughenError, match="whole image"):
+        Threat(norm, black_to_white).require_smaller_than((4, 4, 4))

@@ -1,3 +1,5 @@
+"""Per-image tensors from which finished images can be dropped, so that they cost no more passes."""
+
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -5,16 +7,18 @@ from torch import Tensor
 
 
 @dataclass
-class Rows:
-    """An attack's tensors, each with one row for every image that is still being attacked."""
+class ActiveSet:
+    """The base of an attack's working tensors. Every field has one row for each image still under attack."""
 
-    index: Tensor  # of the image in the search
+    index: Tensor  # the image's position in the `AttackState`
 
     def __len__(self) -> int:
         return len(self.index)
 
     def without(self, finished: Tensor) -> Self:
+        """Return the set without the rows that the mask `finished` marks."""
         if not finished.any():
             return self
         kept = (~finished).nonzero()[:, 0]
-        return replace(self, **{it.name: getattr(self, it.name).index_select(0, kept) for it in fields(self)})
+        remaining = {field.name: getattr(self, field.name).index_select(0, kept) for field in fields(self)}
+        return replace(self, **remaining)

@@ -10,92 +10,133 @@ from toughen.attacks.losses import margin
 from toughen.engine import Engine, Gradient, Loss
 from toughen.threats import Threat
 
-# Low-precision logits this close to the boundary, as a share of their range, get an exact look too.
-_DOUBT = 0.003
+# Low-precision logits this close to the boundary, as a share of their range, are also checked exactly.
+_BOUNDARY_TOLERANCE = 0.003
+_GRADIENT_PROBE_IMAGES = 8
 
 
 def misclassified(scores: Tensor, y: Tensor) -> Tensor:
+    """Return whether each row of `scores` predicts a class other than `y`. A row with NaN does."""
     return (scores.argmax(1) != y) | scores.isnan().any(1)
 
 
 @dataclass
 class AttackState:
-    """No attack is trusted. It offers candidates, and the user's own module judges them."""
+    """A batch under attack. No attack is trusted: it offers candidates, and the user's own module judges them.
+
+    Attributes:
+        engine: Gives the model's logits and gradients.
+        x: The clean images.
+        y: The true classes, or the wanted ones if `targeted`.
+        threat: What the attacker may do.
+        generator: The source of all of the attack's randomness.
+        targeted: Whether success means reaching `y`, rather than leaving it.
+        stop_early: Whether to leave an image once it is broken. It is false when the images themselves are wanted.
+        eight_bit: Whether candidates count only as a PNG file would hold them.
+        stage: The name that is credited with the images that break next.
+        found: For each image, a confirmed adversarial example, or else the closest attempt.
+        broken: Whether each image has a confirmed adversarial example.
+        credits: The stage that broke each broken image, by the image's position.
+        gradients_misled: Whether a search without gradients got further than those with them, on some image.
+    """
 
     engine: Engine
     x: Tensor
-    y: Tensor  # the true classes, or the wanted ones if `targeted`
+    y: Tensor
     threat: Threat
     generator: torch.Generator
     targeted: bool = False
-    stop_early: bool = True  # false when the images are wanted, not just the verdicts
-    eight_bit: bool = False  # candidates count only as a PNG would hold them
-    stage: str = ""  # gets the credit for what breaks next
-    found: Tensor = field(init=False)  # a confirmed adversarial image, or else the closest attempt
+    stop_early: bool = True
+    eight_bit: bool = False
+    stage: str = ""
+    found: Tensor = field(init=False)
     broken: Tensor = field(init=False)
     credits: dict[int, str] = field(init=False, default_factory=dict)
-    warnings: list[str] = field(init=False, default_factory=list)
+    gradients_misled: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        self.found, self.broken = self.x.clone(), torch.zeros_like(self.y, dtype=torch.bool)
-        self._closest = torch.full_like(self.y, -torch.inf, dtype=torch.float64)
+        self.found = self.x.clone()
+        self.broken = torch.zeros_like(self.y, dtype=torch.bool)
+        self._best_margin = torch.full_like(self.y, -torch.inf, dtype=torch.float64)
 
     def standing(self) -> Tensor:
-        """The positions of the images that no attack has broken yet."""
+        """Return the positions of the images that no attack has broken yet."""
         return (~self.broken).nonzero()[:, 0]
 
     def aimed(self, loss: Loss) -> Loss:
-        """`loss`, which rises away from a class, turned round if that class is the goal."""
-        return (lambda logits, y: -loss(logits, y)) if self.targeted else loss
+        """Return the loss to maximise: `loss`, which rises away from a class, or its negative if targeted."""
+        if not self.targeted:
+            return loss
+        return lambda logits, y: -loss(logits, y)
 
     def judge(self, index: Tensor, candidates: Tensor) -> Tensor:
-        """Keep the candidates that are inside the ball, inside [0, 1] and misclassified.
+        """Keep the candidates that the threat allows and that fool the model.
 
-        An image may occur in `index` several times. Returns whether each one's image is now broken.
+        Args:
+            index: The position of each candidate's clean image. An image may occur several times.
+            candidates: The attack's images.
+
+        Returns:
+            Whether each candidate's image is now broken.
         """
         if self.eight_bit:
             candidates = self.threat.round_to_eight_bits(self.x[index], candidates)
         eligible = self.threat.allows(self.x[index], candidates) & ~self.broken[index]
         if eligible.any():
-            self._keep(index[eligible], candidates[eligible])
+            self._keep_best(index[eligible], candidates[eligible])
         return self.broken[index]
 
     def offer(self, index: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
-        """Judge only the candidates whose search logits look promising. Those that fail stay in the search."""
-        spread = logits.amax(1) - logits.amin(1)
-        promising = ~(self.aimed(margin)(logits, self.y[index]) <= -_DOUBT * spread)
+        """Do as `judge` does, but only for the candidates whose `logits` are near or past the boundary."""
+        logit_range = logits.amax(1) - logits.amin(1)
+        clearly_failing = self.aimed(margin)(logits, self.y[index]) <= -_BOUNDARY_TOLERANCE * logit_range
+        promising = ~clearly_failing  # written as a negation so that NaN is judged too
         if promising.any():
             self.judge(index[promising], candidates[promising])
         return self.broken[index]
 
     def offer_rows(self, index: Tensor, rows: Tensor, candidates: Tensor, answer: Gradient) -> Tensor:
-        """With `index` bound, this is the `Stop` of an ascent on those images."""
+        """Offer the candidates for the images `index[rows]`. With `index` bound, this is a `Stop` for `ascend`."""
         return self.offer(index[rows], candidates, answer.logits)
 
     def conclude(self, ask: Callable[[Tensor], Tensor]) -> None:
-        """A random model answers each image's best attempt once more, through `ask`, as it would in use."""
-        if self.engine.draws > 1 and len(index := self.standing()):
-            self._break(index[self._fooled(ask(self.found)[index], index)])
+        """Let a random model answer each unbroken image's best attempt once, as it would in use.
+
+        Args:
+            ask: Maps the whole batch of images to one draw of the model's scores.
+        """
+        if self.engine.draws <= 1:
+            return
+        index = self.standing()
+        if len(index) > 0:
+            scores = ask(self.found)[index]
+            self._mark_broken(index[self._fooled(scores, index)])
 
     def has_gradient(self) -> bool:
-        return bool(self.engine.gradient(self.x[:8], margin, self.y[:8]).gradient.any())
+        """Return whether the model's gradient is anything but zero on the first few images."""
+        x = self.x[:_GRADIENT_PROBE_IMAGES]
+        y = self.y[:_GRADIENT_PROBE_IMAGES]
+        return bool(self.engine.gradient(x, margin, y).gradient.any())
 
     def _fooled(self, scores: Tensor, index: Tensor) -> Tensor:
-        return misclassified(scores, self.y[index]) != self.targeted
+        wrong = misclassified(scores, self.y[index])
+        return ~wrong if self.targeted else wrong
 
-    def _keep(self, index: Tensor, candidates: Tensor) -> None:
-        # A lucky draw of a random model proves nothing, so there it must be fooled every time.
-        answers = [self.engine.scores(candidates) for _ in range(self.engine.draws)]
-        fooled = torch.stack([self._fooled(scores, index) for scores in answers]).all(0)
-        closeness = self.aimed(margin)(torch.stack(answers).double().mean(0), self.y[index])
-        closeness = closeness.nan_to_num().where(~fooled, torch.inf)
-        self._closest.scatter_reduce_(0, index, closeness, "amax")
-        best = (closeness == self._closest[index]).nonzero()[:, 0]
+    def _keep_best(self, index: Tensor, candidates: Tensor) -> None:
+        """Score the candidates on the user's module, and store each image's best if it beats the earlier ones."""
+        # A lucky draw of a random model proves nothing, so such a model must be fooled every time.
+        draws = [self.engine.scores(candidates) for _ in range(self.engine.draws)]
+        fooled = torch.stack([self._fooled(scores, index) for scores in draws]).all(0)
+        margins = self.aimed(margin)(torch.stack(draws).double().mean(0), self.y[index])
+        margins = margins.nan_to_num().where(~fooled, torch.inf)
+        self._best_margin.scatter_reduce_(0, index, margins, "amax")
+        best = (margins == self._best_margin[index]).nonzero()[:, 0]
         # Of an image's equally good candidates only one may be written, or their pixels could mix.
         chosen = torch.full_like(self.y, -1).scatter_reduce_(0, index[best], best, "amax")
-        self.found[chosen >= 0] = candidates[chosen[chosen >= 0]]
-        self._break(index[fooled])
+        improved = chosen >= 0
+        self.found[improved] = candidates[chosen[improved]]
+        self._mark_broken(index[fooled])
 
-    def _break(self, index: Tensor) -> None:
+    def _mark_broken(self, index: Tensor) -> None:
         self.broken[index] = True
         self.credits |= dict.fromkeys(index.tolist(), self.stage)

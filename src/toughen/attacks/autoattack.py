@@ -1,25 +1,31 @@
 """The standard AutoAttack (Croce and Hein 2020), at its full budget."""
 
-from toughen.attacks.apgd import ApgdOptions, TargetedOptions, apgd_ce, apgd_targeted
+from toughen.attacks.apgd import apgd_ce, apgd_targeted
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.fab import fab_targeted
-from toughen.attacks.square import SquareOptions, square
-from toughen.utils.settings import Settings
+from toughen.attacks.square import square
 
-MASKED = "The gradients mislead on some images: a search without them got further, and was run at length."
+SQUARE_QUERIES = 5000
 
 
-def autoattack(search: AttackState, options: Settings) -> None:
-    search.stage = "apgd-ce"
-    apgd_ce(search, ApgdOptions())
-    search.stage = "apgd-t"
-    apgd_targeted(search, TargetedOptions())
-    if search.engine.draws == 1:
-        search.stage = "fab-t"
-        fab_targeted(search, TargetedOptions())
-    elif search.has_gradient():  # FAB and Square would chase the noise; the authors drop them too
-        return
-    search.stage = "square"
-    square(search, SquareOptions())
-    if "square" in search.credits.values():
-        search.warnings.append(MASKED)
+def autoattack(state: AttackState) -> None:
+    """Attack with APGD-CE, targeted APGD, targeted FAB and Square, each on the images that are still unbroken.
+
+    Args:
+        state: The batch under attack.
+    """
+    state.stage = "apgd-ce"
+    apgd_ce(state)
+    state.stage = "apgd-t"
+    apgd_targeted(state)
+
+    is_random = state.engine.draws > 1
+    if is_random and state.has_gradient():
+        return  # FAB and Square would chase the noise; the authors drop them too
+    if not is_random:
+        state.stage = "fab-t"
+        fab_targeted(state)
+    state.stage = "square"
+    square(state, steps=SQUARE_QUERIES)
+    if "square" in state.credits.values():
+        state.gradients_misled = True

@@ -3,44 +3,78 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
-from toughen.attacks.active_set import Rows
-from toughen.attacks.apgd import TargetedOptions, target_rounds
+from toughen.attacks.active_set import ActiveSet
 from toughen.attacks.attack_state import AttackState, misclassified
-from toughen.attacks.losses import lead
-from toughen.threats import per_image
+from toughen.attacks.losses import logit_difference
+from toughen.attacks.targets import target_batches
+from toughen.engine import Engine
+from toughen.threats import FabRules, Threat, headroom, per_image
 
-_OVERSHOOT, _MOST_BIAS, _PULL_BACK = 1.05, 0.1, 0.9
+_OVERSHOOT = 1.05  # the paper's eta
+_MAX_BIAS = 0.1  # its alpha_max
+_BACKWARD_STEP = 0.9  # its beta
 
 
 @dataclass
-class _State(Rows):
+class _Iterates(ActiveSet):
     x: Tensor
-    pairs: Tensor
+    pairs: Tensor  # the true class and the target
     point: Tensor
 
 
-def fab_targeted(search: AttackState, options: TargetedOptions) -> None:
+def fab_targeted(state: AttackState, *, steps: PositiveInt = 100, targets: PositiveInt | None = None) -> None:
+    """Attack by looking for the nearest boundary with each likely wrong class in turn.
+
+    Args:
+        state: The batch under attack.
+        steps: The steps for each class.
+        targets: The number of classes, by default 9.
+    """
     # Every iterate lies within rounding of the boundary, so low precision would decide its side at random.
-    engine, geometry = search.engine.using(float32=True), search.threat.geometry
-    for index, pairs in target_rounds(search, options.targets or 9):
-        state = _State(index, search.x[index], pairs, search.x[index])
-        for _ in range(options.steps):
-            if len(state) == 0:
+    engine = state.engine.using(float32=True)
+    threat = state.threat
+    for index, pairs in target_batches(state, targets or 9):
+        active = _Iterates(index, x=state.x[index], pairs=pairs, point=state.x[index])
+        for _ in range(steps):
+            if len(active) == 0:
                 break
-            x, point = state.x, state.point
-            _, height, normal = engine.gradient(point, lead, state.pairs)
-            height = height.to(x.dtype)
-            height_at_x = height + torch.linalg.vecdot(normal.flatten(1), (x - point).flatten(1))
-            from_point, from_x = geometry.to_plane(point, normal, height), geometry.to_plane(x, normal, height_at_x)
-            near, far = (geometry.measure(move).clamp(min=1e-8) for move in (from_point, from_x))
-            bias = per_image((near / (near + far)).clamp(max=_MOST_BIAS), x)
-            point = (
-                point.add(from_point, alpha=_OVERSHOOT).lerp_(x.add(from_x, alpha=_OVERSHOOT), bias).clamp_(0, 1)
-            )
-            crossed = misclassified(engine.logits(point), state.pairs[:, 0])
-            state.point = x.lerp(point, per_image(1 - (1 - _PULL_BACK) * crossed.to(x.dtype), x))
-            if (inside := crossed & (geometry.measure(point - x) <= search.threat.eps)).any():
-                search.judge(state.index[inside], point[inside])
-                state = state.without(search.broken[state.index])
+            x = active.x
+            point = _step_across_boundary(engine, threat, active)
+            crossed = misclassified(engine.logits(point), active.pairs[:, 0])
+            kept_share = 1 - (1 - _BACKWARD_STEP) * crossed.to(x.dtype)
+            active.point = x.lerp(point, per_image(kept_share, x))
+            adversarial = crossed & (threat.measure(point - x) <= threat.eps)
+            if adversarial.any():
+                state.judge(active.index[adversarial], point[adversarial])
+                active = active.without(state.broken[active.index])
+
+
+def _step_across_boundary(engine: Engine, threat: Threat, active: _Iterates) -> Tensor:
+    """Return points just past the linearised boundary, biased towards the clean images."""
+    x = active.x
+    point = active.point
+    rules = threat.rules(FabRules)
+    _, difference, normal = engine.gradient(point, logit_difference, active.pairs)
+    difference = difference.to(x.dtype)
+    difference_at_x = difference + torch.linalg.vecdot(normal.flatten(1), (x - point).flatten(1))
+
+    move_from_point = _move_to_plane(rules, point, normal, difference)
+    move_from_x = _move_to_plane(rules, x, normal, difference_at_x)
+    distance_from_point = threat.measure(move_from_point).clamp(min=1e-8)
+    distance_from_x = threat.measure(move_from_x).clamp(min=1e-8)
+    bias = (distance_from_point / (distance_from_point + distance_from_x)).clamp(max=_MAX_BIAS)
+
+    past_from_point = point.add(move_from_point, alpha=_OVERSHOOT)
+    past_from_x = x.add(move_from_x, alpha=_OVERSHOOT)
+    return past_from_point.lerp_(past_from_x, per_image(bias, x)).clamp_(0, 1)
+
+
+def _move_to_plane(rules: FabRules, x: Tensor, normal: Tensor, offset: Tensor) -> Tensor:
+    """Return the least move inside [0, 1] with offset + <normal, move> = 0, or the one that comes closest."""
+    normal = normal.flatten(1)
+    signs = normal.sign().mul_(-offset.sign()[:, None])
+    sizes = rules.smallest_move(normal.abs(), headroom(x.flatten(1), signs), offset.abs()[:, None])
+    return sizes.mul_(signs).view(x.shape)

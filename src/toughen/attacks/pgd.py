@@ -6,39 +6,75 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.losses import log_odds
+from toughen.attacks.losses import log_odds, margin
 from toughen.attacks.pgd_loop import ascend, step_size
 from toughen.engine import Loss
-from toughen.utils.settings import Positive, Settings
+from toughen.utils.settings import Positive
+
+Start = Literal["random", "clean"]
 
 
-class PgdOptions(Settings):
-    steps: PositiveInt = 20
-    step: Positive | None = None
-    start: Literal["random", "clean"] = "random"
-    restarts: PositiveInt = 1
+def fgsm(state: AttackState) -> None:
+    """Attack with one step of the whole radius, from the clean image.
+
+    Args:
+        state: The batch under attack.
+    """
+    pgd(state, steps=1, start="clean")
 
 
-def pgd(search: AttackState, options: PgdOptions, loss: Loss = log_odds) -> None:
-    step = step_size(options.step, options.steps, search.threat)
-    for _ in range(options.restarts):
-        if len(index := search.standing()) == 0:
-            return
-        x = search.x[index]
-        ascent = ascend(
-            search.engine,
-            x,
-            search.threat.sample(x, search.generator) if options.start == "random" else x,
-            search.aimed(loss),
-            search.y[index],
-            search.threat,
-            steps=options.steps,
-            step=step,
-            stop=partial(search.offer_rows, index) if search.stop_early else None,
-        )
-        search.judge(index, ascent.points)
+def pgd(
+    state: AttackState,
+    *,
+    steps: PositiveInt = 20,
+    step: Positive | None = None,
+    start: Start = "random",
+    restarts: PositiveInt = 1,
+) -> None:
+    """Attack with projected gradient ascent on the cross-entropy.
+
+    Args:
+        state: The batch under attack.
+        steps: The steps of each run.
+        step: The step size in pixel units. By default it is a quarter of the radius, or more if steps are few.
+        start: Whether each run starts at a random point of the ball, or at the clean image.
+        restarts: The number of runs.
+    """
+    for _ in range(restarts):
+        _run_pgd(state, log_odds, steps, step, start)
 
 
-def fgsm(search: AttackState, options: Settings) -> None:
-    """One step of the whole radius, with no random start."""
-    pgd(search, PgdOptions(steps=1, start="clean"))
+def margin_pgd(
+    state: AttackState,
+    *,
+    steps: PositiveInt = 20,
+    step: Positive | None = None,
+    start: Start = "random",
+    restarts: PositiveInt = 1,
+) -> None:
+    """Attack with projected gradient ascent on Carlini and Wagner's margin.
+
+    Args:
+        state: The batch under attack.
+        steps: The steps of each run.
+        step: The step size in pixel units, with the same default as in `pgd`.
+        start: Whether each run starts at a random point of the ball, or at the clean image.
+        restarts: The number of runs.
+    """
+    for _ in range(restarts):
+        _run_pgd(state, margin, steps, step, start)
+
+
+def _run_pgd(state: AttackState, loss: Loss, steps: int, step: float | None, start: Start) -> None:
+    """Run PGD once on every unbroken image, and judge the result."""
+    threat = state.threat
+    step = step_size(step, steps, threat)
+    index = state.standing()
+    if len(index) == 0:
+        return
+    x = state.x[index]
+    y = state.y[index]
+    first_point = threat.sample(x, state.generator) if start == "random" else x
+    stop = partial(state.offer_rows, index) if state.stop_early else None
+    result = ascend(state.engine, x, first_point, state.aimed(loss), y, threat, steps=steps, step=step, stop=stop)
+    state.judge(index, result.points)

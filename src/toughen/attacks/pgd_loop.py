@@ -12,19 +12,27 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.settings import format_number
 
 Stop = Callable[[Tensor, Tensor, Gradient], Tensor]
-"""Gets the positions in the batch, present points and answers of the moving images; marks the finished."""
+"""Maps the moving images' positions in the batch, their points and the model's answer to a mask of the finished."""
 
 
 class Ascent(NamedTuple):
+    """Each image's last point, and the number of steps that it took."""
+
     points: Tensor
-    steps: Tensor  # taken by each image
+    steps: Tensor
 
 
 def step_size(step: float | None, steps: int, threat: Threat) -> float:
-    """A step in pixel units: as given, or a quarter of the radius and more if steps are few."""
+    """Return PGD's step size in pixel units.
+
+    Args:
+        step: The size that the user gave. If None, it is a quarter of the radius, or more if steps are few.
+        steps: The number of steps.
+        threat: The ball to search.
+    """
     if step is None:
         return threat.eps * min(1, max(0.25, 2.5 / max(steps, 1)))
-    if step > 2 * threat.eps > 0:
+    if threat.eps > 0 and step > 2 * threat.eps:
         raise ToughenError(
             f"The step {format_number(step)} is longer than the whole ball of radius "
             f"{format_number(threat.eps)}; give it in pixel units, such as 2/255, or leave it out."
@@ -44,33 +52,58 @@ def ascend(
     step: float | Tensor,
     stop: Stop | None = None,
     adjust: Callable[[Tensor], Tensor] | None = None,
-    steer: Callable[[Tensor], Tensor] | None = None,
+    custom_gradient: Callable[[Tensor], Tensor] | None = None,
 ) -> Ascent:
-    """Repeat x' = project(adjust(x' + step * direction(gradient))). Finished images leave the batch.
+    """Repeat point = project(adjust(point + step * direction(gradient))).
 
-    `steer` gives what to follow in place of the gradient; no image stops then, nor with a `step` for each image.
+    Args:
+        engine: Gives the gradients.
+        x: The clean images.
+        start: The first points.
+        loss: The loss to maximise.
+        target: The second argument of `loss`, for each image.
+        threat: The ball to search.
+        steps: The number of steps.
+        step: The step size. It may be one for each image if there is no `stop`.
+        stop: Marks the images that take no further step.
+        adjust: Changes the points after each step, before they are projected.
+        custom_gradient: Maps the points to what is followed in place of their gradient. `stop` is then not called.
     """
-    points, taken = start.clone(), torch.zeros(len(x), dtype=torch.long, device=x.device)
-    rows, point = torch.arange(len(x), device=x.device), start
-    going = torch.ones_like(rows, dtype=torch.bool)
+    final_points = start.clone()
+    steps_taken = torch.zeros(len(x), dtype=torch.long, device=x.device)
+    point = start
+    rows = torch.arange(len(x), device=x.device)
+    moving = torch.ones_like(rows, dtype=torch.bool)
     with engine.pinned():
         for _ in range(steps):
-            if steer is not None:
-                gradient = steer(point)
+            if custom_gradient is not None:
+                gradient = custom_gradient(point)
             else:
-                gradient = (answer := engine.gradient(point, loss, target)).gradient
-                going = going if stop is None else going & ~stop(rows, point, answer)
+                answer = engine.gradient(point, loss, target)
+                gradient = answer.gradient
+                if stop is not None:
+                    moving = moving & ~stop(rows, point, answer)
+
+            # Finished images leave the batch, unless that would change BatchNorm's statistics for the others.
             if stop is not None and not engine.batch_statistics:
-                kept = going.nonzero()[:, 0]  # the one value that the host waits for, to size the batch
+                kept = moving.nonzero()[:, 0]  # the one value that the host waits for, to size the batch
                 if len(kept) < len(rows):
-                    points[rows] = point
-                    rows, going, x, point, target, gradient = (
-                        tensor[kept] for tensor in (rows, going, x, point, target, gradient)
-                    )
+                    final_points[rows] = point
+                    rows = rows[kept]
+                    moving = moving[kept]
+                    x = x[kept]
+                    point = point[kept]
+                    target = target[kept]
+                    gradient = gradient[kept]
                 if len(rows) == 0:
                     break
+
             moved = threat.step(point, gradient, step)
-            moved = threat.project(x, adjust(moved) if adjust else moved)
-            point = moved.where(per_image(going, x), point) if engine.batch_statistics else moved
-            taken.index_add_(0, rows, going.long())
-    return Ascent(points.index_copy_(0, rows, point), taken)
+            if adjust is not None:
+                moved = adjust(moved)
+            moved = threat.project(x, moved)
+            if engine.batch_statistics:
+                moved = moved.where(per_image(moving, x), point)
+            point = moved
+            steps_taken.index_add_(0, rows, moving.long())
+    return Ascent(final_points.index_copy_(0, rows, point), steps_taken)

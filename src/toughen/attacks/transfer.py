@@ -1,87 +1,90 @@
-"""Attacks whose images are meant to fool other models too."""
+"""MI-FGSM, DI-FGSM and VMI-FGSM: attacks whose images are meant to fool other models too."""
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from toughen.attacks import middle_layer
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import log_odds
 from toughen.attacks.pgd_loop import ascend, step_size
 from toughen.threats import per_image
 from toughen.utils.modules import own_autograd
-from toughen.utils.settings import NonNegative, Positive, Settings, Share
+from toughen.utils.settings import NonNegative, Positive, Share
 
-_NEIGHBOURHOOD = 1.5  # radii
-_ILA_STEPS = 10
-
-
-class MomentumOptions(Settings):
-    steps: PositiveInt = 10
-    step: Positive | None = None  # the radius over the steps
-    momentum: NonNegative = 1.0  # Dong et al. 2018
-    diversity: Share = 0.0  # the chance of a resized input (Xie et al. 2019)
-    neighbours: NonNegativeInt = 0  # sampled for variance tuning (Wang and He 2021)
+_NEIGHBOURHOOD = 1.5  # in radii; the beta of variance tuning
 
 
-class DiverseOptions(MomentumOptions):
-    momentum: NonNegative = 0.0
-    diversity: Share = 0.5
+def momentum_attack(
+    state: AttackState,
+    *,
+    steps: PositiveInt = 10,
+    step: Positive | None = None,
+    momentum: NonNegative = 1.0,
+    diversity: Share = 0.0,
+    neighbours: NonNegativeInt = 0,
+) -> None:
+    """Attack from the clean image with any mix of momentum, diverse inputs and variance tuning.
 
-
-class VarianceOptions(MomentumOptions):
-    neighbours: NonNegativeInt = 20
-
-
-def _diversified(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Enlarged by up to an eighth, padded at random to an eighth more, and shrunk back."""
-    growth, *shifts = torch.rand(3, generator=generator, device=generator.device).tolist()
-    canvas = [side + max(side // 8, 1) for side in x.shape[2:]]
-    sides = [side + int(growth * (most - side)) for side, most in zip(x.shape[2:], canvas, strict=True)]
-    spare = [most - side for side, most in zip(sides, canvas, strict=True)]
-    top, left = (int(shift * (room + 1)) for shift, room in zip(shifts, spare, strict=True))
-    return interpolate(pad(interpolate(x, sides), (left, spare[1] - left, top, spare[0] - top)), x.shape[2:])
-
-
-def momentum_attack(search: AttackState, options: MomentumOptions) -> None:
-    if len(index := search.standing()) == 0:
+    Args:
+        state: The batch under attack.
+        steps: The number of steps.
+        step: The step size in pixel units, by default the radius over the steps.
+        momentum: The decay of the accumulated gradient (Dong et al. 2018).
+        diversity: The chance that a gradient is taken through a random resizing (Xie et al. 2019).
+        neighbours: The number of nearby points that are sampled for variance tuning (Wang and He 2021).
+    """
+    index = state.standing()
+    if len(index) == 0:
         return
-    engine, threat, generator = search.engine, search.threat, search.generator
-    x, y, loss = search.x[index], search.y[index], search.aimed(log_odds)
-    velocity, variance = torch.zeros_like(x), torch.zeros_like(x)
+    engine = state.engine
+    threat = state.threat
+    x = state.x[index]
+    y = state.y[index]
+    loss = state.aimed(log_odds)
+    velocity = torch.zeros_like(x)
+    variance = torch.zeros_like(x)
 
     def gradient_at(point: Tensor) -> Tensor:
-        if float(torch.rand((), generator=generator, device=x.device)) >= options.diversity:
+        if float(torch.rand((), generator=state.generator, device=x.device)) >= diversity:
             return engine.gradient(point, loss, y).gradient
         with own_autograd():
-            seen = _diversified(point := point.detach().requires_grad_(), generator)
-            return torch.autograd.grad(seen, point, engine.gradient(seen.detach(), loss, y).gradient)[0]
+            point = point.detach().requires_grad_()
+            resized = _resize_and_pad(point, state.generator)
+            resized_gradient = engine.gradient(resized.detach(), loss, y).gradient
+            return torch.autograd.grad(resized, point, resized_gradient)[0]
 
-    def steer(point: Tensor) -> Tensor:
+    def update_velocity(point: Tensor) -> Tensor:
         gradient = gradient_at(point)
         tuned = gradient + variance
-        size = tuned.abs().flatten(1).mean(1).clamp(min=torch.finfo(x.dtype).tiny)
-        velocity.mul_(options.momentum).add_(tuned / per_image(size, x))
-        if options.neighbours:
+        mean_size = tuned.abs().flatten(1).mean(1).clamp(min=torch.finfo(x.dtype).tiny)
+        velocity.mul_(momentum).add_(tuned / per_image(mean_size, x))
+        if neighbours > 0:
             variance.copy_(-gradient)
-            for _ in range(options.neighbours):
-                neighbour = point + _NEIGHBOURHOOD * threat.eps * threat.geometry.noise(x, generator)
-                variance.add_(gradient_at(neighbour), alpha=1 / options.neighbours)
+            for _ in range(neighbours):
+                neighbour = point + _NEIGHBOURHOOD * threat.eps * threat.geometry.noise(x, state.generator)
+                variance.add_(gradient_at(neighbour), alpha=1 / neighbours)
         return velocity
 
-    step = step_size(options.step or threat.eps / options.steps, options.steps, threat)
-    search.judge(index, ascend(engine, x, x, loss, y, threat, steps=options.steps, step=step, steer=steer).points)
+    step = step_size(step or threat.eps / steps, steps, threat)
+    result = ascend(engine, x, x, loss, y, threat, steps=steps, step=step, custom_gradient=update_velocity)
+    state.judge(index, result.points)
 
 
-def intermediate_level(search: AttackState, index: Tensor, seeds: Tensor, layer: str) -> Tensor:
-    """ILA (Huang et al. 2019): from the clean images, push a layer further the way that `seeds` pushed it."""
-    engine = search.engine.using(layer=middle_layer(search.engine.module) if layer == "auto" else layer)
-    threat, refined = search.threat, []
-    # Features can be far larger than images, so only a chunk of them is held at a time.
-    for x, seed in zip(search.x[index].split(engine.chunk), seeds.split(engine.chunk), strict=True):
-        shift = (engine.logits(seed) - engine.logits(x)).flatten(1)
-        along = lambda features, shift: torch.linalg.vecdot(features.flatten(1), shift)  # noqa: E731
-        points = ascend(engine, x, x, along, shift, threat, steps=_ILA_STEPS, step=threat.eps / 5).points
-        refined.append(points.where(per_image(shift.any(1), x), seed))
-    return torch.cat(refined)
+def _resize_and_pad(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Enlarge the images at random, place them at random on a canvas an eighth larger, and shrink that back."""
+    growth, vertical, horizontal = torch.rand(3, generator=generator, device=generator.device).tolist()
+    height, width = x.shape[2:]
+    new_height, top, bottom = _place_on_canvas(height, growth, vertical)
+    new_width, left, right = _place_on_canvas(width, growth, horizontal)
+    canvas = pad(interpolate(x, [new_height, new_width]), (left, right, top, bottom))
+    return interpolate(canvas, [height, width])
+
+
+def _place_on_canvas(side: int, growth: float, position: float) -> tuple[int, int, int]:
+    """Return the enlarged side and the padding before and after it. `growth` and `position` lie in [0, 1)."""
+    border = max(side // 8, 1)
+    added = int(growth * border)
+    padding = border - added
+    before = int(position * (padding + 1))
+    return side + added, before, padding - before

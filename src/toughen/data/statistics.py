@@ -7,7 +7,7 @@ import torch
 
 from toughen.data.augment import AugmentSettings
 from toughen.data.imageset import ImageSet
-from toughen.threats import PHOTO_RADII, Threat, norm_name
+from toughen.threats import NORMS, Threat, norm_name
 
 _SAMPLED_VALUES = 8_000_000
 # The radii that the literature uses on MNIST.
@@ -39,7 +39,9 @@ class ImageStatistics:
         )
 
     def threat(self, norm: str) -> Threat:
-        radii = PHOTO_RADII if not self.ink else _TINY_INK_RADII if max(self.shape[1:]) < 16 else _INK_RADII
+        radii = {name: geometry.usual_radius for name, geometry in NORMS.items()}
+        if self.ink:
+            radii |= _TINY_INK_RADII if max(self.shape[1:]) < 16 else _INK_RADII
         if not self.ink and min(self.shape[1:]) > 64:
             radii = radii | {"linf": 4 / 255}  # as on ImageNet
         return Threat(norm, radii[norm_name(norm)])

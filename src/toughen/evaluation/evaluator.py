@@ -29,6 +29,7 @@ from toughen.utils.random import generator, seeded
 _BLOCK_VALUES, _GPU_BLOCKS = 512 * 3 * 32 * 32, 10
 _TRANSFER = "The images were crafted on other models, so this figure overstates robustness to a direct attack."
 _POOR_SOURCE = "The source is no better than chance, so its images show little; a factory must load its weights."
+_MISLED = "The gradients mislead on some images: a search without them got further, and was run at length."
 _UNSAVED = "{} adversarial images were not saved, as no 8-bit form inside the ball fooled the model."
 _TARGETED = "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
 
@@ -91,7 +92,8 @@ def _attack_block(
         before = tally()
         search = attacker.search(attack, x, y, generator(x.device, *key), skipped=~standing)
         broken, costs = search.broken.tolist(), list(map(operator.sub, tally(), before, strict=True))
-        outcome = Outcome(broken, list(map(search.credits.get, range(len(x)))), list(search.warnings), costs)
+        warnings = [_MISLED] if search.gradients_misled else []
+        outcome = Outcome(broken, list(map(search.credits.get, range(len(x)))), warnings, costs)
         if gallery:
             outcome.unsaved = gallery.add(search, unbroken & search.broken, y, start, attacker.source is None)
     return outcome

@@ -10,15 +10,8 @@ from toughen.evaluation.result import wilson_interval
 from toughen.reports.figures import Entry
 from toughen.reports.measuring import data_label
 from toughen.tables import Heading, Row, Table, Value
-from toughen.threats import Threat
-from toughen.utils.settings import format_number
 
 _THOROUGH = {"cascade", "autoattack"}
-_POWERS = {
-    "linf": "change every pixel by up to {} of its range",
-    "l2": "move the image by a Euclidean distance of {}, with pixels from 0 to 1",
-    "l1": "change the pixels by {} in all, with pixels from 0 to 1",
-}
 
 
 @dataclass
@@ -101,7 +94,7 @@ class Group:
         text = (
             f"The model “{best.entry.name}” gets {best.clean:.1%} of {self.score.n:,} clean test images right, and "
             f"{best.robust:.1%} (95% interval {low:.1%} to {high:.1%}) when an attacker may "
-            f"{_power(self.score.threat)}."
+            f"{self.score.threat.describe()}."
         )
         return text + seeds + (_lead(best, others) if others and best.has_learned else "")
 
@@ -117,10 +110,6 @@ class Group:
             "Backward passes are the training attack's steps for each image. Seconds compare only on one machine."
         ]
         return Table("Comparison", "", headings, rows, notes)
-
-
-def _power(threat: Threat) -> str:
-    return _POWERS[threat.norm].format(format_number(threat.eps))
 
 
 def _lead(best: Finding, others: Sequence[Finding]) -> str:

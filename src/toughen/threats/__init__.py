@@ -1,6 +1,23 @@
 """What an attacker may do: a norm and a radius."""
 
-from toughen.threats.norms import NORMS, per_image
-from toughen.threats.threat import PHOTO_RADII, Threat, norm_name, parse_threats
+from toughen.threats.attack_rules import ApgdRules, AttackRules, CascadeRules, FabRules, SquareRules
+from toughen.threats.norms import NORMS, Norm
+from toughen.threats.pixels import headroom, per_image
+from toughen.threats.square_samplers import SquareSampler
+from toughen.threats.threat import Threat, norm_name, parse_threats
 
-__all__ = ["NORMS", "PHOTO_RADII", "Threat", "norm_name", "parse_threats", "per_image"]
+__all__ = [
+    "NORMS",
+    "ApgdRules",
+    "AttackRules",
+    "CascadeRules",
+    "FabRules",
+    "Norm",
+    "SquareRules",
+    "SquareSampler",
+    "Threat",
+    "headroom",
+    "norm_name",
+    "parse_threats",
+    "per_image",
+]

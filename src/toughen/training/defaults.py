@@ -9,6 +9,7 @@ from torch import nn
 from toughen.config.schema import Config, parse
 from toughen.data import ImageStatistics, Splits
 from toughen.methods import PartRegistry
+from toughen.threats import NORMS
 from toughen.utils.modules import BATCH_NORMS
 from toughen.utils.settings import flatten
 
@@ -51,7 +52,7 @@ def complete(
     defaults: dict[str, Any] = {
         "eps": eps,
         # From random weights, a radius this large can leave the model predicting one class.
-        "eps_warmup": 0.3 if profile.ink or (given.norm == "linf" and eps > 16 / 255) else 0.0,
+        "eps_warmup": 0.3 if profile.ink or (NORMS[given.norm].bounds_each_pixel and eps > 16 / 255) else 0.0,
         "optimizer.name": optimizer,
         "lr": {"adamw": 1e-3, "muon": 4e-3}.get(optimizer, 0.1 if normalized else 0.01),
         **({"optimizer.weight_decay": 0.2} if optimizer == "muon" else {}),

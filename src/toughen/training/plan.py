@@ -13,7 +13,7 @@ from toughen.data import ImageStatistics
 from toughen.engine import forward_operations
 from toughen.methods import Method, PartRegistry
 from toughen.models import build, is_architecture
-from toughen.threats import PHOTO_RADII, Threat
+from toughen.threats import Threat
 from toughen.utils.modules import BATCH_NORMS
 
 _LADDER = (
@@ -72,9 +72,10 @@ class Planner:
         if any(key.split(".")[0] in {"method", *self.catalog} for key in self.chosen):
             return {}
         threat = self._threat
-        if threat.norm == "linf" and self.profile.ink:  # short attacks stall there, so each goes on from the last
+        norm = threat.geometry
+        if norm.bounds_each_pixel and self.profile.ink:  # short attacks stall there, so each goes on from the last
             return {"method": "atta", "atta.steps": 5, "atta.step": threat.eps / 6}
-        if threat.norm != "linf" or threat.eps > 1.25 * PHOTO_RADII["linf"]:  # one step is not enough there
+        if not norm.bounds_each_pixel or threat.eps > 1.25 * norm.usual_radius:  # one step is not enough there
             return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * threat.eps}
         overfits = not fine_tuning and self._for_each_image >= _LONG * self.images
         if overfits and self._epochs(_LONG_METHOD, forward) >= _LONG_EPOCHS:

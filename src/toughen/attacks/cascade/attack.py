@@ -1,86 +1,109 @@
-"""The default evaluation: AutoAttack's strength, with the budget spent only where it can change a verdict."""
+"""The stages of the cascade, in order."""
 
 from functools import partial
 
 from torch import Tensor
 
-from toughen.attacks.apgd import ApgdOptions, apgd_ce, climb
+from toughen.attacks.apgd import apgd_on_unbroken, run_apgd
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.autoattack import MASKED
-from toughen.attacks.cascade.gradient_masking import is_curved, random_search_pays, search_at_random
-from toughen.attacks.cascade.scheduler import HAIR, GradientLeads, Round
-from toughen.attacks.losses import lead, log_odds, margin, targeted_ratio
+from toughen.attacks.cascade.gradient_masking import is_nonlinear, run_square_rounds, square_beats_gradients
+from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, ApgdScheduler, Round
+from toughen.attacks.losses import log_odds, margin, targeted_dlr
 from toughen.attacks.pgd_loop import ascend
-from toughen.attacks.square import SquareOptions, square
-from toughen.utils.settings import Settings
+from toughen.attacks.square import square
+from toughen.threats import CascadeRules
 
-_OPENING_STEPS = 6
-_ROUNDS = (
-    Round(1, 1.0),
-    Round(5, 0.7),
-    Round(20, 0.35),
-    Round(100, 0.12, targeted_ratio),
-    Round(100, 0.04, float32=True),
+_FIRST_STEPS = 6
+_LINEAR_ROUNDS = (
+    Round(steps=1, threshold=1.0),
+    Round(steps=5, threshold=0.7),
+    Round(steps=20, threshold=0.35),
+    Round(steps=100, threshold=0.12, loss=targeted_dlr),
+    Round(steps=100, threshold=0.04, float32=True),
 )
-# Where the loss is far from linear over the ball, as it always is under l1, a short attack from the clean
-# image says little about a lead, and there are many local optima.
-_CURVED_ROUNDS = (
-    Round(20, 1.0),
-    Round(100, 0.45, targeted_ratio),
-    Round(100, 0.15),
-    Round(100, 0.06, targeted_ratio),
-    Round(100, 0.06, float32=True),
+# Where the loss is far from linear over the ball, a short attack from the clean image says little about
+# a long one, and there are many local optima.
+_NONLINEAR_ROUNDS = (
+    Round(steps=20, threshold=1.0),
+    Round(steps=100, threshold=0.45, loss=targeted_dlr),
+    Round(steps=100, threshold=0.15),
+    Round(steps=100, threshold=0.06, loss=targeted_dlr),
+    Round(steps=100, threshold=0.06, float32=True),
 )
-_RESTARTS = (Round(100, 0.025, targeted_ratio, True, audited=0), Round(100, 0.025, lead, True, audited=0)) * 2
-_EXHAUSTIVE = Round(100, 1.0, targeted_ratio)
-_POLISH_STEPS = (1, 1 / 4, 1 / 16, 1 / 64)  # radii
+_RESTART_ROUNDS = (
+    Round(steps=100, threshold=0.025, loss=targeted_dlr, float32=True, spot_checks=0),
+    Round(steps=100, threshold=0.025, float32=True, spot_checks=0),
+) * 2
+_EXHAUSTIVE_ROUND = Round(steps=100, threshold=1.0, loss=targeted_dlr)
+_REFINING_STEP_SIZES = (1, 1 / 4, 1 / 16, 1 / 64)  # in radii
+_REFINING_STEPS = 15
 
 
-def _polish(search: AttackState, gaps: Tensor) -> None:
-    """Small exact steps from the best point so far, for images that stand by a hair."""
-    engine, search.stage = search.engine.using(float32=True), "polish"
-    for share in _POLISH_STEPS:
-        if len(index := ((gaps <= HAIR) & ~search.broken).nonzero()[:, 0]):
-            step, stop = share * search.threat.eps, partial(search.offer_rows, index)
-            x, y = search.x[index], search.y[index]
-            search.judge(
-                index,
-                ascend(
-                    engine, x, search.found[index], margin, y, search.threat, steps=15, step=step, stop=stop
-                ).points,
-            )
+def cascade(state: AttackState) -> None:
+    """Attack with ever longer runs of APGD on ever fewer images, and with Square if the gradients mislead.
 
-
-def cascade(search: AttackState, options: Settings) -> None:
-    if len(index := search.standing()) == 0:
+    Args:
+        state: The batch under attack.
+    """
+    index = state.standing()
+    if len(index) == 0:
         return
-    engine, search.stage = search.engine, "apgd-ce"
-    if engine.draws > 1:  # the gaps of a random model are mostly noise
-        if not search.has_gradient():
-            search.stage = "square"
-            square(search, SquareOptions(steps=1000))
+    if state.engine.draws > 1:
+        _attack_random_model(state)
+        return
+
+    state.stage = "apgd-ce"
+    first = run_apgd(state, state.engine, index, state.x[index], log_odds, state.y[index], _FIRST_STEPS)
+    survived = ~state.judge(index, first.points)
+    index = index[survived]
+    if len(index) == 0:
+        return
+
+    rules = state.threat.rules(CascadeRules)
+    scheduler = ApgdScheduler(state, index, first.logits[survived])
+    nonlinear = rules.always_nonlinear or is_nonlinear(state, index)
+    rounds = _NONLINEAR_ROUNDS if nonlinear else _LINEAR_ROUNDS
+    for plan in (*rounds, *_RESTART_ROUNDS):
+        scheduler.run_apgd_round(plan)
+    remaining = scheduler.remaining_by_image()
+    _refine_nearly_broken(state, remaining)
+
+    clean_margins = scheduler.clean_margin_by_image
+    if square_beats_gradients(state, clean_margins, remaining, suspected=nonlinear and rules.square_often_wins):
+        state.gradients_misled = True
+        run_square_rounds(state, clean_margins)
+        # The margins that spared most tasks a long run cannot be trusted either.
+        scheduler.run_apgd_round(_EXHAUSTIVE_ROUND)
+
+
+def _attack_random_model(state: AttackState) -> None:
+    """Give every image the same budget, since a random model's remaining margins are mostly noise."""
+    if state.has_gradient():
+        state.stage = "apgd-ce"
+        apgd_on_unbroken(state, log_odds, steps=50)
+        apgd_on_unbroken(state, margin, steps=50)
+    else:
+        state.stage = "square"
+        square(state, steps=1000)
+
+
+def _refine_nearly_broken(state: AttackState, remaining: Tensor) -> None:
+    """Run PGD in float32 with ever smaller steps, from the best point of each nearly misclassified image."""
+    state.stage = "polish"
+    engine = state.engine.using(float32=True)
+    for share in _REFINING_STEP_SIZES:
+        index = ((remaining <= NEARLY_BROKEN) & ~state.broken).nonzero()[:, 0]
+        if len(index) == 0:
             return
-        for loss in (log_odds, margin):
-            apgd_ce(search, ApgdOptions(steps=50, restarts=1), loss)
-        return
-    opening = climb(
-        search, engine, index, search.x[index], log_odds, search.y[index], _OPENING_STEPS, search.threat
-    )
-    search.judge(index, opening.points)
-    left = ~search.broken[index]
-    if len(index := index[left]) == 0:
-        return
-    logits = engine.using(float32=True).logits(search.x[index])
-    leads = GradientLeads(search, index, logits)
-    clean = leads.clean.new_zeros(len(search.x)).index_copy_(0, index, leads.clean.view(len(index), -1)[:, 0])
-    leads.gap.view(len(index), -1)[:, 0] = (margin(opening.logits[left], search.y[index]) / clean[index]).clamp(
-        0, 1
-    )
-    curved = search.threat.norm == "l1" or is_curved(search, index)
-    for plan in (*(_CURVED_ROUNDS if curved else _ROUNDS), *_RESTARTS):
-        leads.run(plan)
-    _polish(search, leads.image_gaps())
-    if len(search.standing()) and random_search_pays(search, clean, leads.image_gaps(), curved):
-        search.warnings.append(MASKED)
-        search_at_random(search, clean)
-        leads.run(_EXHAUSTIVE)  # the gaps that spared most leads a long run cannot be trusted either
+        result = ascend(
+            engine,
+            state.x[index],
+            state.found[index],
+            margin,
+            state.y[index],
+            state.threat,
+            steps=_REFINING_STEPS,
+            step=share * state.threat.eps,
+            stop=partial(state.offer_rows, index),
+        )
+        state.judge(index, result.points)

@@ -1,71 +1,107 @@
-"""The cascade's tests for gradients that mislead, and its answer to them."""
+"""The cascade's tests for gradient masking, and its answer to it."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from toughen.attacks.apgd import apgd, climb
+from toughen.attacks.apgd import run_apgd, run_apgd_from_random_start
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.cascade.scheduler import Leads
+from toughen.attacks.cascade.scheduler import Scheduler
 from toughen.attacks.losses import log_odds, margin
-from toughen.attacks.square import wander
+from toughen.attacks.square import square_search
 
-_SQUARE_ROUNDS = (range(150), range(150, 1000), range(1000, 5000))
-_SQUARE_LEAST_REACH = (1.0, 1.0, 0.5)
-_CURVED = 0.35  # MNIST models at 0.3 miss their promise by this much on half of the images; CIFAR-10 ones rarely
-# Shares of the gradients' progress: a short random search that gets this close is repeated at length.
-_CLOSE_RIVAL, _BETTER = 0.85, 1.02
+SQUARE_ROUNDS = (range(150), range(150, 1000), range(1000, 5000))  # the queries of each
+_SQUARE_THRESHOLDS = (1.0, 1.0, 0.5)
+
+# On half of the images, MNIST models at 0.3 miss the linear prediction by this much. CIFAR-10 ones rarely do.
+_LINEARITY_TOLERANCE = 0.35
+_MIN_LINEAR_SHARE = 0.75
+
+# Square's progress, as a multiple of APGD's.
+_WORTH_A_LONGER_TEST = 0.85
+_BEATS_GRADIENTS = 1.02
 
 
-def _spread(values: Tensor, count: int) -> Tensor:
-    """At most `count` of the values, evenly spaced, with both ends."""
-    return values[torch.linspace(0, len(values) - 1, min(count, len(values)), device=values.device).round().long()]
-
-
-def is_curved(search: AttackState, index: Tensor) -> bool:
-    """Whether, on many images, one full step gains much more or less than its gradient promises."""
-    index = _spread(index, 32)
-    engine, threat, x, y = search.engine, search.threat, search.x[index], search.y[index]
-    _, before, gradient = engine.gradient(x, log_odds, y)
+def is_nonlinear(state: AttackState, index: Tensor) -> bool:
+    """Return whether, on many of the images, one full step gains much more or less than its gradient predicts."""
+    threat = state.threat
+    sample = _evenly_spaced(index, 32)
+    x = state.x[sample]
+    y = state.y[sample]
+    _, clean_loss, gradient = state.engine.gradient(x, log_odds, y)
     moved = threat.project(x, threat.step(x, gradient, threat.eps))
-    kept = (log_odds(engine.logits(moved), y) - before) / ((moved - x) * gradient).flatten(1).sum(1)
-    return float(((kept - 1).abs() < _CURVED).float().mean()) < 0.75
+    gain = log_odds(state.engine.logits(moved), y) - clean_loss
+    predicted_gain = ((moved - x) * gradient).flatten(1).sum(1)
+    is_linear = (gain / predicted_gain - 1).abs() < _LINEARITY_TOLERANCE
+    return float(is_linear.float().mean()) < _MIN_LINEAR_SHARE
 
 
-def random_search_pays(search: AttackState, clean: Tensor, gaps: Tensor, curved: bool) -> bool:
-    """Whether Square gets further than the gradients do on any image of a sample."""
-    ranked = (standing := search.standing())[gaps[standing].argsort(stable=True)]
+def square_beats_gradients(state: AttackState, clean_margins: Tensor, remaining: Tensor, suspected: bool) -> bool:
+    """Return whether Square gets further than APGD on any image of a sample of the unbroken ones.
 
-    def outdoes(sample: Tensor, queries: range, progress: Tensor) -> bool:
-        search.stage = "square"
-        margins = wander(search, sample, range(queries.stop))[1]
-        return bool((search.broken[sample] | (1 - margins / clean[sample] >= progress)).any())
-
-    sample = _spread(ranked, 12)
-    suspect = curved and search.threat.norm == "linf"  # the only norm in which Square often wins
-    if not suspect and not outdoes(sample, _SQUARE_ROUNDS[0], _CLOSE_RIVAL * (1 - gaps[sample])):
+    Args:
+        state: The batch under attack.
+        clean_margins: The margin of each of its images when clean.
+        remaining: The share of that margin that APGD has left.
+        suspected: Whether Square is likely to win. That skips a short first test, and allows a larger sample.
+    """
+    unbroken = state.standing()
+    if len(unbroken) == 0:
         return False
-    # Far images have had only short attacks, so the gradients get a long one before the real comparison.
-    # Square may win on a few images in a hundred only, so where it is likely to, the sample keeps growing.
-    sample, search.stage = _spread(ranked, min(256 if suspect else 32, 6 + len(ranked) // 8)), "apgd-ce"
-    peak = apgd(search, search.engine, sample, log_odds, search.y[sample], 100)
-    gap = torch.minimum(gaps[sample], margin(peak.logits, search.y[sample]) / clean[sample])
-    left = ~search.broken[sample]
-    return bool(left.any()) and outdoes(sample[left], _SQUARE_ROUNDS[1], _BETTER * (1 - gap[left]))
+    closest_first = unbroken[remaining[unbroken].argsort(stable=True)]
+
+    def square_reaches(sample: Tensor, queries: int, wanted_progress: Tensor) -> bool:
+        state.stage = "square"
+        _, margins = square_search(state, sample, range(queries))
+        progress = 1 - margins / clean_margins[sample]
+        return bool((state.broken[sample] | (progress >= wanted_progress)).any())
+
+    if not suspected:
+        sample = _evenly_spaced(closest_first, 12)
+        if not square_reaches(sample, SQUARE_ROUNDS[0].stop, _WORTH_A_LONGER_TEST * (1 - remaining[sample])):
+            return False
+
+    # Square may win on only a few images in a hundred, so where it is likely to, the sample grows with the batch.
+    largest_sample = 256 if suspected else 32
+    sample = _evenly_spaced(closest_first, min(largest_sample, 6 + len(closest_first) // 8))
+    # Images far from the boundary have had only short attacks, so APGD gets a long one before the comparison.
+    state.stage = "apgd-ce"
+    best = run_apgd_from_random_start(state, state.engine, sample, log_odds, state.y[sample], 100)
+    after_apgd = torch.minimum(remaining[sample], margin(best.logits, state.y[sample]) / clean_margins[sample])
+    survived = ~state.broken[sample]
+    if not survived.any():
+        return False
+    return square_reaches(sample[survived], SQUARE_ROUNDS[1].stop, _BEATS_GRADIENTS * (1 - after_apgd[survived]))
 
 
-def search_at_random(search: AttackState, clean: Tensor) -> None:
-    index = search.standing()
-    leads, points = Leads(search, index, clean[index]), search.x[index]
+def run_square_rounds(state: AttackState, clean_margins: Tensor) -> None:
+    """Attack every unbroken image with Square at length, and with APGD from where each round of Square ends.
 
-    def attack(queries: range, wave: Tensor) -> Tensor:
-        search.stage, images = "square", index[wave]
-        points[wave], margins = wander(search, images, queries, points[wave] if queries.start else None)
+    Args:
+        state: The batch under attack.
+        clean_margins: The margin of each of its images when clean.
+    """
+    unbroken = state.standing()
+    scheduler = Scheduler(state, unbroken, clean_margins[unbroken])
+    points = state.x[unbroken]
+
+    def attack(queries: range, tasks: Tensor) -> Tensor:
+        index = unbroken[tasks]
+        y = state.y[index]
+        state.stage = "square"
+        start = points[tasks] if queries.start > 0 else None
+        points[tasks], margins = square_search(state, index, queries, start)
         # Gradients that mislead near the clean image often work from where the random search has got to.
-        search.stage = "square+apgd"
-        peak = climb(search, search.engine, images, points[wave], margin, search.y[images], 30, search.threat)
-        return torch.maximum(margins, margin(peak.logits, search.y[images]))
+        state.stage = "square+apgd"
+        best = run_apgd(state, state.engine, index, points[tasks], margin, y, 30)
+        return torch.maximum(margins, margin(best.logits, y))
 
-    for queries, least_reach in zip(_SQUARE_ROUNDS, _SQUARE_LEAST_REACH, strict=True):
-        leads.round(partial(attack, queries), least_reach)
+    for queries, threshold in zip(SQUARE_ROUNDS, _SQUARE_THRESHOLDS, strict=True):
+        scheduler.run_round(partial(attack, queries), threshold)
+
+
+def _evenly_spaced(values: Tensor, count: int) -> Tensor:
+    """Return at most `count` of the values, evenly spaced, with both ends."""
+    positions = torch.linspace(0, len(values) - 1, min(count, len(values)), device=values.device)
+    return values[positions.round().long()]

@@ -1,9 +1,9 @@
 """How the cascade spends its budget.
 
-A lead is an image and a wrong class. Its gap is the share of their clean logit difference that no attack
-has closed yet: 1 is no progress and 0 is broken. Each round measures how much its attack gains on this
-model, and takes on every lead whose gap is within reach of that. So a nearly linear model needs few long
-runs, and one with misleading gradients gets many.
+A task is an image and a wrong class to push it towards. Its remaining margin is the share of the clean logit
+difference that no attack has removed yet: 1 is no progress, and 0 is misclassified. Each round runs the tasks
+whose remaining margin is under a threshold, and raises that threshold if its attack gains more than expected.
+So a nearly linear model needs few long runs, and one with misleading gradients gets many.
 """
 
 from collections.abc import Callable
@@ -12,87 +12,141 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from toughen.attacks.apgd import apgd, climb
+from toughen.attacks.apgd import run_apgd, run_apgd_from_random_start
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.losses import lead, likely_targets, log_odds, margin
+from toughen.attacks.losses import log_odds, logit_difference, margin
+from toughen.attacks.targets import likely_targets
 from toughen.engine import Loss
 
-HAIR = 0.05  # a gap so small that the best point is kept for polishing
+NEARLY_BROKEN = 0.05  # a remaining margin so small that the best point is kept for refining
 _TARGETS = 9
-_SAFETY = 1.5  # reach, as a multiple of the largest gain seen
-_WAVE = 512
-_AUDITED = 6  # leads beyond reach that run all the same, to catch gains that the close ones do not show
+_SAFETY_FACTOR = 1.5  # the threshold rises to this multiple of the largest gain seen
+_MIN_BATCH = 512
+_SPOT_CHECKS = 6
+_MIN_STEPS_FOR_RANDOM_START = 20  # a shorter run cannot recover from one
 
 
 class Round(NamedTuple):
+    """One round of targeted APGD."""
+
     steps: int
-    least_reach: float  # leads this close always take part
-    loss: Loss = lead
+    threshold: float  # tasks with at most this remaining margin always run
+    loss: Loss = logit_difference
     float32: bool = False
-    audited: int = _AUDITED
+    spot_checks: int = _SPOT_CHECKS
 
 
-class Leads:
-    def __init__(self, search: AttackState, index: Tensor, clean: Tensor) -> None:
-        """`clean` is each lead's logit difference on the clean image; it is negative."""
-        self.search, self.index, self.clean = search, index, clean.clamp(max=-1e-12)
-        self.gap = torch.ones_like(clean)
-        self._fresh = torch.ones_like(index, dtype=torch.bool)  # took part in the last round
+class Scheduler:
+    """Tracks the remaining margin of each task, and chooses the tasks of each round.
 
-    def round(self, attack: Callable[[Tensor], Tensor], reach: float, audits: int = _AUDITED) -> None:
-        """`attack` takes the numbers of some leads and returns the logit differences that it reached."""
-        search, before, tried = self.search, self.gap.clone(), torch.zeros_like(self._fresh)
-        beyond = (self._fresh & (self.gap > reach) & ~search.broken[self.index]).nonzero()[:, 0]
-        shuffle = torch.randperm(len(beyond), generator=search.generator, device=beyond.device)
-        audited = tried.index_fill(0, beyond[shuffle[:audits]], True)
-        while len(due := (((before <= reach) | audited) & ~tried & ~search.broken[self.index]).nonzero()[:, 0]):
-            wave = due[before[due].argsort(stable=True)[: max(_WAVE, len(search.x))]]
-            tried[wave] = True
-            self.gap[wave] = torch.minimum(
-                before[wave], (attack(wave) / self.clean[wave]).nan_to_num(1).clamp(min=0)
-            )
-            gains = (before - self.gap)[wave] * self._fresh[wave]
-            reach = max(reach, _SAFETY * float(gains.max()))
-        self._fresh = tried
+    Args:
+        state: The batch under attack.
+        index: The position in `state` of each task's image.
+        clean_margins: Each task's logit difference on the clean image, which is negative.
+    """
 
-    def image_gaps(self) -> Tensor:
-        """Each image's smallest gap."""
-        return self.gap.new_ones(len(self.search.x)).scatter_reduce_(0, self.index, self.gap, "amin")
+    def __init__(self, state: AttackState, index: Tensor, clean_margins: Tensor) -> None:
+        self.state = state
+        self.index = index
+        self.clean_margins = clean_margins.clamp(max=-1e-12)
+        self.remaining = torch.ones_like(clean_margins)
+        self._ran_last_round = torch.ones_like(index, dtype=torch.bool)
+
+    def run_round(
+        self, attack: Callable[[Tensor], Tensor], threshold: float, spot_checks: int = _SPOT_CHECKS
+    ) -> None:
+        """Run `attack` on the tasks that it might break, closest first.
+
+        Args:
+            attack: Maps the numbers of some tasks to the logit differences that it reached.
+            threshold: Tasks with at most this remaining margin always run.
+            spot_checks: How many other tasks run too, to catch gains that the close ones do not show.
+        """
+        before = self.remaining.clone()
+        spot_checked = self._choose_spot_checks(threshold, spot_checks)
+        ran = torch.zeros_like(spot_checked)
+        batch_size = max(_MIN_BATCH, len(self.state.x))
+        while True:
+            due = (((before <= threshold) | spot_checked) & ~ran & self._unbroken()).nonzero()[:, 0]
+            if len(due) == 0:
+                break
+            tasks = due[before[due].argsort(stable=True)[:batch_size]]
+            ran[tasks] = True
+            reached = (attack(tasks) / self.clean_margins[tasks]).nan_to_num(1).clamp(min=0)
+            self.remaining[tasks] = torch.minimum(before[tasks], reached)
+            # A task that skipped the last round also gains what that round would have, so it does not count.
+            gains = (before - self.remaining)[tasks] * self._ran_last_round[tasks]
+            threshold = max(threshold, _SAFETY_FACTOR * float(gains.max()))
+        self._ran_last_round = ran
+
+    def remaining_by_image(self) -> Tensor:
+        """Return the smallest remaining margin of each image in the state."""
+        no_progress = self.remaining.new_ones(len(self.state.x))
+        return no_progress.scatter_reduce_(0, self.index, self.remaining, "amin")
+
+    def _unbroken(self) -> Tensor:
+        return ~self.state.broken[self.index]
+
+    def _choose_spot_checks(self, threshold: float, count: int) -> Tensor:
+        """Return a mask of `count` random tasks that ran in the last round, but are over the threshold."""
+        candidates = (self._ran_last_round & (self.remaining > threshold) & self._unbroken()).nonzero()[:, 0]
+        shuffle = torch.randperm(len(candidates), generator=self.state.generator, device=candidates.device)
+        return torch.zeros_like(self._ran_last_round).index_fill(0, candidates[shuffle[:count]], True)
 
 
-def _or_any_class(targeted: Loss, untargeted: Loss) -> Loss:
-    """The pair (y, y) stands for whichever wrong class comes."""
-    return lambda logits, pairs: targeted(logits, pairs).where(
-        pairs[:, 0] != pairs[:, 1], untargeted(logits, pairs[:, 0])
-    )
+class ApgdScheduler(Scheduler):
+    """Schedules APGD. Each image has an untargeted task, and then one for each likely wrong class.
 
+    Args:
+        state: The batch under attack.
+        images: The positions in `state` of the images to attack.
+        attacked_logits: Their logits under an untargeted attack that has run already.
+    """
 
-_DIFFERENCE = _or_any_class(lead, margin)
+    def __init__(self, state: AttackState, images: Tensor, attacked_logits: Tensor) -> None:
+        y = state.y[images]
+        clean_logits = state.engine.using(float32=True).logits(state.x[images])
+        targets = torch.cat([y[:, None], likely_targets(clean_logits, y, _TARGETS)], 1)
+        tasks_per_image = targets.shape[1]
+        self.pairs = torch.stack([y[:, None].expand_as(targets), targets], 2).flatten(0, 1)
+        clean_margins = _task_margin(clean_logits.repeat_interleave(tasks_per_image, 0), self.pairs)
+        super().__init__(state, images.repeat_interleave(tasks_per_image, 0), clean_margins)
 
+        untargeted = slice(0, None, tasks_per_image)
+        self.clean_margin_by_image = self.clean_margins.new_zeros(len(state.x))
+        self.clean_margin_by_image[images] = self.clean_margins[untargeted]
+        self.remaining[untargeted] = (margin(attacked_logits, y) / self.clean_margins[untargeted]).clamp(0, 1)
 
-class GradientLeads(Leads):
-    """For each image, one lead for any wrong class and one for each likely one."""
+    def run_apgd_round(self, plan: Round) -> None:
+        """Run one round of APGD as `plan` says."""
+        state = self.state
+        state.stage = f"apgd-t-{plan.steps}"
+        engine = state.engine.using(float32=plan.float32)
+        loss = _task_loss(plan.loss, log_odds)
 
-    def __init__(self, search: AttackState, index: Tensor, logits: Tensor) -> None:
-        y = search.y[index]
-        classes = torch.cat([y[:, None], likely_targets(logits, y, _TARGETS)], 1)
-        self.pairs = torch.stack([y[:, None].expand_as(classes), classes], 2).flatten(0, 1)
-        index, logits = (tensor.repeat_interleave(classes.shape[1], 0) for tensor in (index, logits))
-        super().__init__(search, index, _DIFFERENCE(logits, self.pairs))
-
-    def run(self, plan: Round) -> None:
-        search, loss = self.search, _or_any_class(plan.loss, log_odds)
-        engine, search.stage = search.engine.using(float32=plan.float32), f"apgd-t-{plan.steps}"
-
-        def attack(wave: Tensor) -> Tensor:
-            index, pairs = self.index[wave], self.pairs[wave]
-            if plan.steps < 20:  # too short to recover from a random start
-                peak = climb(search, engine, index, search.x[index], loss, pairs, plan.steps, search.threat)
+        def attack(tasks: Tensor) -> Tensor:
+            index = self.index[tasks]
+            pairs = self.pairs[tasks]
+            if plan.steps < _MIN_STEPS_FOR_RANDOM_START:
+                best = run_apgd(state, engine, index, state.x[index], loss, pairs, plan.steps)
             else:
-                peak = apgd(search, engine, index, loss, pairs, plan.steps)
-            reached = _DIFFERENCE(peak.logits, pairs)
-            close = reached / self.clean[wave] <= HAIR
-            search.judge(index[close], peak.points[close])  # keeps the best point, for polishing
-            return reached
+                best = run_apgd_from_random_start(state, engine, index, loss, pairs, plan.steps)
+            margins = _task_margin(best.logits, pairs)
+            nearly_broken = margins / self.clean_margins[tasks] <= NEARLY_BROKEN
+            state.judge(index[nearly_broken], best.points[nearly_broken])  # stores the point, for refining
+            return margins
 
-        self.round(attack, plan.least_reach, plan.audited)
+        self.run_round(attack, plan.threshold, plan.spot_checks)
+
+
+def _task_loss(targeted: Loss, untargeted: Loss) -> Loss:
+    """Return a loss of (true, target) pairs, in which a pair of equal classes marks an untargeted task."""
+
+    def loss(logits: Tensor, pairs: Tensor) -> Tensor:
+        y, target = pairs.unbind(1)
+        return targeted(logits, pairs).where(target != y, untargeted(logits, y))
+
+    return loss
+
+
+_task_margin = _task_loss(logit_difference, margin)

@@ -9,7 +9,7 @@ from torch import Tensor
 from toughen.methods.adversaries.ascent import NEAR_CLEAN_STD, AscentSettings, GradientAscent
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
-from toughen.threats import PHOTO_RADII, Threat
+from toughen.threats import Threat
 
 
 class AttaSettings(AscentSettings):
@@ -22,7 +22,7 @@ class AttaSettings(AscentSettings):
         if reset is None:
             # At a large radius, an epoch of fresh, weak attacks undoes the robustness.
             # The authors never reset on MNIST either.
-            is_large_radius = threat.eps > 2 * PHOTO_RADII[threat.norm]
+            is_large_radius = threat.eps > 2 * threat.geometry.usual_radius
             reset = 0 if is_large_radius else 10
         return super().completed(threat).model_copy(update={"reset": reset})
 

@@ -10,7 +10,7 @@ from toughen.engine import Gradient
 from toughen.methods.adversaries.pgd import Pgd, PgdSettings, Start
 from toughen.methods.base import Climb
 from toughen.methods.step import Batch
-from toughen.threats import PHOTO_RADII, Threat
+from toughen.threats import Threat
 from toughen.utils.settings import NonNegative, Share
 
 
@@ -23,7 +23,7 @@ class DatSettings(PgdSettings):
         threshold = self.threshold
         if threshold is None:
             # What an attack can gain shrinks with the radius, so the paper's 0.5 would stop every one at once.
-            threshold = 0.5 * min(1, threat.eps / PHOTO_RADII[threat.norm])
+            threshold = 0.5 * min(1, threat.eps / threat.geometry.usual_radius)
         return super().completed(threat).model_copy(update={"threshold": threshold})
 
 

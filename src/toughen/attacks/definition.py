@@ -1,0 +1,100 @@
+"""An attack as the registry defines it, and as a user has configured it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import create_model
+
+from toughen.attacks.attack_state import AttackState
+from toughen.threats import AttackRules, Threat
+from toughen.utils.errors import ToughenError
+from toughen.utils.settings import Settings
+
+
+@dataclass(frozen=True)
+class AttackDefinition:
+    """One entry of the registry.
+
+    Attributes:
+        run: The attack. It takes an `AttackState`, and hands its candidates to that state's `judge`.
+            Its keyword-only arguments are the options that a user can set, checked against their annotations.
+        summary: One line for the list of attacks.
+        needs: The rules that the attack asks of a norm.
+        only_norm: The name of the one norm for which the attack is defined, if there is only one.
+        takes_target: Whether a user can aim the attack at a class.
+        is_thorough: Whether the attack alone is strong enough to support a claim of robustness.
+    """
+
+    run: Callable[..., None]
+    summary: str
+    _: KW_ONLY
+    needs: tuple[type[AttackRules], ...] = ()
+    only_norm: str | None = None
+    takes_target: bool = True
+    is_thorough: bool = False
+
+    @cached_property
+    def options(self) -> type[Settings]:
+        """The settings class that has one field for each keyword-only argument of `run`."""
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.run, eval_str=True).parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+                default = ... if parameter.default is parameter.empty else parameter.default
+                fields[name] = (annotation, default)
+        return create_model("AttackOptions", __base__=Settings, **fields)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether the attack can be written as NAME-STEPS."""
+        return "steps" in self.options.model_fields
+
+
+@dataclass(frozen=True)
+class Attack:
+    """An attack with its options set. Calling it on an `AttackState` runs it.
+
+    Attributes:
+        name: The attack as the user wrote it, such as "pgd-20:restarts=3".
+        definition: Its entry in the registry.
+        options: The values of its keyword-only arguments.
+        target: A class number, "random" or "least-likely", or None if the attack is untargeted.
+        ila: The layer at which ILA refines the attack's images, "auto", or None for no refinement.
+    """
+
+    name: str
+    definition: AttackDefinition
+    options: Settings
+    target: str | None = None
+    ila: str | None = None
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether this attack alone is strong enough to support a claim of robustness."""
+        return self.definition.is_thorough
+
+    def require_fit(self, threat: Threat, targeted: bool = False) -> None:
+        """Raise a `ToughenError` if the attack cannot run as asked.
+
+        Args:
+            threat: The threat in which it is to run.
+            targeted: Whether the caller supplies target classes.
+        """
+        only_norm = self.definition.only_norm
+        if only_norm is not None and threat.norm != only_norm:
+            raise ToughenError(
+                f"{self.name} is defined for {only_norm} only, but the threat is {threat}; "
+                "change the norm or the attack."
+            )
+        for kind in self.definition.needs:
+            threat.rules(kind)  # refuses now, rather than after the attack's earlier stages have run
+        if (targeted or self.target) and not self.definition.takes_target:
+            raise ToughenError(f"{self.name} chooses its own targets; aim pgd-N, apgd-ce or square instead.")
+
+    def __call__(self, state: AttackState) -> None:
+        state.stage = self.name
+        with state.engine.pinned():
+            self.definition.run(state, **dict(self.options))
