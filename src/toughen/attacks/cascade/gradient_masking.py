@@ -61,6 +61,8 @@ def square_beats_gradients(state: AttackState, clean_margins: Tensor, remaining:
         sample = _evenly_spaced(closest_first, 12)
         if not square_reaches(sample, SQUARE_ROUNDS[0].stop, _WORTH_A_LONGER_TEST * (1 - remaining[sample])):
             return False
+        if state.broken[sample].any():  # the longer test could not show this again, as it skips broken images
+            return True
 
     # Square may win on only a few images in a hundred, so where it is likely to, the sample grows with the batch.
     largest_sample = 256 if suspected else 32
