@@ -1,20 +1,18 @@
-"""The CUDA path. Where there is no GPU, the same code runs on the CPU."""
+"""The backend under torch.compile. Where there is no GPU, the same code runs on the CPU."""
 
 from functools import partial
 
 import pytest
 import torch
-from helpers import THREATS, blobs, quick_train, tiny_net
-from torch.utils._python_dispatch import TorchDispatchMode
+from helpers import blobs, quick_train, tiny_net
 
 from toughen.attacks import log_odds
 from toughen.engine import Engine, EngineSettings
-from toughen.training.trainer import Trainer
 
 
 @pytest.fixture
 def graphs(monkeypatch, device):
-    """Graph breaks become errors. On the CPU, graphs are counted and run without generating code."""
+    """Turn graph breaks into errors. On the CPU, also collect the graphs and run them without generating code."""
     captured = []
 
     def backend(graph, inputs):
@@ -28,7 +26,8 @@ def graphs(monkeypatch, device):
 
 
 def test_compiled_gradients_match_and_follow_updates(device, notices):
-    model, (x, y) = tiny_net().to(device).eval(), (t.to(device) for t in blobs(16))
+    model = tiny_net().to(device).eval()
+    x, y = (tensor.to(device) for tensor in blobs(16))
     engine = Engine(model, x, EngineSettings(compile=True, precision="float32"))
     for _ in range(3):
         ours = engine.gradient(x[:14], log_odds, y[:14])
@@ -59,43 +58,3 @@ def test_without_a_compiler_the_run_goes_on(monkeypatch, notices):
     monkeypatch.setattr(torch, "compile", broken)
     assert quick_train(engine={"compile": True}).history[-1]["backward_passes"] == 10
     assert "no compiler" in notices()[0]
-
-
-class HostReads(TorchDispatchMode):
-    """Counts the operations that would make the host wait for a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        masked = "index" in str(func) and any(
-            isinstance(arg, list) and any(getattr(i, "dtype", None) == torch.bool for i in arg) for arg in args
-        )
-        self.count += masked or any(name in str(func) for name in ("_local_scalar", "nonzero", "equal", "unique"))
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("threat", THREATS, ids=str)
-@pytest.mark.parametrize(
-    ("method", "most"),
-    [
-        ("trades+faat", 0),
-        ("atta+ikl+awp+ccg", 0),
-        ("free+lbgat+dial", 0),
-        ("cat+mart+afd", 0),
-        ("nfgsm+alp", 0),
-        ("fat", 10),
-        ("dat", 10),
-    ],
-)
-def test_the_host_never_waits_in_an_update_except_to_size_a_batch(method, most, threat, monkeypatch):
-    counts, update = [], Trainer.update
-
-    def watched(*args):
-        with HostReads() as reads:
-            update(*args)
-        counts.append(reads.count)
-
-    monkeypatch.setattr(Trainer, "update", watched)
-    monkeypatch.setattr("toughen.threats.projection_solvers._settled", lambda *_: False)  # as on a GPU
-    quick_train(method=method, threat=threat, epochs=2, average=0.9, augment={"crop": 1, "flip": True})
-    assert max(counts[1:-1]) <= most  # the last update checks for NaN

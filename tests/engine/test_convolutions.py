@@ -1,3 +1,5 @@
+"""The CPU convolutions, against torch's own."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,17 +12,22 @@ from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
 @given(st.integers(3, 14), st.integers(3, 14), st.integers(0, 1), st.booleans(), st.sampled_from([1, 3, 700]))
 def test_outputs_and_all_gradients_match_direct_convolution(height, width, padding, biased, count):
     torch.manual_seed(0)
-    shapes = [(count, 5, height, width), (40, 5, 3, 3), (40,)][: 2 + biased]
-    x, weight, *bias = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    direct = torch.conv2d(x, weight, *bias, padding=padding)
-    ours = winograd_conv(x, transform_weight(weight), bias[0] if bias else None, padding)
+    x = torch.randn(count, 5, height, width, dtype=torch.float64, requires_grad=True)
+    weight = torch.randn(40, 5, 3, 3, dtype=torch.float64, requires_grad=True)
+    bias = torch.randn(40, dtype=torch.float64, requires_grad=True) if biased else None
+    inputs = [x, weight, bias] if biased else [x, weight]
+    direct = torch.conv2d(x, weight, bias, padding=padding)
+    ours = winograd_conv(x, transform_weight(weight), bias, padding)
     torch.testing.assert_close(ours, direct)
     upstream = torch.randn_like(direct)
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, direct)))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(direct, inputs, upstream)
+    )
 
 
 def test_error_in_bfloat16():
-    x, weight = torch.randn(4, 128, 8, 8).relu(), torch.randn(128, 128, 3, 3)
+    x = torch.randn(4, 128, 8, 8).relu()
+    weight = torch.randn(128, 128, 3, 3)
     direct = torch.conv2d(x, weight, padding=1)
     ours = winograd_conv(x.bfloat16(), transform_weight(weight).bfloat16(), None, 1)
     assert (ours - direct).norm() / direct.norm() < 0.02
@@ -31,8 +38,10 @@ def test_error_in_bfloat16():
 )
 def test_the_gradient_of_a_strided_convolution(size, stride, padding):
     x = torch.randn(2, 3, 12, 15, dtype=torch.float64, requires_grad=True)
-    weight, bias = torch.randn(5, 3, size, size, dtype=torch.float64), torch.randn(5, dtype=torch.float64)
+    weight = torch.randn(5, 3, size, size, dtype=torch.float64)
+    bias = torch.randn(5, dtype=torch.float64)
     ours = strided_conv(x, weight, bias, phase_kernel(weight, stride), stride, padding)
     theirs = torch.conv2d(x, weight, bias, stride, padding)
     grad = torch.randn_like(theirs)
-    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, x, grad), torch.autograd.grad(theirs, x, grad))

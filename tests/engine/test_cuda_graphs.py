@@ -12,48 +12,59 @@ import torch
 from helpers import blobs, quick_train, tiny_net
 from torch import nn
 
-import toughen.engine.engine
 from toughen.attacks import log_odds
 from toughen.engine import Engine, EngineSettings, TrainingForward
-from toughen.engine.backends.cuda import cuda_graphs as graphs
+from toughen.engine.backends.cuda import cuda_graphs
+from toughen.engine.backends.select import choose_config
 from toughen.engine.backends.verify import randomized_copy
 from toughen.methods import Addon
 from toughen.models import build
+from toughen.utils.modules import full_precision
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def record_without_a_gpu(work, pool):
+    """Stand in for a CUDA graph: a replay runs `work` again, and copies its results into fixed tensors."""
+    grad_enabled = torch.is_grad_enabled()
+    fixed_results = [None if result is None else result.clone() for result in work()]
+
+    def replay():
+        with torch.set_grad_enabled(grad_enabled):
+            results = work()
+        for fixed, result in zip(fixed_results, results, strict=True):
+            if fixed is not None:
+                fixed.copy_(result)
+
+    return replay, fixed_results
+
+
+def choose_graphs_on_any_device(settings, device, expected_passes):
+    return replace(choose_config(settings, device, expected_passes), graphed=settings.graphs)
+
+
 @pytest.fixture
 def recordings(monkeypatch, device):
-    made, record = [], graphs._record
-
-    def rerun(work, pool):
-        places = []
-
-        def replay():
-            with torch.set_grad_enabled(enabled):
-                results = work()
-            for place, result in zip(places, results, strict=True):
-                if place is not None:
-                    place.copy_(result)
-
-        enabled = torch.is_grad_enabled()
-        places += [None if it is None else it.clone() for it in work()]
-        return replay, places
-
+    """Return a list that gains an entry for each graph that is recorded."""
+    recorded = []
+    record = cuda_graphs._record
     if device.type == "cpu":
-        choose = toughen.engine.engine.choose_tuning
-        graphed = lambda settings, *rest: replace(choose(settings, *rest), graphed=settings.graphs)  # noqa: E731
-        monkeypatch.setattr(toughen.engine.engine, "choose_tuning", graphed)
-        monkeypatch.setattr(graphs, "_never_waiting", nullcontext)
+        record = record_without_a_gpu
+        monkeypatch.setattr("toughen.engine.engine.choose_config", choose_graphs_on_any_device)
+        monkeypatch.setattr(cuda_graphs, "_forbid_synchronizing", nullcontext)
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-    real = rerun if device.type == "cpu" else record
-    monkeypatch.setattr(graphs, "_record", lambda *args: made.append(args) or real(*args))
-    return made
+
+    def record_and_count(work, pool):
+        recorded.append(work)
+        return record(work, pool)
+
+    monkeypatch.setattr(cuda_graphs, "_record", record_and_count)
+    return recorded
 
 
 def test_replays_follow_changed_and_replaced_weights(recordings, device, notices):
-    model, (x, y) = tiny_net().to(device).eval(), (t.to(device) for t in blobs(16))
+    model = tiny_net().to(device).eval()
+    x, y = (tensor.to(device) for tensor in blobs(16))
     engine = Engine(model, x, EngineSettings(precision="float32"))
     for turn in range(10):
         plain = Engine(model, x, EngineSettings(fast=False)).gradient(x, log_odds, y).gradient
@@ -70,20 +81,15 @@ def test_replays_follow_changed_and_replaced_weights(recordings, device, notices
 )
 def test_training_is_the_same_with_graphs(method, recordings, device, notices):
     settings = {"method": method, "epochs": 4, "lr": 0.01, "device": device}
-    runs = [
-        quick_train(
-            tiny_net(dropout=0.2 * (device.type == "cuda")),
-            engine={"graphs": graphed, "precision": "float32"},
-            **settings,
-        )
-        for graphed in (True, False)
-    ]
+    dropout = 0.2 if device.type == "cuda" else 0.0
+    graphed = quick_train(tiny_net(dropout=dropout), engine={"graphs": True, "precision": "float32"}, **settings)
+    eager = quick_train(tiny_net(dropout=dropout), engine={"graphs": False, "precision": "float32"}, **settings)
     assert recordings
     assert not notices()
-    # The stand-in runs a pass while it records, and so moves the statistics once more.
-    for (name, first), second in zip(runs[0].model.named_parameters(), runs[1].model.parameters(), strict=True):
+    for (name, first), second in zip(graphed.model.named_parameters(), eager.model.parameters(), strict=True):
         assert torch.allclose(first, second, atol=0.01), name
-    assert device.type == "cpu" or torch.allclose(*(run.model[4].running_var for run in runs), rtol=0.01)
+    if device.type == "cuda":  # the stand-in runs a pass while it records, and so moves the statistics once more
+        assert torch.allclose(graphed.model[4].running_var, eager.model[4].running_var, rtol=0.01)
 
 
 class Shaky(nn.Module):
@@ -111,7 +117,8 @@ def test_an_own_part_may_take_second_derivatives(recordings, device):
             weight = self.context.model[0].weight
             return torch.autograd.grad(step.adversarial.logits.square().mean(), weight, create_graph=True)[0].norm()
 
-    plain, flat = (quick_train(method=method, device=device) for method in ("pgd", ["pgd", Flat]))
+    plain = quick_train(method="pgd", device=device)
+    flat = quick_train(method=["pgd", Flat], device=device)
     assert not torch.allclose(plain.model[0].weight, flat.model[0].weight, atol=1e-3)
 
 
@@ -120,20 +127,28 @@ def test_an_own_part_may_take_second_derivatives(recordings, device):
 def test_fused_kernels_match_torch(name, notices):
     device = torch.device("cpu" if INTERPRETED else "cuda:0")
     model = randomized_copy(build(name, (3, 6, 7), 3).to(device), device)
-    x, y = (t.to(device) for t in blobs(5, shape=(3, 6, 7)))
-    answers = []
-    for fast in (True, False):
-        engine = Engine(twin := randomized_copy(model, device), x, EngineSettings(fast=fast, precision="float32"))
-        engine.tuning = engine.tuning and replace(engine.tuning, fused=True, winograd=False)
-        with toughen.utils.modules.full_precision(device):
-            gradient = engine.gradient(x, log_odds, y).gradient
-            twin.train()
+    x, y = (tensor.to(device) for tensor in blobs(5, shape=(3, 6, 7)))
+
+    def gradients_and_statistics(fast):
+        clone = randomized_copy(model, device)
+        engine = Engine(clone, x, EngineSettings(fast=fast, precision="float32"))
+        if fast:
+            engine.tuning = replace(engine.tuning, fused=True, winograd=False)
+        with full_precision(device):
+            input_gradient = engine.gradient(x, log_odds, y).gradient
+            clone.train()
             update = TrainingForward(engine, None)
             log_odds(update(x).logits, y).sum().backward()
-        assert not fast or "fused" in engine.describe() + update.describe()
-        answers.append([gradient, *(it.grad for it in twin.parameters()), *(it.float() for it in twin.buffers())])
+        if fast:
+            assert "fused" in engine.describe() + update.describe()
+        weight_gradients = [parameter.grad for parameter in clone.parameters()]
+        statistics = [buffer.float() for buffer in clone.buffers()]
+        return [input_gradient, *weight_gradients, *statistics]
+
+    fused = gradients_and_statistics(fast=True)
+    plain = gradients_and_statistics(fast=False)
     assert not notices()
-    for ours, theirs in zip(*answers, strict=True):
+    for ours, theirs in zip(fused, plain, strict=True):
         assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-5
 
 

@@ -1,3 +1,5 @@
+"""The engine and the training forward pass, against the plain module."""
+
 import copy
 import threading
 from statistics import median
@@ -13,11 +15,12 @@ from torch.nn import functional
 
 from toughen import ToughenError
 from toughen.engine import Engine, EngineSettings, TrainingForward
-from toughen.engine.backends import ops as live
+from toughen.engine.backends.ops import BatchNormArgs
 from toughen.engine.backends.verify import randomized_copy
 from toughen.models import LAST_FEATURES, build
 
-FLOAT32, BFLOAT16 = EngineSettings(precision="float32"), EngineSettings(precision="bfloat16")
+FLOAT32 = EngineSettings(precision="float32")
+BFLOAT16 = EngineSettings(precision="bfloat16")
 SHAPE = (3, 16, 16)
 
 
@@ -31,17 +34,20 @@ def plain_answer(model, x, y, training=False):
     return logits.detach(), torch.autograd.grad(loss(logits, y).sum(), x)[0]
 
 
-def error(ours, plain):
+def relative_error(ours, plain):
     return float((ours - plain).norm() / plain.norm())
 
 
 def assert_matches(engine, x, y, logit_error=1e-4, gradient_error=1e-3):
-    answer, (logits, gradient) = engine.gradient(x, loss, y), plain_answer(engine.module, x, y)
-    logit_error = max(logit_error, 0.01 * x.is_cuda)  # the search may use TF32
-    assert error(answer.logits, logits) < logit_error
-    assert error(engine.logits(x), logits) < logit_error
+    answer = engine.gradient(x, loss, y)
+    logits, gradient = plain_answer(engine.module, x, y)
+    if x.is_cuda:  # the search may use TF32
+        logit_error = max(logit_error, 0.01)
+        gradient_error = max(gradient_error, 0.1)
+    assert relative_error(answer.logits, logits) < logit_error
+    assert relative_error(engine.logits(x), logits) < logit_error
     # The median, because rounding can flip a ReLU or a pooling choice in one image.
-    assert median(map(error, answer.gradient, gradient, strict=True)) < max(gradient_error, 0.1 * x.is_cuda)
+    assert median(map(relative_error, answer.gradient, gradient, strict=True)) < gradient_error
 
 
 class Tangled(nn.Module):
@@ -49,12 +55,11 @@ class Tangled(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.shared = (
-            nn.Conv2d(3, 8, 3, padding="same"),
-            nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
-        )
+        self.first = nn.Conv2d(3, 8, 3, padding="same")
+        self.shared = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
         self.norms = nn.ModuleList(nn.BatchNorm2d(8, affine=affine) for affine in (True, True, False))
-        self.flat_norm, self.head = nn.BatchNorm1d(8), nn.Linear(8, 3)
+        self.flat_norm = nn.BatchNorm1d(8)
+        self.head = nn.Linear(8, 3)
         self.offset = torch.tensor(0.5)
 
     def forward(self, x):
@@ -84,7 +89,8 @@ def randomized(name, device="cpu"):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_the_plain_module_also_after_an_update(name, device, notices):
-    model, (x, y) = randomized(name, device), (t.to(device) for t in blobs(6, shape=SHAPE))
+    model = randomized(name, device)
+    x, y = (tensor.to(device) for tensor in blobs(6, shape=SHAPE))
     engine = Engine(model, x, FLOAT32)
     assert_matches(engine, x, y)
     before = engine.logits(x)
@@ -92,7 +98,7 @@ def test_matches_the_plain_module_also_after_an_update(name, device, notices):
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.data -= 0.1 * parameter.grad  # through .data, which no version counter sees
-    assert error(before, plain_answer(model, x, y)[0]) > 0.01
+    assert relative_error(before, plain_answer(model, x, y)[0]) > 0.01
     assert_matches(engine, x, y)
     assert engine.describe().startswith("float32, channels-last")
     assert not notices()
@@ -100,7 +106,7 @@ def test_matches_the_plain_module_also_after_an_update(name, device, notices):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_bfloat16_is_close(name, device, notices):
-    x, y = (t.to(device) for t in blobs(6, shape=SHAPE))
+    x, y = (tensor.to(device) for tensor in blobs(6, shape=SHAPE))
     engine = Engine(randomized(name, device), x, BFLOAT16)
     assert_matches(engine, x, y, 0.05, 0.4)
     assert engine.logits(x).bfloat16().float().ne(engine.logits(x)).any(), "the head must not be rounded"
@@ -109,28 +115,35 @@ def test_bfloat16_is_close(name, device, notices):
 
 
 def test_replaced_parameters_are_served():
-    model, (x, y) = randomized("own"), blobs(6, shape=SHAPE)
+    model = randomized("own")
+    x, y = blobs(6, shape=SHAPE)
     engine = Engine(model, x, FLOAT32)
     engine.logits(x)
     model.load_state_dict(MODELS["own"]().state_dict(), assign=True)
     assert_matches(engine, x, y)
 
 
-def test_chunks_join_up():
+@pytest.fixture
+def chunks_of_four(monkeypatch):
+    monkeypatch.setattr("toughen.engine.engine.chunk_size", lambda *_: 4)
+
+
+def test_chunks_join_up(chunks_of_four):
     x, y = blobs(11, shape=SHAPE)
     engine = Engine(randomized("own"), x, FLOAT32)
-    engine._shared.chunk = 4
+    assert engine.chunk == 4
     assert_matches(engine, x, y)
 
 
 def test_leaves_the_module_as_it_was():
-    model, (x, y) = tiny_net(dropout=0.5), blobs()
+    model = tiny_net(dropout=0.5)
+    x, y = blobs()
     model[1].eval()
     model[0].bias.requires_grad_(False)
     before = copy.deepcopy(model)
     engine = Engine(model, x)
-    for view in (engine, engine.using(batch_statistics=True)):
-        view.gradient(x, loss, y)
+    engine.gradient(x, loss, y)
+    engine.using(batch_statistics=True).gradient(x, loss, y)
     engine.scores(x)
     assert same_weights(model, before)
     assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
@@ -139,22 +152,21 @@ def test_leaves_the_module_as_it_was():
     assert model[1].track_running_stats
 
 
-def test_batch_statistics():
-    model, (x, y) = randomized("own"), blobs(12, shape=SHAPE)
+def test_batch_statistics_come_from_the_whole_batch_and_not_from_a_chunk(chunks_of_four):
+    model = randomized("own")
+    x, y = blobs(12, shape=SHAPE)
     engine = Engine(model, x, FLOAT32)
-    engine._shared.chunk = 4
-    answer, (logits, gradient) = (
-        engine.using(batch_statistics=True).gradient(x, loss, y),
-        plain_answer(model, x, y, True),
-    )
-    assert error(answer.logits, logits) < 1e-4
-    assert error(answer.gradient, gradient) < 0.02
+    answer = engine.using(batch_statistics=True).gradient(x, loss, y)
+    logits, gradient = plain_answer(model, x, y, training=True)
+    assert relative_error(answer.logits, logits) < 1e-4
+    assert relative_error(answer.gradient, gradient) < 0.02
 
 
 def test_serves_a_named_layer_before_its_batch_norm():
-    model, (x, _) = randomized_copy(tiny_net(), torch.device("cpu")).eval(), blobs()
+    model = randomized_copy(tiny_net(), torch.device("cpu")).eval()
+    x, _ = blobs()
     engine = Engine(model, x, FLOAT32)
-    assert error(engine.using(layer="3").logits(x), model[:4](x).detach()) < 1e-5
+    assert relative_error(engine.using(layer="3").logits(x), model[:4](x).detach()) < 1e-5
     with pytest.raises(ToughenError, match="Unknown layer"):
         engine.using(layer="conv").logits(x)
 
@@ -164,36 +176,41 @@ def test_serves_a_named_layer_before_its_batch_norm():
     [("wrn", (256, 4, 4)), ("own", (128, 8, 8)), ("smallcnn", (200,)), ("two-conv", (100,)), ("vit", (32,))],
 )
 def test_finds_the_last_features(name, shape):
-    model, (x, _) = randomized(name), blobs(6, shape=SHAPE)
+    model = randomized(name)
+    x, _ = blobs(6, shape=SHAPE)
     update = TrainingForward(Engine(model, x, FLOAT32), LAST_FEATURES)
     logits, features = update(x)
     head = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
     assert features.shape[1:] == shape
-    torch.testing.assert_close(head(features.mean((2, 3)) if features.dim() == 4 else features), logits)
+    pooled = features.mean((2, 3)) if features.dim() == 4 else features
+    torch.testing.assert_close(head(pooled), logits)
 
 
 @pytest.mark.parametrize(("settings", "tolerance"), [(FLOAT32, 0.01), (BFLOAT16, 0.2)])
 def test_update_pass_gives_the_plain_weight_gradients_and_statistics(settings, tolerance):
-    model, (x, y) = randomized("own"), blobs(12, shape=SHAPE)
+    model = randomized("own")
+    x, y = blobs(12, shape=SHAPE)
     plain = copy.deepcopy(model)
     loss(TrainingForward(Engine(model, x, settings), None)(x).logits, y).mean().backward()
     loss(plain(x), y).mean().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-        assert error(ours.grad, theirs.grad) < tolerance
-    assert error(model.norm.running_var, plain.norm.running_var) < tolerance / 10
+        assert relative_error(ours.grad, theirs.grad) < tolerance
+    assert relative_error(model.norm.running_var, plain.norm.running_var) < tolerance / 10
 
 
-def test_a_wrong_fast_path_is_caught_on_a_fresh_network(monkeypatch, notices):
+def test_a_wrong_fast_backend_is_caught_on_a_fresh_network(monkeypatch, notices):
     # With identity statistics and a zero head, only the randomised copy can show this fault.
-    monkeypatch.setattr(live.Normalization, "affine", lambda n: (-n.weight, n.bias))
-    model, (x, _) = tiny_net(), blobs()
+    monkeypatch.setattr(BatchNormArgs, "affine", lambda norm: (-norm.weight, norm.bias))
+    model = tiny_net()
+    x, _ = blobs()
     nn.init.zeros_(model[-1].weight)
     assert Engine(model, x).describe() == "plain"
     assert len(notices()) == 1
 
 
 def test_a_module_that_cannot_be_copied_runs_plain(notices):
-    model, (x, y) = tiny_net(), blobs()
+    model = tiny_net()
+    x, y = blobs()
     expected = plain_answer(model, x, y)[1]
     model.lock = threading.Lock()
     torch.testing.assert_close(Engine(model, x).gradient(x, loss, y).gradient, expected)
@@ -203,7 +220,8 @@ def test_a_module_that_cannot_be_copied_runs_plain(notices):
 class Wrapped(nn.Module):
     def __init__(self, inner, wrap):
         super().__init__()
-        self.inner, self.wrap = inner, wrap
+        self.inner = inner
+        self.wrap = wrap
 
     def forward(self, x):
         return self.wrap(self.inner(x))
@@ -220,13 +238,16 @@ class Wrapped(nn.Module):
     ],
 )
 def test_any_kind_of_output_gives_the_same_gradient(wrap):
-    model, (x, y) = tiny_net(), blobs()
+    model = tiny_net()
+    x, y = blobs()
     gradient = Engine(Wrapped(model, wrap), x, FLOAT32).gradient(x, loss, y).gradient
-    assert error(gradient, plain_answer(model, x, y)[1]) < 1e-3
+    assert relative_error(gradient, plain_answer(model, x, y)[1]) < 1e-3
 
 
-def test_unusable_models_are_named():
+@pytest.mark.parametrize(
+    ("shape", "message"), [({"channels": 1}, "fails on 3x8x8"), ({"classes": 1}, "at least 2")]
+)
+def test_unusable_models_are_named(shape, message):
     x, _ = blobs()
-    for model, message in [(tiny_net(channels=1), "fails on 3x8x8"), (tiny_net(classes=1), "at least 2")]:
-        with pytest.raises(ToughenError, match=message):
-            Engine(model, x)
+    with pytest.raises(ToughenError, match=message):
+        Engine(tiny_net(**shape), x)

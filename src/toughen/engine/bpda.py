@@ -8,72 +8,91 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
-from toughen.engine.backends.base import Path
+from toughen.engine.backends.base import PlainBackend
 from toughen.models import SQUASHES, Output, OutputReader
 from toughen.utils.modules import own_autograd
 
-Bypass = Literal["steps", "preprocessing"]
+type Bypass = Literal["steps", "preprocessing"]
 
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "fix"}
 _CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
-_UNSATURATED = 8.0  # exp(-8) is far from rounding to zero, and above the usual floor under a logarithm
+_LARGEST_LOGIT = 8.0  # exp(-8) is far from rounding to zero, and above the usual floor under a logarithm
 
 
-class _Cooling(TorchFunctionMode):
-    """Scales down what goes into a softmax or the like over the classes, if it would saturate there."""
+class _TemperatureScaling(TorchFunctionMode):
+    """Scales down the logits that go into a softmax or the like, if they would saturate it."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
+    def __init__(self, images: int, classes: int) -> None:
         super().__init__()
-        self.shape = shape
+        self.images = images
+        self.classes = classes
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in SQUASHES and args and args[0].shape[:2] == self.shape and args[0][0].numel() == self.shape[1]:
-            values = args[0].detach()
-            values = values - values.amax(1, keepdim=True) if name == "softmax" else values
-            args = (args[0] / (values.abs().amax(1, keepdim=True) / _UNSATURATED).clamp(min=1), *args[1:])
+        if name in SQUASHES and args and self._has_shape_of_logits(args[0]):
+            logits = args[0].detach()
+            if name == "softmax":  # it depends only on the differences
+                logits = logits - logits.amax(1, keepdim=True)
+            temperature = (logits.abs().amax(1, keepdim=True) / _LARGEST_LOGIT).clamp(min=1)
+            args = (args[0] / temperature, *args[1:])
         return func(*args, **(kwargs or {}))
+
+    def _has_shape_of_logits(self, tensor: Tensor) -> bool:
+        return tensor.shape[:2] == (self.images, self.classes) and tensor[0].numel() == self.classes
 
 
 class _StraightThrough(TorchFunctionMode):
+    """Keeps the values of a forward pass, but gives the steps that hide gradients those of the identity."""
+
     def __init__(self, x: Tensor, bypass: Bypass) -> None:
         super().__init__()
-        self.x, self.bypass, self.before_first_layer = x, bypass, True
+        self.x = x
+        self.bypass = bypass
+        self.before_first_layer = True
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not args or not isinstance(first := args[0], Tensor):
+        kwargs = kwargs or {}
+        if not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        tensor, *rest = args
         if name in ("numpy", "__array__"):
-            return func(first.detach(), *args[1:], **kwargs)
+            return func(tensor.detach(), *rest, **kwargs)
+
         with own_autograd():  # a no_grad block inside the model hides gradients too
-            if name.removesuffix("_") in _STEP_FUNCTIONS and first.requires_grad:
-                jump = func(first.detach().clone(), *args[1:], **kwargs) - first.detach()
-                return first.add_(jump) if name.endswith("_") else first + jump
+            if name.removesuffix("_") in _STEP_FUNCTIONS and tensor.requires_grad:
+                jump = func(tensor.detach().clone(), *rest, **kwargs) - tensor.detach()
+                is_in_place = name.endswith("_")
+                return tensor.add_(jump) if is_in_place else tensor + jump
             if name in ("conv2d", "linear") and self.before_first_layer:
                 self.before_first_layer = False
-                if self.bypass == "preprocessing" or not first.requires_grad:
-                    args = (self._joined_to_image(first), *args[1:])
-            result = func(*args, **kwargs)
-            is_cast = name in _CASTS and isinstance(result, Tensor) and not result.is_floating_point()
-            if is_cast and first.requires_grad and self.bypass == "steps":
-                return first + (result.to(first.dtype) - first).detach()
+                if self.bypass == "preprocessing" or not tensor.requires_grad:
+                    tensor = self._connect_to_images(tensor)
+            result = func(tensor, *rest, **kwargs)
+            is_integer_cast = name in _CASTS and isinstance(result, Tensor) and not result.is_floating_point()
+            if is_integer_cast and tensor.requires_grad and self.bypass == "steps":
+                return tensor + (result.to(tensor.dtype) - tensor).detach()
             return result
 
-    def _joined_to_image(self, value: Tensor) -> Tensor:
+    def _connect_to_images(self, preprocessed: Tensor) -> Tensor:
+        """Return `preprocessed` with a gradient that goes straight to the images, if their shapes allow."""
         zero = self.x - self.x.detach()
-        if value.dim() == 4 and value.shape[:2] == zero.shape[:2]:
-            zero = interpolate(zero, value.shape[2:], mode="bilinear")
-        return value.detach() + zero.reshape(value.shape) if value.numel() == zero.numel() else value
+        if preprocessed.dim() == 4 and preprocessed.shape[:2] == zero.shape[:2]:
+            zero = interpolate(zero, preprocessed.shape[2:], mode="bilinear")
+        if preprocessed.numel() != zero.numel():
+            return preprocessed
+        return preprocessed.detach() + zero.reshape(preprocessed.shape)
 
 
-class BypassPath(Path):
-    """Going backwards, rounding is the identity. So is all before the first layer: always with
-    "preprocessing", and with "steps" only where no gradient gets through it.
+class BPDABackend(PlainBackend):
+    """Runs the module as it is, but treats rounding as the identity in the backward pass.
+
+    All that comes before the first layer is treated so too: always with the bypass "preprocessing", and with
+    "steps" only where no gradient gets through it.
     """
 
     def __init__(self, module: nn.Module, reader: OutputReader, bypass: Bypass) -> None:
@@ -86,6 +105,6 @@ class BypassPath(Path):
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         with (
             _StraightThrough(x, self.bypass) if x.requires_grad else nullcontext(),
-            _Cooling((len(x), self.reader.classes)) if self.reader.squashed else nullcontext(),
+            _TemperatureScaling(len(x), self.reader.classes) if self.reader.squashed else nullcontext(),
         ):
             return super().__call__(x)

@@ -11,23 +11,29 @@ from typing import NamedTuple, Self, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.base import Path
-from toughen.engine.backends.select import EngineSettings, Tuning, choose_tuning
-from toughen.engine.backends.verify import checked_path, report_fallback
-from toughen.engine.bpda import Bypass, BypassPath
-from toughen.engine.microbatch import Footprint, chunk_size, first_split, padded_size, pieces
+from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
+from toughen.engine.backends.verify import report_fallback, verified_backend
+from toughen.engine.bpda import BPDABackend, Bypass
+from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
 from toughen.models import OutputReader, scores_of
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
 from toughen.utils.random import generator, seeded
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
 
+type _ChunkFunction = Callable[..., tuple[Tensor, ...]]
+"""Maps a backend, and one chunk of each input, to tensors that have a row for each image."""
+
 _PROBE_IMAGES = 4
+_PROBE_NOISE = 0.05
 
 
 class Gradient(NamedTuple):
+    """Each image's logits, its loss, and the gradient of that loss with respect to the image."""
+
     logits: Tensor
     loss: Tensor
     gradient: Tensor
@@ -35,23 +41,25 @@ class Gradient(NamedTuple):
 
 @dataclass
 class Passes:
-    """Counted per image."""
+    """The number of images that have gone forward and backward through the model."""
 
     forward: int = 0
     backward: int = 0
 
 
 @dataclass(frozen=True)
-class _View:
+class _Options:
+    """How an engine answers. `Engine.using` describes each field."""
+
     float32: bool = False
-    batch_statistics: bool = False  # train mode, but running statistics are left alone
-    layer: str | None = None  # its features take the place of the logits
+    batch_statistics: bool = False
+    layer: str | None = None
     plain: bool = False
     bypass: Bypass | None = None
-    draws: int = 1  # the search's answers are means over this many passes, for a random model
+    draws: int = 1
 
 
-class _Changes(TypedDict, total=False):
+class _OptionChanges(TypedDict, total=False):
     float32: bool
     batch_statistics: bool
     layer: str | None
@@ -61,17 +69,29 @@ class _Changes(TypedDict, total=False):
 
 
 @dataclass
-class _Shared:
-    chunk: int
-    split: int
-    paths: dict[_View, Path] = field(default_factory=dict)
+class _SharedState:
+    """What an engine has in common with those that `Engine.using` makes from it."""
+
+    chunk_size: int
+    micro_batch_count: int
+    backends: dict[_Options, Backend] = field(default_factory=dict)
     pinned: bool = False
 
 
 class Engine:
-    """Serves any module, and leaves its modes, statistics and gradients as they were.
+    """Computes the logits and input gradients of any module, and leaves the module as it was.
 
-    `images` is a batch like those to come. `expected_passes` tells whether compiling will pay.
+    Args:
+        module: The classifier. Its modes, running statistics and gradients are not changed.
+        images: A batch like those to come, on the module's device.
+        settings: Which optimisations are allowed. By default, all that suit the device are.
+        expected_passes: How many images will go through the model, which tells whether compiling pays.
+
+    Attributes:
+        tuning: The optimisations that are tried first, or None if the module runs as it is.
+        passes: The work done so far.
+        probe: A few noisy images, on which the module is inspected and each backend is checked.
+        reader: Turns the module's output into logits.
     """
 
     def __init__(
@@ -82,73 +102,142 @@ class Engine:
         expected_passes: int = 0,
     ) -> None:
         settings = settings or EngineSettings()
-        module = module.module if isinstance(module, nn.DataParallel) else module  # its threads would not be tuned
-        floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
-        self.module, self.device, self.dtype = module, images.device, next(floats, images).dtype
-        fast = settings.fast and self.dtype == torch.float32
-        self.tuning = choose_tuning(settings, self.device, expected_passes) if fast else None
-        self.passes, self._view = Passes(), _View()
+        if isinstance(module, nn.DataParallel):
+            module = module.module  # the backends' overrides would not reach its threads
+        self.module = module
+        self.device = images.device
+        self.dtype = _weight_dtype(module, default=images.dtype)
+        self.tuning: BackendConfig | None = None
+        if settings.fast and self.dtype == torch.float32:
+            self.tuning = choose_config(settings, self.device, expected_passes)
+        self.passes = Passes()
+        self.probe = _make_probe(images).to(self.dtype)
+        self._options = _Options()
         self._frozen_norms = frozen_norms(module)
-        picked = images[torch.arange(_PROBE_IMAGES, device=self.device) % len(images)].detach()
-        noise = torch.empty_like(picked).uniform_(-0.05, 0.05, generator=generator(self.device, "probe"))
-        self.probe = (picked + noise).clamp(0, 1).to(self.dtype)
+
         with frozen(module), seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone())
-            footprint = Footprint.of(module, self.probe[:2].clone(), self.tuning)
-        self._shared = _Shared(
-            chunk_size(module, footprint, self.device, self.tuning, len(images)),
-            settings.split or first_split(footprint, self.device, len(images)),
+            activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
+        self._shared = _SharedState(
+            chunk_size=chunk_size(module, activations, self.device, self.tuning, len(images)),
+            micro_batch_count=settings.split or micro_batch_count(activations, self.device, len(images)),
         )
 
     @property
-    def chunk(self) -> int:
-        """The images that run at a time, where that does not change their answers."""
-        return self._shared.chunk
-
-    @property
-    def split(self) -> int:
-        """The pieces of a batch, where each has its own statistics."""
-        return self._shared.split
-
-    def split_further(self) -> None:
-        self._shared.split *= 2
-        self._free_memory()
-
-    def _free_memory(self) -> None:
-        for path in self._shared.paths.values():
-            path.stop_recording()
-
-    def _within_memory[T](self, work: Callable[[], T]) -> T:
-        while True:
-            try:
-                return work()
-            except torch.OutOfMemoryError:
-                if self.batch_statistics:  # the update must be split alike, so that is for the caller
-                    raise
-                if self.chunk == 1:
-                    raise ToughenError(
-                        "The device runs out of memory even on one image; use a smaller model or image size."
-                    ) from None
-            self._shared.chunk //= 2
-            self._free_memory()
-
-    @property
     def classes(self) -> int:
+        """The number of classes that the module scores."""
         return self.reader.classes
 
     @property
+    def chunk(self) -> int:
+        """The number of images that run at a time in eval mode, where it does not change their answers."""
+        return self._shared.chunk_size
+
+    @property
+    def split(self) -> int:
+        """The number of micro-batches that a batch is cut into in train mode. Each has its own statistics."""
+        return self._shared.micro_batch_count
+
+    @property
     def batch_statistics(self) -> bool:
-        """If true, each image's answer depends on the others, so none may leave the batch."""
-        return self._view.batch_statistics
+        """Whether each image's answer depends on the others, so that none may leave the batch."""
+        return self._options.batch_statistics
 
     @property
     def draws(self) -> int:
-        return self._view.draws
+        """The number of passes that `logits` and `gradient` average over."""
+        return self._options.draws
 
-    def using(self, **changes: Unpack[_Changes]) -> Self:
-        """The same engine, with the same count of passes, answering in another way. See `_View`."""
+    def logits(self, x: Tensor) -> Tensor:
+        """Return the logits of `x`, for a search. They may be in low precision, so a verdict needs `scores`.
+
+        Args:
+            x: Images in [0, 1], of shape (n, channels, height, width).
+
+        Returns:
+            A tensor of shape (n, classes) that has no gradient. It holds logits even if the module
+            returns probabilities.
+        """
+        self.passes.forward += len(x) * self.draws
+
+        def forward(backend: Backend, images: Tensor) -> tuple[Tensor]:
+            return (self._forward(backend, images),)
+
+        with torch.no_grad():
+            (logits,) = self._average_over_draws(forward, x)
+        return logits
+
+    def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
+        """Return each image's logits, its loss, and the gradient of that loss with respect to the image.
+
+        It also works under `torch.no_grad()`. The weights get no gradient.
+
+        Args:
+            x: Images in [0, 1], of shape (n, channels, height, width).
+            loss: A function `loss(logits, target)` that returns one loss for each image. It may be called on
+                a part of the batch, so whatever it needs to know about an image must be in `target`.
+            target: One row for each image, such as its label or its clean logits.
+
+        Returns:
+            Three detached tensors. The gradient has the shape of `x`, and zeros in place of NaN.
+        """
+        self.passes.forward += len(x) * self.draws
+        self.passes.backward += len(x) * self.draws
+
+        def differentiate(backend: Backend, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+            images = images.detach().requires_grad_()
+            logits = self._forward(backend, images)
+            losses = loss(logits, targets)
+            if not losses.requires_grad:
+                return logits, losses, torch.zeros_like(images)
+            with full_precision(self.device) if backend.config is None else nullcontext():
+                (gradient,) = torch.autograd.grad(losses.sum(), images, materialize_grads=True)
+            # `nan_to_num` copies, which matters: the next replay of a CUDA graph overwrites the gradient.
+            return logits.detach(), losses.detach(), gradient.nan_to_num()
+
+        with own_autograd():
+            return Gradient(*self._average_over_draws(differentiate, x, target))
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Return what the user's own module answers, in eval mode and at full precision.
+
+        Every verdict comes from here, so no option of `using` applies.
+
+        Args:
+            x: Images in [0, 1], of shape (n, channels, height, width).
+
+        Returns:
+            A tensor of shape (n, classes): logits or probabilities, whichever the module returns.
+        """
+        self.passes.forward += len(x)
+
+        def run_module() -> Tensor:
+            outputs = []
+            for images in x.split(self.chunk):
+                padded = self._pad(images.to(self.dtype, copy=True))
+                outputs.append(scores_of(self.module(padded)))
+            return torch.vstack(outputs)[: len(x)]
+
+        with self.pinned(), torch.no_grad(), full_precision(self.device):
+            return self.using(batch_statistics=False)._retry_if_out_of_memory(run_module)
+
+    def using(self, **changes: Unpack[_OptionChanges]) -> Self:
+        """Return an engine whose `logits` and `gradient` answer in another way. This one is not changed.
+
+        The two share their module and their count of passes. An option that is not given keeps its value.
+
+        Args:
+            float32: Compute in float32, even where bfloat16 is faster.
+            batch_statistics: Run in train mode, but leave BatchNorm's running statistics alone.
+            layer: Return this submodule's output in place of the logits. `LAST_FEATURES` names the
+                features before the head.
+            plain: Run the module as it is, with no optimisation.
+            bypass: Approximate the gradient (BPDA). "steps" treats rounding as the identity, and
+                "preprocessing" also all that comes before the first layer.
+            draws: Average over this many passes (EOT), for a model that is random.
+        """
         other = copy.copy(self)
-        other._view = replace(self._view, **changes)
+        other._options = replace(self._options, **changes)
         return other
 
     @contextmanager
@@ -166,99 +255,127 @@ class Engine:
                 yield
         finally:
             self._shared.pinned = False
-            for path in self._shared.paths.values():
-                path.forget()
+            for backend in self._shared.backends.values():
+                backend.invalidate_weights()
 
-    def checked_tuning(self) -> Tuning | None:
-        """The tuning that this module has been found to bear."""
+    def split_further(self) -> None:
+        """Double the number of micro-batches, after the device has run out of memory in train mode."""
+        self._shared.micro_batch_count *= 2
+        self._free_memory()
+
+    def checked_tuning(self) -> BackendConfig | None:
+        """Return the optimisations that passed the check against the plain module, or None if none did."""
         with self.pinned():
-            return self._path().tuning
+            return self._backend().config
 
     def describe(self) -> str:
+        """Return the backend in words, such as "bfloat16, channels-last"."""
         with self.pinned():
-            return str(self._path())
+            return str(self._backend())
 
-    def logits(self, x: Tensor) -> Tensor:
-        """Logits for the search. They may be in low precision; see `scores` for a verdict."""
-        self.passes.forward += len(x) * self.draws
-        with torch.no_grad():
-            return self._map(lambda path, part: (self._answer(path, part),), x)[0]
+    def _backend(self) -> Backend:
+        """Return the backend for this engine's options. It is built and checked on first use."""
+        backends = self._shared.backends
+        if self._options not in backends:
+            backends[self._options] = self._build_backend()
+        return backends[self._options]
 
-    def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
-        """Each image's loss, and its gradient for that image."""
-        self.passes.forward += len(x) * self.draws
-        self.passes.backward += len(x) * self.draws
+    def _build_backend(self) -> Backend:
+        options = self._options
+        reader = self.reader
+        if options.layer:
+            reader = reader.with_features(options.layer, self.module, self.probe.clone())
+        if options.bypass:
+            return BPDABackend(self.module, reader, options.bypass)
+        config = None if options.plain else self.tuning
+        if config and options.float32:
+            config = replace(config, dtype=torch.float32)
+        return verified_backend(self.module, reader, config, self.probe, training=options.batch_statistics)
 
-        def differentiate(path: Path, part: Tensor, part_target: Tensor) -> tuple[Tensor, ...]:
-            part = part.detach().requires_grad_()
-            logits = self._answer(path, part)
-            losses = loss(logits, part_target)
-            if not losses.requires_grad:
-                return logits, losses, torch.zeros_like(part)
-            with full_precision(self.device) if path.tuning is None else nullcontext():
-                (gradient,) = torch.autograd.grad(losses.sum(), part, materialize_grads=True)
-            # `nan_to_num` copies, which matters: the next replay of a CUDA graph overwrites the gradient.
-            return logits.detach(), losses.detach(), gradient.nan_to_num()
-
-        with own_autograd():
-            return Gradient(*self._map(differentiate, x, target))
-
-    def scores(self, x: Tensor) -> Tensor:
-        """What the user's own module answers, in eval mode and at full precision."""
-        self.passes.forward += len(x)
-
-        def ask() -> Tensor:
-            parts = (self._padded(part.to(self.dtype, copy=True)) for part in x.split(self.chunk))
-            return torch.vstack([scores_of(self.module(part)) for part in parts])[: len(x)]
-
-        with self.pinned(), torch.no_grad(), full_precision(self.device):
-            return self.using(batch_statistics=False)._within_memory(ask)
-
-    def _path(self) -> Path:
-        view, paths = self._view, self._shared.paths
-        if view not in paths:
-            reader, tuning = self.reader, None if view.plain else self.tuning
-            if view.layer:
-                reader = reader.tapping(view.layer, self.module, self.probe.clone())
-            if tuning and view.float32:
-                tuning = replace(tuning, dtype=torch.float32)
-            if view.bypass:
-                paths[view] = BypassPath(self.module, reader, view.bypass)
-            else:
-                paths[view] = checked_path(self.module, reader, tuning, self.probe, not view.batch_statistics)
-        return paths[view]
-
-    def _answer(self, path: Path, x: Tensor) -> Tensor:
+    def _forward(self, backend: Backend, x: Tensor) -> Tensor:
+        """Return the logits of one chunk, or its features if a layer was named."""
         x = x.to(self.dtype)
-        output = path(x if self.batch_statistics else self._padded(x, path.compiled))
-        answer = output.logits if output.features is None else output.features.to(x.dtype)
-        return answer if len(answer) == len(x) else answer[: len(x)]
+        padded = x if self.batch_statistics else self._pad(x, backend.compiled)
+        output = backend(padded)
+        result = output.logits if output.features is None else output.features.to(x.dtype)
+        return result if len(result) == len(x) else result[: len(x)]
 
-    def _padded(self, x: Tensor, compiled: bool = False) -> Tensor:
-        """Each new batch size costs kernels, plans or graphs, so a few sizes serve while finished images leave."""
-        missing = padded_size(len(x), self.chunk, x.device, compiled) - len(x) if self.tuning else 0
-        return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)]) if missing else x
+    def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
+        """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
+        if self.tuning is None:
+            return x
+        missing = padded_size(len(x), self.chunk, x.device, compiled) - len(x)
+        if missing == 0:
+            return x
+        return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)])
 
-    def _map(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
-        once = partial(self._within_memory, partial(self._map_once, function, *batches))
+    def _average_over_draws(self, function: _ChunkFunction, *inputs: Tensor) -> list[Tensor]:
+        """Apply `function` to `inputs` once for each draw, and return the means of its results."""
+        run = partial(self._run_in_chunks, function, *inputs)
         with self.pinned():
-            totals = once()
+            totals = self._retry_if_out_of_memory(run)
             for _ in range(self.draws - 1):
-                totals = list(map(torch.add, totals, once(), strict=True))
-        return totals if self.draws == 1 else [total / self.draws for total in totals]
+                results = self._retry_if_out_of_memory(run)
+                totals = [total + result for total, result in zip(totals, results, strict=True)]
+        if self.draws == 1:
+            return totals
+        return [total / self.draws for total in totals]
 
-    def _map_once(self, function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> list[Tensor]:
-        cut = (pieces(it, self.split) if self.batch_statistics else it.split(self.chunk) for it in batches)
-        parts = list(zip(*cut, strict=True))
+    def _run_in_chunks(self, function: _ChunkFunction, *inputs: Tensor) -> list[Tensor]:
+        """Apply `function` to each chunk of `inputs`, and join its results."""
+        chunks = list(zip(*map(self._cut, inputs), strict=True))
         with untracked(self.module, spared=self._frozen_norms) if self.batch_statistics else nullcontext():
-            path = self._path()
+            backend = self._backend()
             try:
-                answers = [function(path, *part) for part in parts]
+                results = [function(backend, *chunk) for chunk in chunks]
             except Exception as error:  # no compiler, say, or a branch that the probe did not take
-                if path.tuning is None or isinstance(error, torch.OutOfMemoryError):
+                if backend.config is None or isinstance(error, torch.OutOfMemoryError):
                     raise
-                plain = Path(self.module, path.reader)
-                answers = [function(plain, *part) for part in parts]
-                self._shared.paths[self._view] = plain
+                plain = PlainBackend(self.module, backend.reader)
+                results = [function(plain, *chunk) for chunk in chunks]
+                self._shared.backends[self._options] = plain
                 report_fallback(error, plain)
-        return [column[0] if len(column) == 1 else torch.cat(column) for column in zip(*answers, strict=True)]
+        if len(results) == 1:
+            return list(results[0])
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    def _cut(self, batch: Tensor) -> tuple[Tensor, ...]:
+        if self.batch_statistics:
+            return micro_batches(batch, self.split)
+        return torch.split(batch, self.chunk)
+
+    def _retry_if_out_of_memory[T](self, work: Callable[[], T]) -> T:
+        """Return `work()`, and halve the chunk size for as long as the device runs out of memory."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.batch_statistics:  # the update needs the same micro-batches, so the trainer handles it
+                    raise
+                if self.chunk == 1:
+                    raise ToughenError(
+                        "The device runs out of memory even on one image; use a smaller model or image size."
+                    ) from None
+            self._shared.chunk_size //= 2
+            self._free_memory()
+
+    def _free_memory(self) -> None:
+        for backend in self._shared.backends.values():
+            backend.disable_graphs()
+
+
+def _weight_dtype(module: nn.Module, default: torch.dtype) -> torch.dtype:
+    """Return the dtype of the module's first floating-point tensor, or `default` if it has none."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        if tensor.is_floating_point():
+            return tensor.dtype
+    return default
+
+
+def _make_probe(images: Tensor) -> Tensor:
+    """Return the first few images, repeated if there are too few, with noise that makes them all differ."""
+    rows = torch.arange(_PROBE_IMAGES, device=images.device) % len(images)
+    picked = images[rows].detach()
+    noise = torch.empty_like(picked)
+    noise.uniform_(-_PROBE_NOISE, _PROBE_NOISE, generator=generator(images.device, "probe"))
+    return (picked + noise).clamp(0, 1)

@@ -1,84 +1,115 @@
-"""How many images to run at a time."""
+"""How many images to run at a time: chunks in eval mode, and micro-batches in train mode."""
 
 import math
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from psutil import virtual_memory
 from torch import Tensor, nn
 
-from toughen.engine.backends.select import Tuning
+from toughen.engine.backends.select import BackendConfig
 from toughen.models import Trace
 
-_CPU_LAYER_BYTES = 6 << 20  # one layer's output should stay in the cache until the next reads it
+_MIB = 2**20
+_MAX_CHUNK = 1024
+
+_CPU_LAYER_BYTES = 6 * _MIB  # one layer's output should stay in the cache until the next reads it
 _CPU_WEIGHT_SHARE = 0.5  # but each chunk reads every weight again, so those must stay a small share
-_CPU_CALL_BYTES = 3 << 19  # and each call has a fixed cost, so the mean output must not be tiny
-_CPU_MOST_BYTES = 1 << 30
+_CPU_CALL_BYTES = 1.5 * _MIB  # and each call has a fixed cost, so the mean output must not be tiny
+_CPU_MAX_BYTES = 1024 * _MIB
 _CPU_MEMORY_SHARE = 0.35  # for one pass, as an update may hold two
-_GPU_MEMORY_SHARE, _GPU_MOST_IMAGES = 0.125, 1024
-_GPU_LEAST_SIZE, _COMPILED_SIZES = 16, 4
+
+_GPU_MEMORY_SHARE = 0.125
+_GPU_MIN_BATCH = 16
+_COMPILED_BATCH_SIZES = 4
 
 
-class Footprint(NamedTuple):
-    """The bytes of one image's activations."""
+class ActivationSize(NamedTuple):
+    """The memory that one image's activations take."""
 
-    largest: float
-    total: float
-    width: int  # of one number
-    calls: int
+    largest_bytes: float
+    total_bytes: float
+    element_size: int
+    tensors: int
 
     @classmethod
-    def of(cls, module: nn.Module, probe: Tensor, tuning: Tuning | None) -> Footprint:
+    def measure(cls, module: nn.Module, probe: Tensor, config: BackendConfig | None) -> Self:
+        """Run `module` on `probe`, and return the size of its activations at the precision of `config`."""
         with torch.no_grad(), Trace(probe) as trace:
             module(probe)
-        width = tuning.dtype.itemsize if tuning else probe.element_size()
-        outputs = {id(tensor): tensor.numel() for tensor in [probe, *(call.result for call in trace.calls)]}
-        largest, total = (width * measure(outputs.values()) / len(probe) for measure in (max, sum))
-        # A scripted module hides its layers.
-        return cls(largest, total, width, len(outputs)) if trace.calls else cls(16 * largest, 200 * total, width, 1)
+        element_size = config.dtype.itemsize if config else probe.element_size()
+        elements = {id(probe): probe.numel()}  # by identity, so that an in-place result counts once
+        for call in trace.calls:
+            elements[id(call.result)] = call.result.numel()
+        largest_bytes = element_size * max(elements.values()) / len(probe)
+        total_bytes = element_size * sum(elements.values()) / len(probe)
+        if not trace.calls:  # a scripted module hides its layers, so estimate from the size of the image
+            return cls(16 * largest_bytes, 200 * total_bytes, element_size, 1)
+        return cls(largest_bytes, total_bytes, element_size, len(elements))
 
 
-def _memory(device: torch.device) -> int:
-    return int(
-        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else virtual_memory().total
-    )
+def _total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(virtual_memory().total)
 
 
-def first_split(footprint: Footprint, device: torch.device, batch: int) -> int:
-    """The pieces of a training batch. A GPU says when it is full, but a process that fills the host's is killed."""
+def _floor_power_of_two(number: int) -> int:
+    """Return the largest power of two that is at most `number`, or 1 if there is none."""
+    return 1 << (max(1, number).bit_length() - 1)
+
+
+def micro_batch_count(activations: ActivationSize, device: torch.device, batch_size: int) -> int:
+    """Return the number of micro-batches that training starts with.
+
+    A GPU raises an error when it is full, so it starts with one. A process that fills the host's memory is
+    killed, so on a CPU the number is estimated.
+    """
     if device.type == "cuda":
         return 1
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(
-        1, min(batch // 2, math.ceil(batch * footprint.total * processes / (_CPU_MEMORY_SHARE * _memory(device))))
-    )
+    needed = batch_size * activations.total_bytes * processes
+    available = _CPU_MEMORY_SHARE * _total_memory(device)
+    return max(1, min(batch_size // 2, math.ceil(needed / available)))
+
+
+def micro_batches(batch: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Cut `batch` into `count` parts, or into fewer so that each has the two images that BatchNorm needs."""
+    return batch.tensor_split(max(1, min(count, len(batch) // 2)))
 
 
 def chunk_size(
-    module: nn.Module, footprint: Footprint, device: torch.device, tuning: Tuning | None, batch: int
+    module: nn.Module,
+    activations: ActivationSize,
+    device: torch.device,
+    config: BackendConfig | None,
+    batch_size: int,
 ) -> int:
-    largest, total, width, calls = footprint
-    if device.type == "cuda" or (tuning and tuning.compiled):
-        # `scores` runs the same chunks in float32.
-        return max(1, min(batch, _GPU_MOST_IMAGES, int(_GPU_MEMORY_SHARE * _memory(device) / (total * 4 / width))))
-    weights = width * sum(parameter.numel() for parameter in module.parameters())
-    weights *= 3 if tuning and tuning.winograd else 1  # about that much larger once transformed
-    size = max(_CPU_LAYER_BYTES / largest, weights / (_CPU_WEIGHT_SHARE * total), _CPU_CALL_BYTES * calls / total)
-    return 1 << max(1, int(min(size, _CPU_MOST_BYTES / total, 1024))).bit_length() - 1
+    """Return how many images to run at a time in eval mode."""
+    if device.type == "cuda" or (config and config.compiled):
+        # `Engine.scores` runs the same chunks in float32.
+        float32_bytes = activations.total_bytes * 4 / activations.element_size
+        fits_memory = int(_GPU_MEMORY_SHARE * _total_memory(device) / float32_bytes)
+        return max(1, min(batch_size, _MAX_CHUNK, fits_memory))
+
+    weight_bytes = activations.element_size * sum(parameter.numel() for parameter in module.parameters())
+    if config and config.winograd:
+        weight_bytes *= 3  # about that much larger once transformed
+    fits_cache = _CPU_LAYER_BYTES / activations.largest_bytes
+    repays_weights = weight_bytes / (_CPU_WEIGHT_SHARE * activations.total_bytes)
+    repays_calls = _CPU_CALL_BYTES * activations.tensors / activations.total_bytes
+    wanted = max(fits_cache, repays_weights, repays_calls)
+    allowed = min(_CPU_MAX_BYTES / activations.total_bytes, _MAX_CHUNK)
+    return _floor_power_of_two(int(min(wanted, allowed)))
 
 
 def padded_size(count: int, chunk: int, device: torch.device, compiled: bool) -> int:
-    """The least of a few fixed sizes that holds `count` images."""
+    """Return the smallest of a few fixed batch sizes that holds `count` images."""
     if compiled:
-        step = -(-chunk // _COMPILED_SIZES)
+        step = math.ceil(chunk / _COMPILED_BATCH_SIZES)
     elif device.type == "cuda":  # 16, 32, 48, 64, 96, 128, 192 ...
-        step = max(_GPU_LEAST_SIZE, 1 << max(0, count.bit_length() - 2))
+        step = max(_GPU_MIN_BATCH, _floor_power_of_two(count // 2))
     else:  # at most a sixteenth is wasted
-        step = 1 << max(0, count.bit_length() - 5)
-    return min(chunk, count + -count % step)
-
-
-def pieces(batch: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Each has two images at least, as BatchNorm needs."""
-    return batch.tensor_split(max(1, min(count, len(batch) // 2)))
+        step = _floor_power_of_two(count // 16)
+    return min(chunk, step * math.ceil(count / step))

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from toughen.engine.backends.select import has_bfloat16
 from toughen.utils.modules import frozen
 
-_CHANNELS, _SIDE, _TIMINGS = 256, 16, 8
+_CHANNELS = 256
+_SIDE = 16
+_TIMINGS = 8
 
 
 def forward_operations(module: nn.Module, images: Tensor) -> float:
-    """Multiplications and additions, for one image."""
+    """Return the FLOPs of a forward pass of `module`, for one image like those in `images`."""
     from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which is slow
 
     with frozen(module), FlopCounterMode(display=False) as counter:
@@ -22,17 +24,19 @@ def forward_operations(module: nn.Module, images: Tensor) -> float:
 
 
 def peak_operations(device: torch.device) -> float:
-    """A second's worth, in a wide convolution at the precision that the engine would choose."""
-    dtype, count = torch.bfloat16 if has_bfloat16(device) else torch.float32, 2048 if device.type == "cuda" else 16
-    x, weight = (
-        torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last).uniform_(
-            generator=torch.Generator(device)
-        )
-        for shape in ((count, _CHANNELS, _SIDE, _SIDE), (_CHANNELS, _CHANNELS, 3, 3))
-    )
-    least = math.inf
+    """Return the FLOPs a second that `device` reaches in a wide convolution, at the engine's precision."""
+    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
+    batch_size = 2048 if device.type == "cuda" else 16
+
+    def random_tensor(*shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last)
+        return tensor.uniform_(generator=torch.Generator(device))
+
+    x = random_tensor(batch_size, _CHANNELS, _SIDE, _SIDE)
+    weight = random_tensor(_CHANNELS, _CHANNELS, 3, 3)
+    best_seconds = math.inf
     for _ in range(_TIMINGS):
         started = time.perf_counter()
-        torch.conv2d(x, weight, padding=1)[0, 0, 0, 0].item()
-        least = min(least, time.perf_counter() - started)
-    return 2 * x.numel() * weight[0].numel() / least
+        torch.conv2d(x, weight, padding=1)[0, 0, 0, 0].item()  # `item` waits for a GPU to finish
+        best_seconds = min(best_seconds, time.perf_counter() - started)
+    return 2 * x.numel() * weight[0].numel() / best_seconds

@@ -1,6 +1,6 @@
-"""The forward pass of the weight update: the engine's tuning, over float32 master weights."""
+"""The forward pass of the weight update: the engine's optimisations, over float32 master weights."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -8,74 +8,98 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from toughen.engine.backends.base import Path
-from toughen.engine.backends.verify import checked_path, report_fallback
+from toughen.engine.backends.base import PlainBackend
+from toughen.engine.backends.verify import report_fallback, verified_backend
 from toughen.engine.engine import Engine
-from toughen.engine.microbatch import pieces
+from toughen.engine.microbatch import micro_batches
 from toughen.models import Output, explain_shape_errors
 from toughen.utils.modules import buffers_kept, untracked
 from toughen.utils.random import seeded
 
 
-def _in_train_mode(plain: Path, x: Tensor) -> Output:
-    with explain_shape_errors(x, training=True):
-        return plain(x)
-
-
 class TrainingForward:
-    """Runs the engine's module, which must be in train mode. With `layer` it also returns features,
-    and `features` holds an example of them.
+    """Runs an engine's module so that its weights get gradients. The module must be in train mode.
+
+    Args:
+        engine: The engine whose module, optimisations and micro-batches are used.
+        layer: A submodule whose output is returned with the logits, `LAST_FEATURES`, or None for no features.
+        any_derivative: Whether a pass may be differentiated several times, and to any order.
+
+    Attributes:
+        features: An example of the features of `layer`, or None.
     """
 
     def __init__(self, engine: Engine, layer: str | None, any_derivative: bool = False) -> None:
-        """With `any_derivative`, a pass can be differentiated several times, and to any order."""
-        self.module, reader, tuning = engine.module, engine.reader, engine.checked_tuning()
-        with untracked(self.module), seeded(engine.device, "probe"), torch.no_grad():
-            reader = reader.tapping(layer, self.module, engine.probe.clone()) if layer else reader
-            self.features = _in_train_mode(Path(self.module, reader), engine.probe).features
-        if tuning and tuning.dtype != torch.float32:
+        self.module = engine.module
+        self._engine = engine
+        self._passes = 0
+
+        config = engine.checked_tuning()
+        if config and config.dtype != torch.float32:
             # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
-            tuning = replace(tuning, winograd=False)
-        if tuning and any_derivative:
-            tuning = replace(tuning, fused=False, graphed=False)
-        self._engine, self._passes = engine, 0
-        self._path = checked_path(self.module, reader, tuning, engine.probe, fold=False)
+            config = replace(config, winograd=False)
+        if config and any_derivative:
+            config = replace(config, fused=False, graphed=False)
+
+        reader = engine.reader
+        with untracked(self.module), seeded(engine.device, "probe"), torch.no_grad():
+            if layer:
+                reader = reader.with_features(layer, self.module, engine.probe.clone())
+            with explain_shape_errors(engine.probe, training=True):
+                self.features = PlainBackend(self.module, reader)(engine.probe).features
+
+        self._backend = verified_backend(self.module, reader, config, engine.probe, training=True)
         if engine.split > 1:
-            self._path.stop_recording()
+            self._backend.disable_graphs()
 
     def describe(self) -> str:
-        return str(self._path)
+        """Return the backend in words, such as "bfloat16, channels-last"."""
+        return str(self._backend)
 
     def begin(self) -> None:
-        """Call when all earlier passes are done with: it lets CUDA graphs reuse their memory."""
+        """Declare that all earlier passes are done with, so that CUDA graphs can reuse their memory."""
         self._passes = 0
 
     def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
+        """Return the logits of `x`, and its features if a layer was named.
+
+        Args:
+            x: Images in [0, 1], of shape (n, channels, height, width).
+            track_statistics: Whether this pass updates BatchNorm's running statistics.
+        """
         if self._engine.split == 1:
-            return self._whole(x, track_statistics)
-        # Only one piece's activations are held at a time: each is computed again for its gradient.
-        run = partial(self._whole, track_statistics=track_statistics)
-        again = lambda: (nullcontext(), buffers_kept(self.module))  # noqa: E731
+            return self._forward(x, track_statistics)
+        # Gradient checkpointing holds the activations of only one micro-batch at a time.
+        forward = partial(self._forward, track_statistics=track_statistics)
         outputs = [
-            checkpoint(run, it, use_reentrant=False, context_fn=again, early_stop=False)
-            for it in pieces(x, self._engine.split)
+            checkpoint(forward, images, use_reentrant=False, context_fn=self._checkpoint_contexts, early_stop=False)
+            for images in micro_batches(x, self._engine.split)
         ]
         logits, features = zip(*outputs, strict=True)
-        return Output(torch.cat(logits), None if features[0] is None else torch.cat(features))
+        if features[0] is None:
+            return Output(torch.cat(logits), None)
+        return Output(torch.cat(logits), torch.cat(features))
 
     def split_further(self) -> None:
+        """Double the number of micro-batches, after the device has run out of memory."""
         self._engine.split_further()
-        self._path.stop_recording()
+        self._backend.disable_graphs()
 
-    def _whole(self, x: Tensor, track_statistics: bool) -> Output:
+    def _checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """Return the contexts of a pass and of its recomputation, which must not update the statistics again."""
+        return nullcontext(), buffers_kept(self.module)
+
+    def _forward(self, x: Tensor, track_statistics: bool) -> Output:
         self._passes += 1
         with nullcontext() if track_statistics else untracked(self.module, switch=False):
             try:
-                return self._path(x, self._passes, track_statistics)
-            except Exception as error:  # as in the engine: the plain module may still work
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                plain = Path(self.module, self._path.reader)
-                output, self._path = _in_train_mode(plain, x), plain
+                return self._backend(x, slot=self._passes, variant=track_statistics)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the plain module may still work
+                plain = PlainBackend(self.module, self._backend.reader)
+                with explain_shape_errors(x, training=True):
+                    output = plain(x)
+                self._backend = plain
                 report_fallback(error, plain)
                 return output

@@ -1,9 +1,9 @@
-"""Ways to catch a tensor inside a module while it runs, and to find its last features."""
+"""Hooks that capture a tensor inside a module while it runs, such as its last features."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,29 +20,16 @@ _POOLS_AND_RESHAPES = {
 }
 
 
-class Tap(Protocol):
-    def listen(self, module: nn.Module, caught: list[Tensor]) -> AbstractContextManager[Any]:
-        """Once the context has closed, the wanted tensor is the first in `caught`."""
+class Hook(Protocol):
+    """Captures one tensor while a module runs."""
 
-
-class _Listener(TorchFunctionMode):
-    def __init__(self, tap: ArgumentTap, caught: list[Tensor]) -> None:
-        super().__init__()
-        self.tap, self.caught = tap, caught
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func is self.tap.func and args:
-            self.caught.append(args[0])
-            if len(self.caught) > self.tap.later_calls + 1:
-                self.caught.pop(0)
-        return func(*args, **(kwargs or {}))
+    def capture(self, module: nn.Module, captured: list[Tensor]) -> AbstractContextManager[Any]:
+        """Return a context to run `module` in. Once it has closed, the tensor is the first in `captured`."""
 
 
 @dataclass(frozen=True)
-class ArgumentTap:
-    """The input of a torch function, so it also reaches code that no submodule wraps.
+class FunctionInputHook:
+    """Captures the input of a torch function, so it also reaches code that no submodule wraps.
 
     Calls are counted from the end, which holds even if earlier layers are skipped at random.
     """
@@ -51,65 +38,93 @@ class ArgumentTap:
     later_calls: int
 
     @classmethod
-    def at(cls, call: Call, trace: Trace) -> ArgumentTap:
+    def at(cls, call: Call, trace: Trace) -> Self:
+        """Return the hook for the first argument of `call`, which is one of the calls in `trace`."""
         later = trace.calls[trace.calls.index(call) + 1 :]
         return cls(call.func, sum(other.func is call.func for other in later))
 
-    def listen(self, module: nn.Module, caught: list[Tensor]) -> AbstractContextManager[Any]:
-        return _Listener(self, caught)
+    def capture(self, module: nn.Module, captured: list[Tensor]) -> AbstractContextManager[Any]:
+        return _KeepLastInputs(self.func, self.later_calls + 1, captured)
+
+
+class _KeepLastInputs(TorchFunctionMode):
+    """Keeps the first argument of each of the last `count` calls of `func` in `inputs`."""
+
+    def __init__(self, func: Callable[..., Any], count: int, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.func = func
+        self.count = count
+        self.inputs = inputs
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is self.func and args:
+            self.inputs.append(args[0])
+            if len(self.inputs) > self.count:
+                self.inputs.pop(0)
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
-class LayerTap:
-    """The output of a submodule; its last one, if it runs several times. Several are joined into one vector."""
+class LayerOutputHook:
+    """Captures a submodule's last output. The outputs of several are flattened and joined into one vector."""
 
     names: tuple[str, ...]
 
     @classmethod
-    def named(cls, names: str, module: nn.Module) -> LayerTap:
+    def named(cls, names: str, module: nn.Module) -> Self:
+        """Return the hook for submodules of `module`, given as in "layer3" or "layer3+layer4"."""
         layers = [layer for layer, _ in module.named_modules() if layer]
-        for name in names.split(LAYER_SEPARATOR):
+        wanted = tuple(names.split(LAYER_SEPARATOR))
+        for name in wanted:
             if name not in layers:
                 raise unknown("layer", name, layers)
-        return cls(tuple(names.split(LAYER_SEPARATOR)))
+        return cls(wanted)
 
     @contextmanager
-    def listen(self, module: nn.Module, caught: list[Tensor]) -> Iterator[None]:
+    def capture(self, module: nn.Module, captured: list[Tensor]) -> Iterator[None]:
         outputs: dict[int, Tensor] = {}
 
         def keep(layer: nn.Module, _inputs: Any, output: Any) -> None:
-            # Cloned, because an in-place activation may come next.
-            outputs[id(layer)] = (output if isinstance(output, Tensor) else output[0]).clone()
+            tensor = output if isinstance(output, Tensor) else output[0]
+            outputs[id(layer)] = tensor.clone()  # an in-place activation may come next
 
-        hooks = [module.get_submodule(name).register_forward_hook(keep) for name in self.names]
+        handles = [module.get_submodule(name).register_forward_hook(keep) for name in self.names]
         try:
             yield
         finally:
-            for hook in hooks:
-                hook.remove()
-        kept = list(outputs.values())
-        caught += [torch.cat([output.flatten(1) for output in kept], 1)] if kept[1:] else kept
+            for handle in handles:
+                handle.remove()
+        if len(outputs) > 1:
+            captured.append(torch.cat([output.flatten(1) for output in outputs.values()], 1))
+        else:
+            captured.extend(outputs.values())
 
 
 def find_head(trace: Trace, logits: Tensor) -> Call | None:
-    """The last weighted layer on the way to the logits, so never an auxiliary head."""
-    return next((call for call in trace.leading_to(logits) if call.name in _HEADS and call.args), None)
+    """Return the last weighted layer on the way to `logits`, which is never an auxiliary head."""
+    for call in trace.leading_to(logits):
+        if call.name in _HEADS and call.args:
+            return call
+    return None
 
 
-def find_features(trace: Trace, logits: Tensor) -> ArgumentTap:
-    """The map that is pooled or flattened into the head or, without one, the vector that enters it."""
+def find_features(trace: Trace, logits: Tensor) -> FunctionInputHook:
+    """Return a hook for the feature map that is pooled or flattened into the head, or else for the head's input."""
     head = find_head(trace, logits)
     if head is None:
         raise ToughenError("The model has no linear or convolutional head to take features from; name a layer.")
-    reader = head
-    while not _is_map(reader.args[0]):
-        if reader.source is None or reader.source.name not in _POOLS_AND_RESHAPES:
-            return ArgumentTap.at(head, trace)
-        reader = reader.source
-    # A map pooled over other axes than the last two is not laid out as (n, channels, height, width).
-    channels_first = reader is head or reader.name != "mean" or reader.result.shape[1] == reader.args[0].shape[1]
-    return ArgumentTap.at(reader if channels_first else head, trace)
+    call = head
+    while not _is_feature_map(call.args[0]):
+        if call.source is None or call.source.name not in _POOLS_AND_RESHAPES:
+            return FunctionInputHook.at(head, trace)
+        call = call.source
+    if call.name == "mean" and call.result.shape[1] != call.args[0].shape[1]:
+        # The map is pooled over its second axis, so it is not laid out as (n, channels, height, width).
+        return FunctionInputHook.at(head, trace)
+    return FunctionInputHook.at(call, trace)
 
 
-def _is_map(tensor: Tensor) -> bool:
+def _is_feature_map(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and tensor.shape[2] * tensor.shape[3] > 1

@@ -9,22 +9,24 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from toughen.models.features import ArgumentTap, LayerTap, Tap, find_features, find_head
+from toughen.models.features import FunctionInputHook, Hook, LayerOutputHook, find_features, find_head
 from toughen.models.shape_errors import explain_shape_errors
-from toughen.models.trace import Trace
+from toughen.models.trace import Call, Trace
 from toughen.utils.errors import ToughenError
 
 LAST_FEATURES = "auto"
-SQUASHES = {"softmax", "exp", "sigmoid", "tanh"}
+SQUASHES = {"softmax", "exp", "sigmoid", "tanh"}  # the functions that can saturate
 
 
 class Output(NamedTuple):
+    """The result of a forward pass. It has features only if they were asked for."""
+
     logits: Tensor
     features: Tensor | None
 
 
 def scores_of(output: Any) -> Tensor:
-    """The class scores, from a tensor, a tuple that starts with them, or an object with `logits`."""
+    """Return the class scores, from a tensor, a tuple that starts with them, or an object with `logits`."""
     if isinstance(output, Mapping):
         output = output.get("logits", output)
     elif hasattr(output, "logits"):
@@ -40,6 +42,7 @@ def scores_of(output: Any) -> Tensor:
 
 
 def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Tensor]:
+    """Run `module` on `x`, and return the calls that it made and its scores. Raise if it is no classifier."""
     with explain_shape_errors(x), torch.no_grad(), Trace(x) as trace:
         output = module(x)
     scores = scores_of(output)
@@ -51,46 +54,77 @@ def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Tensor]:
     return trace, scores
 
 
+def _calls_after_head(trace: Trace, scores: Tensor) -> list[Call]:
+    """Return the calls between the last weighted layer and `scores`, last first."""
+    head = find_head(trace, scores)
+    calls = takewhile(lambda call: call is not head, trace.leading_to(scores))
+    return [call for call in calls if call.args]
+
+
+def _find_softmax(calls: list[Call], scores: Tensor) -> Call | None:
+    """Return the softmax or argmax among `calls` that turns the logits into `scores`, if there is one."""
+    for call in calls:
+        is_last = call.name == "argmax" or (call.name == "softmax" and call.result is scores)
+        if is_last and call.args[0].shape == scores.shape:
+            return call
+    return None
+
+
 @dataclass(frozen=True)
 class OutputReader:
+    """Runs a module and returns logits, whatever form its output has.
+
+    Attributes:
+        classes: The number of classes that the module scores.
+        probabilities: Whether the module returns probabilities.
+        squashed: Whether the logits go through a function that saturates, and cannot be had from before it.
+        logit_hook: Captures the input of a final softmax or argmax, which is exact where probabilities underflow.
+        feature_hook: Captures the features, if they are wanted.
+    """
+
     classes: int
     probabilities: bool
-    softmax: Tap | None  # or argmax. Its input is the logits, also where the probabilities underflow
-    squashed: bool  # the logits go through something that saturates, and cannot be had from before it
-    features: Tap | None = None
+    squashed: bool = False
+    logit_hook: Hook | None = None
+    feature_hook: Hook | None = None
 
     @classmethod
     def of(cls, module: nn.Module, x: Tensor) -> Self:
-        """Look at one forward pass, in the module's present mode."""
+        """Return the reader for `module`, from one forward pass on `x` in the module's present mode."""
         trace, scores = _trace(module, x)
-        head = find_head(trace, scores)
-        after_head = [
-            call for call in takewhile(lambda call: call is not head, trace.leading_to(scores)) if call.args
-        ]
-        sums_to_one = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
-        for call in after_head if sums_to_one else ():
-            is_last = call.name == "argmax" or (call.name == "softmax" and call.result is scores)
-            if is_last and call.args[0].shape == scores.shape:
-                return cls(scores.shape[1], True, ArgumentTap.at(call, trace), squashed=False)
+        classes = scores.shape[1]
+        after_head = _calls_after_head(trace, scores)
+        probabilities = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
+        softmax = _find_softmax(after_head, scores) if probabilities else None
+        if softmax is not None:
+            return cls(classes, probabilities, logit_hook=FunctionInputHook.at(softmax, trace))
         squashed = any(call.name in SQUASHES and call.result.numel() == scores.numel() for call in after_head)
-        return cls(scores.shape[1], sums_to_one, None, squashed)
+        return cls(classes, probabilities, squashed)
 
-    def tapping(self, layer: str, module: nn.Module, x: Tensor) -> Self:
-        """A reader that also returns the output of `layer`, or the last features for `LAST_FEATURES`."""
+    def with_features(self, layer: str, module: nn.Module, x: Tensor) -> Self:
+        """Return a reader that also returns features.
+
+        Args:
+            layer: The name of a submodule, or `LAST_FEATURES` for the features before the head.
+            module: The classifier.
+            x: A few images, on which the layer is looked for.
+        """
         if layer == LAST_FEATURES:
-            return replace(self, features=find_features(*_trace(module, x)))
-        reader = replace(self, features=LayerTap.named(layer, module))
+            trace, scores = _trace(module, x)
+            return replace(self, feature_hook=find_features(trace, scores))
+        reader = replace(self, feature_hook=LayerOutputHook.named(layer, module))
         with torch.no_grad():
             if reader(module, x).features is None:
                 raise ToughenError(f"The layer {layer!r} does not run in a forward pass; name another.")
         return reader
 
     def __call__(self, module: nn.Module, x: Tensor) -> Output:
+        """Run `module` on `x`, and return its logits in at least float32, and its features if they are wanted."""
         before_softmax: list[Tensor] = []
         features: list[Tensor] = []
         with (
-            self.softmax.listen(module, before_softmax) if self.softmax else nullcontext(),
-            self.features.listen(module, features) if self.features else nullcontext(),
+            self.logit_hook.capture(module, before_softmax) if self.logit_hook else nullcontext(),
+            self.feature_hook.capture(module, features) if self.feature_hook else nullcontext(),
         ):
             logits = scores_of(module(x.clone()))  # cloned, as some modules normalise in place
         if before_softmax:

@@ -1,3 +1,5 @@
+"""The preprocessing that happens inside a model, after the attack."""
+
 from collections.abc import Sequence
 
 import torch
@@ -21,12 +23,16 @@ class Normalize(nn.Module):
     def checked(
         cls, mean: float | Sequence[float] | None, std: float | Sequence[float] | None, channels: int
     ) -> Normalize:
-        """From a user's figures: one for all channels, or one for each."""
-        means, stds = (
-            torch.as_tensor(given).flatten().tolist()
-            for given in (0 if mean is None else mean, 1 if std is None else std)
-        )
-        if not {len(means), len(stds)} <= {1, channels}:
+        """Return the layer for a user's figures, or raise if they cannot be right.
+
+        Args:
+            mean: One value for all channels, or one for each. None means 0.
+            std: One value for all channels, or one for each. None means 1.
+            channels: The number of channels in the images.
+        """
+        means = torch.as_tensor(0 if mean is None else mean).flatten().tolist()
+        stds = torch.as_tensor(1 if std is None else std).flatten().tolist()
+        if len(means) not in (1, channels) or len(stds) not in (1, channels):
             raise ToughenError(
                 f"The images have {channels} channels; give 1 or {channels} values for mean and for std."
             )

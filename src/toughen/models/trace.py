@@ -16,8 +16,8 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Tensor
-    source: Call | None  # made the first argument
-    readers: list[Call] = field(default_factory=list)
+    source: Call | None  # the call that made the first argument
+    consumers: list[Call] = field(default_factory=list)  # the calls that read the result
 
     @property
     def name(self) -> str:
@@ -25,6 +25,7 @@ class Call:
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among `values`, also from nested lists and tuples."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -38,17 +39,18 @@ class Trace(TorchFunctionMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._makers: dict[int, Call | None] = {id(x): None}
+        self._producers: dict[int, Call | None] = {id(x): None}
         self._alive = [x]  # a freed tensor's id could be given to another
 
-    def maker(self, tensor: Tensor) -> Call | None:
-        return self._makers.get(id(tensor))
+    def producer(self, tensor: Tensor) -> Call | None:
+        """Return the call that made `tensor`, or None if it was not computed from the images."""
+        return self._producers.get(id(tensor))
 
     def leading_to(self, tensor: Tensor) -> list[Call]:
-        """The calls that `tensor` depends on, last first."""
-        needed = {self.maker(tensor)}
+        """Return the calls that `tensor` depends on, last first."""
+        needed = {self.producer(tensor)}
         for call in reversed(self.calls):
-            if not needed.isdisjoint(call.readers):
+            if not needed.isdisjoint(call.consumers):
                 needed.add(call)
         return [call for call in reversed(self.calls) if call in needed]
 
@@ -57,14 +59,20 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        inputs = [tensor for tensor in _tensors([*args, *kwargs.values()]) if id(tensor) in self._makers]
-        outputs = list(_tensors([args[0] if func is Tensor.__setitem__ else result]))
-        if inputs and outputs:
-            call = Call(func, args, kwargs, outputs[0], self.maker(args[0]) if args else None)
-            for tensor in inputs:
-                if maker := self.maker(tensor):
-                    maker.readers.append(call)
-            self.calls.append(call)
-            self._makers |= {id(tensor): call for tensor in outputs}
-            self._alive += outputs
+        inputs = [tensor for tensor in _tensors([*args, *kwargs.values()]) if id(tensor) in self._producers]
+        written = args[0] if func is Tensor.__setitem__ else result
+        outputs = list(_tensors([written]))
+        if not inputs or not outputs:
+            return result
+
+        source = self.producer(args[0]) if args else None
+        call = Call(func, args, kwargs, outputs[0], source)
+        self.calls.append(call)
+        for tensor in inputs:
+            producer = self.producer(tensor)
+            if producer is not None:
+                producer.consumers.append(call)
+        for tensor in outputs:
+            self._producers[id(tensor)] = call
+        self._alive += outputs
         return result

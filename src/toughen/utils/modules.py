@@ -12,7 +12,8 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @contextmanager
-def _setting(owners: Iterable[Any], attribute: str, value: object) -> Iterator[None]:
+def _set_temporarily(owners: Iterable[Any], attribute: str, value: object) -> Iterator[None]:
+    """Set `attribute` of each owner to `value`, and restore it afterwards."""
     before = [(owner, getattr(owner, attribute)) for owner in owners]
     changed = [(owner, old) for owner, old in before if old != value]
     for owner, _ in changed:
@@ -26,12 +27,14 @@ def _setting(owners: Iterable[Any], attribute: str, value: object) -> Iterator[N
 
 @contextmanager
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """Put `module` in train or eval mode, and give each of its layers its own mode back afterwards."""
+    module_was_training = module.training
     before = [(layer, layer.training) for layer in module.modules()]
     module.train(training)
     try:
         yield
     finally:
-        module.train(before[0][1])  # a module may do more in train() than set its flag
+        module.train(module_was_training)  # a module may do more in train() than set its flag
         for layer, was_training in before:
             if layer.training != was_training:
                 layer.training = was_training
@@ -39,39 +42,45 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Eval mode, and no gradient for the weights."""
+    """Put `module` in eval mode, with no gradients for its weights."""
     # cuDNN's recurrent layers have no backward pass in eval mode.
-    cudnn = [torch.backends.cudnn] if any(isinstance(layer, nn.RNNBase) for layer in module.modules()) else []
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     with (
         in_mode(module, training=False),
-        _setting(module.parameters(), "requires_grad", False),
-        _setting(cudnn, "enabled", False),
+        _set_temporarily(module.parameters(), "requires_grad", False),
+        _set_temporarily([torch.backends.cudnn], "enabled", False) if is_recurrent else nullcontext(),
     ):
         yield
 
 
 @contextmanager
 def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module] = ()) -> Iterator[None]:
-    """Running statistics are left alone. With `switch`, every layer but the `spared` is put in train mode too."""
+    """Keep the running statistics of the normalisation layers from being updated.
+
+    Args:
+        module: The model.
+        switch: Whether to put it in train mode too.
+        spared: Layers to hold in eval mode.
+    """
     batch_norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
     instance_norms = (layer for layer in module.modules() if isinstance(layer, nn.InstanceNorm2d))
     with (
         in_mode(module, training=True) if switch else nullcontext(),
-        _setting(spared, "training", False),
-        _setting(batch_norms, "track_running_stats", False),
-        _setting(instance_norms, "momentum", 0.0),
+        _set_temporarily(spared, "training", False),
+        _set_temporarily(batch_norms, "track_running_stats", False),
+        _set_temporarily(instance_norms, "momentum", 0.0),
     ):
         yield
 
 
 class buffers_kept(AbstractContextManager[None]):
-    """Whatever runs inside leaves the module's buffers as they were. It can be entered many times."""
+    """A context that restores the module's buffers when it closes. It can be entered many times."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
     def __enter__(self) -> None:
-        self._before = [(it, it.clone()) for it in self._module.buffers()]
+        self._before = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
 
     def __exit__(self, *_: object) -> None:
         for buffer, value in self._before:
@@ -79,52 +88,53 @@ class buffers_kept(AbstractContextManager[None]):
 
 
 def frozen_norms(module: nn.Module) -> list[nn.Module]:
-    return [
-        it for it in module.modules() if isinstance(it, BATCH_NORMS) and it.affine and not it.weight.requires_grad
-    ]
+    """Return the BatchNorm layers whose parameters the user has frozen."""
+    norms = [layer for layer in module.modules() if isinstance(layer, BATCH_NORMS)]
+    return [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
 
 
 def start_training(module: nn.Module) -> nn.Module:
-    """Train mode, except for a BatchNorm whose parameters the user has frozen: its statistics stay too."""
-    for layer in frozen_norms(module.train()):
+    """Put `module` in train mode and return it. A frozen BatchNorm stays in eval mode, to keep its statistics."""
+    module.train()
+    for layer in frozen_norms(module):
         layer.eval()
     return module
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 means float32: no autocast and no TF32, whatever the caller has switched on."""
+    """Turn off autocast and TF32, whatever the caller has switched on."""
     backends: Any = torch.backends
     if device.type == "cuda":
         switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     else:
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    with torch.autocast(device.type, enabled=False), _setting(switches, "fp32_precision", "ieee"):
+    with torch.autocast(device.type, enabled=False), _set_temporarily(switches, "fp32_precision", "ieee"):
         yield
 
 
 @contextmanager
 def own_autograd() -> Iterator[None]:
-    """Gradients work, even if the caller is under no_grad or inference_mode."""
+    """Enable gradients, even if the caller is under no_grad or inference_mode."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 def snapshot(module: nn.Module, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """The present weights and statistics."""
+    """Return a copy of the module's state dict on `device`."""
     return {name: tensor.to(device, copy=True).contiguous() for name, tensor in module.state_dict().items()}
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """`copy.deepcopy`, which also copes with weights that a hook computes."""
-    computed = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
+    """Return a deep copy of `module`, even if a hook computes some of its weights."""
+    # `deepcopy` refuses a tensor that is not a leaf, so its memo is given the copies of those.
+    memo = {}
+    for layer in module.modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
     with torch.no_grad():
-        twin = copy.deepcopy(module, computed)
-    for mine, theirs in zip(twin.parameters(), module.parameters(), strict=True):
-        mine.requires_grad = theirs.requires_grad
-    return twin
+        clone = copy.deepcopy(module, memo)
+    for copied, original in zip(clone.parameters(), module.parameters(), strict=True):
+        copied.requires_grad = original.requires_grad
+    return clone

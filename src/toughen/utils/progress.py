@@ -8,22 +8,30 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-_LOG_FILE_INTERVAL = 60.0
+_SECONDS_BETWEEN_LOG_LINES = 60.0
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(line: str, shown: bool = True) -> None:
+    """Print `line` to standard error, if `shown`."""
     if shown:
         console.print(line)
 
 
 @contextmanager
 def progress_bar(title: str, total: float, shown: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances the bar. A log file gets a line a minute in its place."""
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+    """Show a progress bar, and yield a function that advances it. A log file gets a line a minute in its place.
+
+    Args:
+        title: The words before the bar.
+        total: The amount of work, in the units that the function is given.
+        shown: If false, nothing is printed.
+    """
     with Progress(
-        *columns,
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
         TimeRemainingColumn(),
         TextColumn("left"),
         console=console,
@@ -34,15 +42,17 @@ def progress_bar(title: str, total: float, shown: bool = True) -> Iterator[Calla
         disable=not (shown and console.is_terminal),
     ) as bar:
         task = bar.add_task(title, total=total)
-        logged = time.monotonic()
+        logged_at = time.monotonic()
 
         def advance(amount: float) -> None:
-            nonlocal logged
+            nonlocal logged_at
             bar.advance(task, amount)
-            if not console.is_terminal and time.monotonic() - logged > _LOG_FILE_INTERVAL:
-                logged, state = time.monotonic(), bar.tasks[0]
-                if state.time_remaining:
-                    left = timedelta(seconds=state.time_remaining)
-                    say(f"{title}: {state.percentage:.0f}%, {left} left", shown)
+            if console.is_terminal or time.monotonic() - logged_at <= _SECONDS_BETWEEN_LOG_LINES:
+                return
+            logged_at = time.monotonic()
+            state = bar.tasks[0]
+            if state.time_remaining:
+                left = timedelta(seconds=state.time_remaining)
+                say(f"{title}: {state.percentage:.0f}%, {left} left", shown)
 
         yield advance

@@ -8,25 +8,27 @@ import torch
 
 
 def derive_seed(*key: object) -> int:
+    """Return the seed of the stream that `key` names. It is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
 def generator(device: torch.device | str, *key: object) -> torch.Generator:
+    """Return a new generator on `device`, at the start of the stream that `key` names."""
     return torch.Generator(device).manual_seed(derive_seed(*key))
 
 
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
     """Seed torch's global generators, which dropout and initialisers use, and put them back afterwards."""
-    shared = [torch.default_generator]
+    generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
-        shared.append(torch.cuda.default_generators[device.index])
-    states = [source.get_state() for source in shared]
-    for source in shared:
-        source.manual_seed(derive_seed(*key))
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [rng.get_state() for rng in generators]
+    for rng in generators:
+        rng.manual_seed(derive_seed(*key))
     try:
         yield
     finally:
-        for source, state in zip(shared, states, strict=True):
-            source.set_state(state)
+        for rng, state in zip(generators, states, strict=True):
+            rng.set_state(state)

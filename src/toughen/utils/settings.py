@@ -23,7 +23,9 @@ def parse_number(value: Any) -> Any:
 def format_number(value: float) -> str:
     """Write a radius as papers do: 8/255 where it is exactly that."""
     levels = Fraction(value * 255).limit_denominator(1)
-    if 0 < value != round(value, 4) and abs(levels / 255 - value) < 1e-12:
+    is_whole_levels = abs(levels / 255 - value) < 1e-12
+    is_short_decimal = value == round(value, 4)
+    if value > 0 and is_whole_levels and not is_short_decimal:
         return f"{levels}/255"
     return f"{value:g}"
 
@@ -35,11 +37,13 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
+    """A group of settings that cannot be changed, and that refuses unknown names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def names(cls, prefix: str = "") -> Iterator[str]:
-        """Every setting's dotted name."""
+        """Yield the dotted name of every setting, each after `prefix`."""
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
                 yield from field.annotation.names(f"{prefix}{name}.")
@@ -48,6 +52,12 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """Return validated settings, or raise a `ToughenError` that names the first bad one.
+
+        Args:
+            values: The settings, with nested tables for nested groups.
+            prefix: What comes before each name in a message, such as "pgd.".
+        """
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -60,7 +70,7 @@ class Settings(BaseModel):
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one mapping with dotted keys."""
+    """Return nested tables as one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tables.items():
         if isinstance(value, Mapping):
@@ -71,7 +81,7 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Return a mapping with dotted keys as nested tables. This is the inverse of `flatten`."""
     tables: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, leaf = key.split(".")

@@ -1,7 +1,6 @@
-"""Which fast path suits a device. It follows from capabilities and shapes, never from timing."""
+"""Which optimisations suit a device. That follows from its capabilities, never from timing."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Literal
@@ -17,36 +16,48 @@ _PASSES_THAT_REPAY_COMPILING = 200_000_000
 
 
 class EngineSettings(Settings):
+    """The optimisations that the user allows. Without `fast`, the module runs as it is."""
+
     fast: bool = True
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     winograd: bool = True
     fuse: bool = True
     graphs: bool = True
     compile: bool | Literal["auto"] = "auto"
-    split: PositiveInt | None = None  # pieces of each training batch; by default as few as fit
+    split: PositiveInt | None = None  # micro-batches in each training batch; by default as few as fit
 
 
 @dataclass(frozen=True)
-class Tuning:
+class BackendConfig:
+    """The optimisations that a fast backend uses, besides the channels-last layout."""
+
     dtype: torch.dtype
-    winograd: bool
-    compiled: bool
-    fused: bool = False
-    graphed: bool = False
+    winograd: bool  # Winograd convolutions, on a CPU
+    compiled: bool  # torch.compile
+    fused: bool = False  # BatchNorm and its activation as one Triton kernel
+    graphed: bool = False  # CUDA graphs
 
     def __str__(self) -> str:
-        traits = {"channels-last": True, "Winograd": self.winograd, "compiled": self.compiled}
-        traits |= {"fused": self.fused, "CUDA graphs": self.graphed}
-        return ", ".join([str(self.dtype).removeprefix("torch."), *(name for name in traits if traits[name])])
+        words = [str(self.dtype).removeprefix("torch."), "channels-last"]
+        optional = {
+            "Winograd": self.winograd,
+            "compiled": self.compiled,
+            "fused": self.fused,
+            "CUDA graphs": self.graphed,
+        }
+        words += [word for word, is_used in optional.items() if is_used]
+        return ", ".join(words)
 
-    def and_safer(self) -> Iterator[Tuning]:
-        """This tuning, then those to try if it disagrees with the plain module."""
+    def with_fallbacks(self) -> list[BackendConfig]:
+        """Return this config, followed by ever safer ones to try if it disagrees with the plain module."""
         eager = replace(self, compiled=False)
-        direct = replace(eager, winograd=False, fused=False)
-        yield from dict.fromkeys([self, eager, direct, replace(direct, dtype=torch.float32)])
+        stock_kernels = replace(eager, winograd=False, fused=False)
+        float32 = replace(stock_kernels, dtype=torch.float32)
+        return list(dict.fromkeys([self, eager, stock_kernels, float32]))
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
+    """Return the device that `name` stands for, which is "auto", "cpu", "cuda" or "cuda:N"."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = str(name).lower().partition(":")
@@ -62,23 +73,29 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 natively. Emulation is slower than float32."""
+    """Return whether the device multiplies bfloat16 natively. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
-    allowed = cap in ("DEFAULT", "ALL") or any(word in cap for word in ("BF16", "FP16", "AMX", "AVX10"))
+    max_isa = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
+    allowed = max_isa in ("DEFAULT", "ALL") or any(word in max_isa for word in ("BF16", "FP16", "AMX", "AVX10"))
     return allowed and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def choose_tuning(settings: EngineSettings, device: torch.device, expected_passes: int) -> Tuning:
-    low = has_bfloat16(device) if settings.precision == "auto" else settings.precision == "bfloat16"
+def choose_config(settings: EngineSettings, device: torch.device, expected_passes: int) -> BackendConfig:
+    """Return the optimisations that `settings` allows and that suit `device`."""
+    on_gpu = device.type == "cuda"
+    use_bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
     compiled = settings.compile
     if compiled == "auto":
-        compiled = device.type == "cuda" and expected_passes >= _PASSES_THAT_REPAY_COMPILING
+        compiled = on_gpu and expected_passes >= _PASSES_THAT_REPAY_COMPILING
     # cuDNN chooses its own algorithms, and AMX multiplies too fast for the transforms to pay.
     winograd = settings.winograd and device.type == "cpu" and not compiled
-    if low and winograd and torch.cpu.get_capabilities().get("amx_bf16"):
+    if winograd and use_bfloat16 and torch.cpu.get_capabilities().get("amx_bf16"):
         winograd = False
-    on_gpu = device.type == "cuda"
-    fused = settings.fuse and on_gpu and not compiled and find_spec("triton") is not None
-    return Tuning(torch.bfloat16 if low else torch.float32, winograd, compiled, fused, settings.graphs and on_gpu)
+    return BackendConfig(
+        dtype=torch.bfloat16 if use_bfloat16 else torch.float32,
+        winograd=winograd,
+        compiled=compiled,
+        fused=settings.fuse and on_gpu and not compiled and find_spec("triton") is not None,
+        graphed=settings.graphs and on_gpu,
+    )

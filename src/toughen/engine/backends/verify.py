@@ -1,15 +1,14 @@
-"""No fast path is trusted until it has agreed with the plain module."""
+"""No fast backend is trusted until it has agreed with the plain module."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.base import Path, TunedPath
-from toughen.engine.backends.select import Tuning
+from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.fast import FastBackend
+from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
 from toughen.utils.modules import copy_module, frozen, full_precision, own_autograd, untracked
@@ -17,70 +16,111 @@ from toughen.utils.random import generator, seeded
 
 log = logging.getLogger("toughen")
 
-# Relative errors of (logits, input gradient). Rounding flips ReLUs, so gradients differ far more than
-# logits do; a wrong fold or layout makes either error about 1.
-_TOLERANCES = {torch.float32: (0.01, 0.1), torch.bfloat16: (0.15, 0.6)}
+# Relative errors. Rounding flips ReLUs, so gradients differ far more than logits do.
+# A wrong fold or layout makes either error about 1.
+_LOGIT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
+_GRADIENT_TOLERANCE = {torch.float32: 0.1, torch.bfloat16: 0.6}
+
+
+def verified_backend(
+    module: nn.Module, reader: OutputReader, config: BackendConfig | None, probe: Tensor, training: bool
+) -> Backend:
+    """Return the fastest backend that agrees with the plain module, and warn if it is not the first choice.
+
+    Args:
+        module: The classifier.
+        reader: Turns its output into logits.
+        config: The optimisations to try first, or None for the plain backend.
+        probe: The images to compare on.
+        training: Whether the backend is for train mode. Otherwise it is for a frozen module in eval mode.
+    """
+    backend: Backend = PlainBackend(module, reader)
+    if config is None:
+        return backend
+    first_error = None
+    for candidate in config.with_fallbacks():
+        try:
+            backend = _build_and_check(module, reader, candidate, probe, training)
+            break
+        except Exception as error:  # whatever a user's module raises on a fast backend, the plain one may work
+            if first_error is None:
+                first_error = error
+    if first_error is not None:
+        report_fallback(first_error, backend)
+    return backend
+
+
+def report_fallback(error: Exception, backend: Backend) -> None:
+    """Warn that the model runs on `backend`, because a faster one failed with `error`."""
+    log.warning("The fastest path does not suit this model (%s), so it runs as: %s.", brief(error), backend)
 
 
 def randomized_copy(module: nn.Module, device: torch.device) -> nn.Module:
-    """A fresh network with a zero head or identity statistics agrees with anything; this one does not."""
-    twin, source = copy_module(module), generator(device, "check")
+    """Return a copy of `module` with random weights and running statistics.
+
+    A fresh network with a zero head or identity statistics agrees with any backend, and this copy does not.
+    """
+    clone = copy_module(module)
+    rng = generator(device, "check")
+    statistics = [(name, buffer) for name, buffer in clone.named_buffers() if "running_" in name]
     with torch.no_grad():
-        statistics = [item for item in twin.named_buffers() if "running_" in item[0]]
-        for name, tensor in [*twin.named_parameters(), *statistics]:
+        for name, tensor in [*clone.named_parameters(), *statistics]:
             if tensor.dim() > 1 and len(tensor) > 1:
-                bound = (4 / tensor[0].numel()) ** 0.5
-                tensor.uniform_(-bound, bound, generator=source)
+                fan_in = tensor[0].numel()
+                bound = (4 / fan_in) ** 0.5
+                tensor.uniform_(-bound, bound, generator=rng)
             elif name.endswith(("weight", "running_var")):
-                tensor.uniform_(0.6, 1.4, generator=source)
+                tensor.uniform_(0.6, 1.4, generator=rng)
             elif name.endswith(("bias", "running_mean")):
-                tensor.uniform_(-0.2, 0.2, generator=source)
-    return twin
+                tensor.uniform_(-0.2, 0.2, generator=rng)
+    return clone
 
 
-def _respond(path: Path, probe: Tensor) -> tuple[Tensor, Tensor]:
+def _build_and_check(
+    module: nn.Module, reader: OutputReader, config: BackendConfig, probe: Tensor, training: bool
+) -> FastBackend:
+    """Return a backend with `config`, or raise if it disagrees with the module or with a randomised copy."""
+    # The check runs the operations that are then compiled, without paying for a compilation.
+    check_config = replace(config, compiled=False)
+    if training:
+        # Batch statistics of a few images magnify rounding until it hides any fault, so train mode is
+        # checked in float32. Whether low precision suits the module shows in eval mode.
+        check_config = replace(check_config, dtype=torch.float32)
+    cache_weights = not training and not config.compiled
+
+    def checked_backend(model: nn.Module) -> FastBackend:
+        mode = untracked(model) if training else frozen(model)
+        with mode, seeded(probe.device, "check"), full_precision(probe.device):
+            backend = FastBackend(model, reader, check_config, probe, cache_weights)
+            _require_agreement(backend, probe)
+        return backend
+
+    checked_backend(randomized_copy(module, probe.device))
+    backend = checked_backend(module)
+    backend.reconfigure(config)
+    return backend
+
+
+def _require_agreement(backend: FastBackend, probe: Tensor) -> None:
+    plain_logits, plain_gradient = _logits_and_gradient(PlainBackend(backend.module, backend.reader), probe)
+    logits, gradient = _logits_and_gradient(backend, probe)
+    if not _is_close(logits, plain_logits, _LOGIT_TOLERANCE[backend.config.dtype]):
+        raise RuntimeError("its logits differ from the plain module's")
+    if not _is_close(gradient, plain_gradient, _GRADIENT_TOLERANCE[backend.config.dtype]):
+        raise RuntimeError("its gradients differ from the plain module's")
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def _logits_and_gradient(backend: Backend, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logits of `probe`, and the input gradient of a fixed random combination of them."""
     with seeded(probe.device, "check"), own_autograd():
         x = probe.clone().requires_grad_()
-        logits = path(x).logits
+        logits = backend(x).logits
         if not logits.requires_grad:
             return logits, torch.zeros_like(x)
         weights = torch.empty_like(logits).normal_(generator=generator(x.device, "check"))
-        return logits.detach(), torch.autograd.grad(logits, x, weights, materialize_grads=True)[0]
-
-
-def _require_agreement(path: Path, probe: Tensor, dtype: torch.dtype) -> None:
-    expected = _respond(Path(path.module, path.reader), probe)
-    answers = zip(("logits", "gradients"), _respond(path, probe), expected, _TOLERANCES[dtype], strict=True)
-    for name, fast, plain, tolerance in answers:
-        if not (fast - plain).norm() <= tolerance * plain.norm():
-            raise RuntimeError(f"its {name} differ from the plain module's")
-
-
-def checked_path(module: nn.Module, reader: OutputReader, tuning: Tuning | None, probe: Tensor, fold: bool) -> Path:
-    """The fastest path that agrees with the plain module: frozen with `fold`, else in train mode."""
-    mode: Callable[[nn.Module], AbstractContextManager[None]] = frozen if fold else untracked
-    chosen, failure = Path(module, reader), None
-    for candidate in tuning.and_safer() if tuning else ():
-        try:
-            # The check runs the operations that are then compiled, without paying for a compilation.
-            eager = replace(candidate, compiled=False)
-            # Batch statistics of a few images magnify rounding until it hides any fault, so train mode is
-            # checked in float32. Whether low precision suits the module shows in eval mode.
-            exact = eager if fold else replace(eager, dtype=torch.float32)
-            for subject in (randomized_copy(module, probe.device), module):
-                with mode(subject), seeded(probe.device, "check"), full_precision(probe.device):
-                    path = TunedPath(subject, reader, exact, probe, fold and not candidate.compiled)
-                    _require_agreement(path, probe, exact.dtype)
-        except Exception as error:  # whatever a user's module raises on the fast path, the plain one may work
-            failure = failure or error
-            continue
-        path.retune(candidate)
-        chosen = path
-        break
-    if failure:
-        report_fallback(failure, chosen)
-    return chosen
-
-
-def report_fallback(error: Exception, path: Path) -> None:
-    log.warning("The fastest path does not suit this model (%s), so it runs as: %s.", brief(error), path)
+        (gradient,) = torch.autograd.grad(logits, x, weights, materialize_grads=True)
+        return logits.detach(), gradient

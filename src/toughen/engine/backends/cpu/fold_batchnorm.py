@@ -1,7 +1,7 @@
 """Operations for a frozen module in eval mode: weights prepared once, with BatchNorm folded into them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,106 +11,123 @@ from torch.nn import functional
 
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
-from toughen.engine.backends.ops import Convolution, Normalization, PlannedOps, channels_last, direct_conv
-from toughen.models import Call, Trace
+from toughen.engine.backends.ops import BatchNormArgs, ConvArgs, LookaheadOps, cast_bias, channels_last, direct_conv
+from toughen.models import Trace
 
 
-class FoldedOps(PlannedOps):
-    """Serves the weights as they were at its first call after `refresh`."""
+class FoldedOps(LookaheadOps):
+    """Caches the weights at its first call after `refresh`, and folds BatchNorm into the convolution before it."""
 
     def __init__(
         self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None, module: nn.Module, trace: Trace
     ) -> None:
         super().__init__(dtype, winograd, head_weight)
-        # Only stored tensors are prepared. Computed weights may change from one pass to the next.
-        self._stored = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
-        convolutions = [call for call in trace.calls if call.func is torch.conv2d]
-        weights = [id(Convolution(*call.args, **call.kwargs).weight) for call in convolutions]
-        uses = Counter(weights)
-        self._folds = {
-            weight: norm
-            for weight, call in zip(weights, convolutions, strict=True)
-            if uses[weight] == 1 and (norm := self._only_reader(call))
-        }
-        self._prepared: dict[object, tuple[Tensor, Any]] = {}
-        self._methods: dict[object, Callable[[Tensor], Tensor]] = {}
+        # Only the module's own tensors are cached. Computed weights may change from one pass to the next.
+        self._module_tensors = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
+        self._folded_norms = self._find_foldable_norms(trace)
+        self._weight_cache: dict[Hashable, tuple[Tensor, Any]] = {}
+        self._conv_cache: dict[Hashable, Callable[[Tensor], Tensor]] = {}
 
     def refresh(self) -> None:
-        self._prepared.clear()
-        self._methods.clear()
+        self._weight_cache.clear()
+        self._conv_cache.clear()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func is functional.batch_norm and (norm := self._constant_norm(args, kwargs or {})):
-            return self._batch_norm(args[0], norm)
+        if func is functional.batch_norm:
+            norm = BatchNormArgs(*args[1:], **(kwargs or {}))
+            if self._is_constant(norm):
+                return self._batch_norm(args[0], norm)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _are_stored(self, *tensors: Tensor | None) -> bool:
-        return all(tensor is None or id(tensor) in self._stored for tensor in tensors)
-
-    def _constant_norm(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Normalization | None:
-        norm = Normalization(*args[1:], **kwargs)
-        return norm if not norm.training and self._are_stored(*norm[:4]) else None
-
-    def _only_reader(self, conv: Call) -> Normalization | None:
-        if len(conv.readers) != 1 or conv.readers[0].func is not functional.batch_norm:
-            return None
-        return self._constant_norm(conv.readers[0].args, conv.readers[0].kwargs)
-
-    def conv2d(self, conv: Convolution) -> Tensor:
-        # On small batches, choosing the method would take as long as the convolution.
-        call = (
-            id(conv.weight),
-            id(conv.bias),
-            conv.input.shape[1:],
-            conv.input.requires_grad,
-            *map(repr, conv[3:]),
-        )
-        if (run := self._methods.get(call)) is None:
-            if not self._are_stored(conv.weight, conv.bias):
+    def conv2d(self, conv: ConvArgs) -> Tensor:
+        # On small batches, choosing the algorithm would take as long as the convolution.
+        geometry = repr((conv.stride, conv.padding, conv.dilation, conv.groups))
+        key = (id(conv.weight), id(conv.bias), conv.input.shape[1:], conv.input.requires_grad, geometry)
+        if key not in self._conv_cache:
+            if not self._belong_to_module(conv.weight, conv.bias):
                 return super().conv2d(conv)
-            run = self._methods[call] = self._method(conv)
-        y = run(channels_last(conv.input, self.dtype))
-        return self._ahead(y) if id(conv.weight) in self._folds else y
+            self._conv_cache[key] = self._choose_algorithm(conv)
+        y = self._conv_cache[key](channels_last(conv.input, self.dtype))
+        if id(conv.weight) in self._folded_norms:
+            self._mark_fused(y)
+        return y
 
-    def _method(self, conv: Convolution) -> Callable[[Tensor], Tensor]:
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight is self.head_weight or not self._belong_to_module(weight, bias):
+            return super().linear(input, weight, bias)
+        key = (id(weight), id(bias))
+        if key not in self._weight_cache:
+            self._weight_cache[key] = weight.to(self.dtype), cast_bias(bias, self.dtype)
+        return functional.linear(input, *self._weight_cache[key])
+
+    def _belong_to_module(self, *tensors: Tensor | None) -> bool:
+        return all(tensor is None or id(tensor) in self._module_tensors for tensor in tensors)
+
+    def _is_constant(self, norm: BatchNormArgs) -> bool:
+        return not norm.training and self._belong_to_module(*norm.tensors)
+
+    def _find_foldable_norms(self, trace: Trace) -> dict[int, BatchNormArgs]:
+        """Return each BatchNorm that alone reads a convolution's output, by the id of that convolution's weight."""
+        convolutions = [call for call in trace.calls if call.func is torch.conv2d]
+        weight_ids = [id(ConvArgs(*call.args, **call.kwargs).weight) for call in convolutions]
+        uses = Counter(weight_ids)
+        norms = {}
+        for weight_id, call in zip(weight_ids, convolutions, strict=True):
+            if uses[weight_id] > 1 or len(call.consumers) != 1:
+                continue
+            (consumer,) = call.consumers
+            if consumer.func is functional.batch_norm:
+                norm = BatchNormArgs(*consumer.args[1:], **consumer.kwargs)
+                if self._is_constant(norm):
+                    norms[weight_id] = norm
+        return norms
+
+    def _choose_algorithm(self, conv: ConvArgs) -> Callable[[Tensor], Tensor]:
+        """Return the fastest function that computes `conv` from its input."""
         padding = conv.winograd_padding(self.dtype) if self.winograd else None
-        key = (id(conv.weight), id(conv.bias), padding is None)
-        if key not in self._prepared:
-            weight, bias = conv.weight, conv.bias
-            if norm := self._folds.get(id(conv.weight)):
-                scale, shift = norm.affine()
+        weight, bias = self._folded_weights(conv, for_winograd=padding is not None)
+        if padding is not None:
+            return lambda x: winograd_conv(x, weight, bias, padding)
+        strided = conv.stride_and_padding(self.dtype) if conv.input.requires_grad else None
+        if strided is not None:
+            stride, strided_padding = strided
+            phases = phase_kernel(weight, stride)
+            return lambda x: strided_conv(x, weight, bias, phases, stride, strided_padding)
+        without_images = conv._replace(input=weight)  # the closure would keep the images alive
+        return lambda x: direct_conv(without_images, x, weight, bias)
+
+    def _folded_weights(self, conv: ConvArgs, for_winograd: bool) -> tuple[Tensor, Tensor | None]:
+        """Return the weight and bias of `conv` in their final layout and precision, with its BatchNorm in them."""
+        key = (id(conv.weight), id(conv.bias), for_winograd)
+        if key not in self._weight_cache:
+            weight = conv.weight
+            bias = conv.bias
+            if id(conv.weight) in self._folded_norms:
+                scale, shift = self._folded_norms[id(conv.weight)].affine()
                 weight = weight * scale.view(-1, 1, 1, 1)
                 bias = shift if bias is None else shift + bias * scale
             with torch.autocast(weight.device.type, enabled=False):
-                weight = channels_last(weight, self.dtype) if padding is None else transform_weight(weight)
-            self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-        weight, bias = self._prepared[key]
-        if padding is not None:
-            return lambda x: winograd_conv(x, weight, bias, padding)
-        if conv.input.requires_grad and (narrow := conv.narrow_stride(self.dtype)):
-            phases = phase_kernel(weight, narrow[0])
-            return lambda x: strided_conv(x, weight, bias, phases, *narrow)
-        settings = conv._replace(input=weight)  # not the images, which would be kept alive
-        return lambda x: direct_conv(settings, x, weight, bias)
+                weight = transform_weight(weight) if for_winograd else channels_last(weight, self.dtype)
+            self._weight_cache[key] = weight.to(self.dtype), cast_bias(bias, self.dtype)
+        return self._weight_cache[key]
 
-    def _batch_norm(self, x: Tensor, norm: Normalization) -> Tensor:
-        if self._claim(x):
+    def _batch_norm(self, x: Tensor, norm: BatchNormArgs) -> Tensor:
+        if self._pop_fused(x):
             return x
-        key = (*map(id, norm[:4]), x.dtype, x.shape[2:])
-        if key not in self._prepared:
-            scale, shift = (t.to(x.dtype).view(1, -1, *[1] * (x.dim() - 2)) for t in norm.affine())
-            if x.dim() == 4:  # written out for a whole row, as a few channels are too short to vectorise
-                scale, shift = (channels_last(t.repeat(1, 1, 1, x.shape[3]), x.dtype) for t in (scale, shift))
-            self._prepared[key] = scale, shift
-        scale, shift = self._prepared[key]
+        key = (*map(id, norm.tensors), x.dtype, x.shape[2:])
+        if key not in self._weight_cache:
+            scale, shift = norm.affine()
+            self._weight_cache[key] = _broadcastable(scale, x), _broadcastable(shift, x)
+        scale, shift = self._weight_cache[key]
         return torch.addcmul(shift, x, scale)
 
-    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight is self.head_weight or not self._are_stored(weight, bias):
-            return super().linear(input, weight, bias)
-        key = (id(weight), id(bias))
-        if key not in self._prepared:
-            self._prepared[key] = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-        return functional.linear(input, *self._prepared[key])
+
+def _broadcastable(per_channel: Tensor, x: Tensor) -> Tensor:
+    """Return one value for each channel in the dtype of `x`, and in a shape that broadcasts against it."""
+    spatial_axes = [1] * (x.dim() - 2)
+    values = per_channel.to(x.dtype).view(1, -1, *spatial_axes)
+    if x.dim() == 4:  # written out for a whole row, as a few channels are too short to vectorise
+        return channels_last(values.repeat(1, 1, 1, x.shape[3]), x.dtype)
+    return values

@@ -5,6 +5,7 @@
 The transforms are matrix products too, so no compiler is needed.
 """
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-TILE, WINDOW = 4, 6
+TILE = 4
+WINDOW = 6
 # These points give 0.016 relative error a layer in bfloat16, the usual 0, +-1, +-2 give 0.026, and
 # every entry of the two data transforms is exact in bfloat16.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 _CACHE_BYTES = 3 << 20  # of transformed tiles in flight
-_LEAST_ROWS = 256  # with fewer tiles a product waits for its weights, not for arithmetic
+_MIN_ROWS = 256  # with fewer tiles a product waits for its weights, not for arithmetic
 
 
 class _Transform(NamedTuple):
-    """M t M' for each tile t.
+    """Computes M t M' for each tile t.
 
     In bfloat16 one product with the Kronecker square is fastest, and it rounds only once. Float32 is
     short of arithmetic instead, and takes one side after the other at a third of the cost.
@@ -35,8 +37,9 @@ class _Transform(NamedTuple):
         return cls(side.to(dtype).contiguous(), torch.kron(side.contiguous(), side.contiguous()).to(dtype))
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """(size, size, ..., channels) to (new size, new size, tiles, channels), in any memory layout."""
-        (new, size), channels = self.side.shape, tiles.shape[-1]
+        """Turn (size, size, ..., channels) into (new size, new size, tiles, channels), in any memory layout."""
+        new, size = self.side.shape
+        channels = tiles.shape[-1]
         if tiles.dtype == torch.bfloat16:
             return (self.square @ tiles.reshape(size * size, -1)).view(new, new, -1, channels)
         if tiles.is_contiguous():
@@ -59,7 +62,7 @@ class _Transforms(NamedTuple):
 
 @cache
 def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
-    """Toom-Cook interpolation at `_POINTS` and infinity. Mirrored, it applies the flipped kernel."""
+    """Return the matrices of Toom-Cook interpolation at `_POINTS` and infinity. `mirrored` flips the kernel."""
 
     def powers(count: int) -> Tensor:
         rows = [[point**power for power in range(count)] for point in _POINTS]
@@ -68,23 +71,26 @@ def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
     interpolate = powers(WINDOW).inverse().T
     # Monic polynomials have exact coefficients; the awkward fractions move to the weights.
     scale = torch.cat([interpolate[:-1, -2], interpolate[-1:, -1]])[:, None]
-    g, b, a = powers(3) * scale, (interpolate / scale).round(decimals=9), powers(TILE).T
+    g = powers(3) * scale
+    b = (interpolate / scale).round(decimals=9)
+    a = powers(TILE).T
     if mirrored:
-        b, a = b.flip(1), a.flip(0)
+        b = b.flip(1)
+        a = a.flip(0)
     return _Transforms(*(_Transform.of(side, dtype) for side in (g, b, a, a.T)))
 
 
 def saved_share(height: int, width: int) -> float:
-    """The share of multiplications saved on an output of this size; partly empty tiles save less."""
+    """Return the share of multiplications saved on an output of this size; partly empty tiles save less."""
     return 1 - _tile_count(height) * _tile_count(width) * WINDOW**2 / (9 * height * width)
 
 
 def _tile_count(side: int) -> int:
-    return -(-side // TILE)
+    return math.ceil(side / TILE)
 
 
 def transform_weight(weight: Tensor) -> Tensor:
-    """(out, in, 3, 3) to (36, in, out)."""
+    """Turn an (out, in, 3, 3) weight into Winograd's kernel, of shape (36, in, out)."""
     outputs, inputs = weight.shape[:2]
     taps = weight.reshape(outputs * inputs, 9).T
     return (_transforms(weight.dtype).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
@@ -100,19 +106,19 @@ def _tiles(x: Tensor, window: int, padding: int, transform: _Transform) -> Tenso
 
 
 def _group_size(x: Tensor, channels: int) -> int:
-    """How many images to take at a time, so that their tiles stay in the cache."""
+    """Return how many images to take at a time, so that their tiles stay in the cache."""
     tiles = _tile_count(x.shape[2]) * _tile_count(x.shape[3])
-    rows = max(_CACHE_BYTES // (WINDOW**2 * channels * x.element_size()), _LEAST_ROWS)
+    rows = max(_CACHE_BYTES // (WINDOW**2 * channels * x.element_size()), _MIN_ROWS)
     return max(1, rows // tiles)
 
 
-def has_wide_vectors() -> bool:
+def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _products(tiles: Tensor, kernel: Tensor) -> Tensor:
-    """(36, tiles, in) times (36, in, out)."""
-    if tiles.dtype != torch.float32 or not has_wide_vectors():
+    """Multiply (36, tiles, in) by (36, in, out)."""
+    if tiles.dtype != torch.float32 or not has_avx512():
         return torch.bmm(tiles, kernel)
     # MKL leaves AMD's AVX-512 idle. As a grouped convolution, oneDNN does the same at twice the speed.
     groups, count, _ = tiles.shape
@@ -125,9 +131,11 @@ def _products(tiles: Tensor, kernel: Tensor) -> Tensor:
 
 
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirrored: bool) -> Tensor:
-    transforms, outputs = _transforms(x.dtype, mirrored), kernel.shape[2]
+    transforms = _transforms(x.dtype, mirrored)
+    outputs = kernel.shape[2]
     height, width = (side + 2 * padding - 2 for side in x.shape[2:])
-    rows, columns = _tile_count(height), _tile_count(width)
+    rows = _tile_count(height)
+    columns = _tile_count(width)
     shape = (len(x), outputs, rows * TILE, columns * TILE)
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     y_tiles = y.permute(0, 2, 3, 1).view(len(x), rows, TILE, columns, TILE, outputs)
@@ -146,9 +154,12 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
 
 
 def _kernel_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
-    transforms, group = _transforms(x.dtype), _group_size(x, max(x.shape[1], grad.shape[1]))
+    transforms = _transforms(x.dtype)
+    group = _group_size(x, max(x.shape[1], grad.shape[1]))
     total = x.new_zeros(WINDOW**2, grad.shape[1], x.shape[1])
-    for images, grads in zip(*(t.permute(0, 2, 3, 1).split(group) for t in (x, grad)), strict=True):
+    image_groups = x.permute(0, 2, 3, 1).split(group)
+    grad_groups = grad.permute(0, 2, 3, 1).split(group)
+    for images, grads in zip(image_groups, grad_groups, strict=True):
         spread = _tiles(grads, TILE, 0, transforms.output_gradient)
         total.baddbmm_(spread.mT, _tiles(images, WINDOW, padding, transforms.input))
     return total.mT
@@ -163,7 +174,9 @@ class _Winograd(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x, kernel), wanted = grads, ctx.saved_tensors, ctx.needs_input_grad
+        (grad,) = grads
+        x, kernel = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
         return (
             _convolve(grad, kernel.mT, None, 2 - ctx.padding, mirrored=True) if wanted[0] else None,
             _kernel_gradient(x, grad, ctx.padding) if wanted[1] else None,
@@ -173,6 +186,6 @@ class _Winograd(torch.autograd.Function):
 
 
 def winograd_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """A 3x3 convolution of stride 1, with `kernel` from `transform_weight`. The result is channels-last."""
+    """Return a 3x3 convolution of stride 1, with `kernel` from `transform_weight`. The result is channels-last."""
     result: Tensor = _Winograd.apply(x, kernel, bias, padding)
     return result

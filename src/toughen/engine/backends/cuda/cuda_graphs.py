@@ -27,7 +27,7 @@ _EAGER_PASSES = 2  # they warm the libraries up, and spare a rare shape the cost
 
 
 @cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -40,17 +40,19 @@ def recordable(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    callers, own = torch.cuda.current_stream(device), _stream(device)
-    own.wait_stream(callers)
+    caller_stream = torch.cuda.current_stream(device)
+    capture_stream = _capture_stream(device)
+    capture_stream.wait_stream(caller_stream)
     try:
-        with torch.cuda.device(device), torch.cuda.stream(own):
+        with torch.cuda.device(device), torch.cuda.stream(capture_stream):
             yield
     finally:
-        callers.wait_stream(own)
+        caller_stream.wait_stream(capture_stream)
 
 
 @contextmanager
-def _never_waiting() -> Iterator[None]:
+def _forbid_synchronizing() -> Iterator[None]:
+    """Raise at any operation that makes the host wait for the GPU, which a graph cannot hold."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
@@ -61,14 +63,15 @@ def _never_waiting() -> Iterator[None]:
 
 
 def _record(work: Callable[[], list[Any]], pool: Any) -> tuple[Callable[[], None], list[Any]]:
-    """A function that repeats `work`, and the tensors that it then fills."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    """Record `work`, and return a function that replays it and the tensors that a replay fills."""
+    graph = torch.cuda.CUDAGraph()
+    gc_was_enabled = gc.isenabled()
     gc.disable()  # to free an old graph would spoil this recording
     try:
         with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
             results = work()
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.enable()
     return graph.replay, results
 
@@ -78,134 +81,161 @@ def _addresses(module: nn.Module) -> list[int]:
 
 
 def _host_state(module: nn.Module) -> bytes:
-    """What a pass could change on the host, where a replay would not."""
-    values = (it for layer in module.modules() for it in vars(layer).values())
-    numbers = [it for it in values if isinstance(it, int | float)]
-    generators = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()
+    """Return the state that a pass could change on the host, and that a replay would not."""
+    numbers = []
+    for layer in module.modules():
+        numbers += [value for value in vars(layer).values() if isinstance(value, int | float)]
+    generators = [random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()]
     return pickle.dumps([numbers, generators, _addresses(module)])
 
 
 class _Recording:
-    """One pass on one shape, and its gradients for the images and weights that want them."""
+    """The graphs of one forward pass on one shape, and of its backward pass if it has one.
+
+    A graph reads and writes fixed tensors: `x` and `outputs` going forward, and `grad_outputs` and
+    `gradients` going backward.
+    """
 
     def __init__(self, run: Callable[[Tensor], Output], module: nn.Module, x: Tensor, pool: Any) -> None:
         self.x = x.detach().clone().requires_grad_(x.requires_grad)
-        self.weights = [it for it in module.parameters() if it.requires_grad]
-        self.pending: object = None  # the pass whose activations the pool holds
-        live: list[Tensor] = []
-        source = generator(x.device, "rehearsal")
+        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.pending_pass: object = None  # the pass whose activations the pool holds
+        attached_outputs: list[Tensor] = []
 
         def forward() -> list[Tensor]:
-            live[:] = [it for it in run(self.x) if it is not None]
-            return [it.detach() for it in live]
+            attached_outputs[:] = [output for output in run(self.x) if output is not None]
+            return [output.detach() for output in attached_outputs]
 
         def backward() -> list[Tensor | None]:
-            inputs = [self.x, *self.weights]
-            wanted = [it for it in inputs if it.requires_grad]
-            pairs = [pair for pair in zip(live, self.incoming, strict=True) if pair[0].requires_grad]
-            live.clear()
-            if not pairs:
-                return [None] * len(inputs)
-            outputs, incoming = zip(*pairs, strict=True)
-            found = iter(torch.autograd.grad(outputs, wanted, incoming, allow_unused=True))
-            return [_laid_out_as(it, next(found)) if it.requires_grad else None for it in inputs]
+            gradients = _gradients(attached_outputs, [self.x, *self.weights], self.grad_outputs)
+            attached_outputs.clear()
+            return gradients
 
-        # A recording that fails leaves torch's generator unusable, so a rehearsal finds out first.
+        # A recording that fails leaves torch's generator unusable, so a dry run finds out first.
+        rng = generator(x.device, "rehearsal")
         with seeded(x.device, "rehearsal"), buffers_kept(module):
             before = _host_state(module)
-            with _never_waiting():
+            with _forbid_synchronizing():
                 outputs = forward()
-                self.incoming = [torch.empty_like(it).normal_(generator=source) for it in outputs]
-                differentiable = any(it.requires_grad for it in live)
+                self.grad_outputs = [torch.empty_like(output).normal_(generator=rng) for output in outputs]
+                differentiable = any(output.requires_grad for output in attached_outputs)
                 expected = [*outputs, *backward()]
             if _host_state(module) != before:
                 raise RuntimeError("a pass changes its Python state")
-        self.forward, self.outputs = _record(forward, pool)
-        self.backward: Callable[[], None] | None = None
+
+        self.replay_forward, self.outputs = _record(forward, pool)
+        self.replay_backward: Callable[[], None] | None = None
         if differentiable:
-            self.backward, self.gradients = _record(backward, pool)
+            self.replay_backward, self.gradients = _record(backward, pool)
+
         with seeded(x.device, "rehearsal"), buffers_kept(module):
-            self.forward()
-            replayed = [it.clone() for it in self.outputs]
-            if self.backward:
-                self.backward()
+            self.replay_forward()
+            replayed = [output.clone() for output in self.outputs]
+            if self.replay_backward:
+                self.replay_backward()
                 replayed += self.gradients
         if _differ(replayed, expected):
             raise RuntimeError("a replay differs from the pass itself")
 
 
-def _differ(replayed: list[Tensor], expected: list[Tensor | None]) -> bool:
-    """Beyond what another order of summing explains."""
-    pairs = [
-        (ours.float(), theirs.float())
-        for ours, theirs in zip(replayed, expected, strict=False)
-        if theirs is not None
-    ]
-    error, size = torch.stack(
-        [torch.stack([(ours - theirs).norm(), theirs.norm()]) for ours, theirs in pairs]
-    ).unbind(1)
-    return bool((error > 0.2 * size + 0.01 * size.max()).any())
+def _gradients(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:
+    """Return each input's gradient in that input's memory layout, or None where it has none."""
+    differentiable = [index for index, output in enumerate(outputs) if output.requires_grad]
+    if not differentiable:
+        return [None] * len(inputs)
+    gradients = torch.autograd.grad(
+        [outputs[index] for index in differentiable],
+        [tensor for tensor in inputs if tensor.requires_grad],
+        [grad_outputs[index] for index in differentiable],
+        allow_unused=True,
+    )
+    remaining = iter(gradients)
+    return [_match_layout(next(remaining), tensor) if tensor.requires_grad else None for tensor in inputs]
 
 
-def _laid_out_as(tensor: Tensor, gradient: Tensor | None) -> Tensor | None:
+def _match_layout(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
     if gradient is None or gradient.stride() == tensor.stride():
         return gradient
     return torch.empty_like(tensor).copy_(gradient)
 
 
+def _differ(replayed: list[Tensor], expected: list[Tensor | None]) -> bool:
+    """Return whether any tensor differs by more than another order of summing explains."""
+    errors = []
+    norms = []
+    for actual, reference in zip(replayed, expected, strict=False):
+        if reference is not None:
+            errors.append((actual.float() - reference.float()).norm())
+            norms.append(reference.float().norm())
+    norm = torch.stack(norms)
+    return bool((torch.stack(errors) > 0.2 * norm + 0.01 * norm.max()).any())
+
+
 class _Replay(torch.autograd.Function):
+    """Makes a recording a step of autograd."""
+
     @staticmethod
     def forward(ctx: Any, recording: _Recording, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.recording, ctx.ticket = recording, object()
-        recording.pending = ctx.ticket
+        ctx.recording = recording
+        ctx.this_pass = object()
+        recording.pending_pass = ctx.this_pass
         recording.x.copy_(x)
-        recording.forward()
-        outputs = tuple(it.clone() for it in recording.outputs)
-        if recording.backward is None:
+        recording.replay_forward()
+        outputs = tuple(output.clone() for output in recording.outputs)
+        if recording.replay_backward is None:
             ctx.mark_non_differentiable(*outputs)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         recording = ctx.recording
-        if recording.pending is not ctx.ticket or torch.is_grad_enabled():
+        if recording.pending_pass is not ctx.this_pass or torch.is_grad_enabled():
             raise RuntimeError("a recorded pass can be differentiated only once; set engine.graphs=false")
-        recording.pending = None
-        for place, gradient in zip(recording.incoming, incoming, strict=True):
-            place.copy_(gradient)
-        recording.backward()
+        recording.pending_pass = None
+        for fixed, grad_output in zip(recording.grad_outputs, grad_outputs, strict=True):
+            fixed.copy_(grad_output)
+        recording.replay_backward()
         # Not copied, so they must be used up before this recording is replayed again.
-        return None, *(None if it is None else it.detach() for it in recording.gradients)
+        gradients = [None if gradient is None else gradient.detach() for gradient in recording.gradients]
+        return None, *gradients
 
 
-class Graphs:
-    """Replays the passes of one module. A module that cannot be recorded runs as it did."""
+class GraphCache:
+    """Records and replays the passes of one module. A module that cannot be recorded runs as it did."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._addresses, self._suits = module, _addresses(module), True
+        self._module = module
+        self._addresses = _addresses(module)
+        self._can_record = True
         self._recordings: dict[Hashable, _Recording] = {}
-        self._seen: Counter[Hashable] = Counter()
+        self._call_counts: Counter[Hashable] = Counter()
         self._pools: dict[int, Any] = defaultdict(torch.cuda.graph_pool_handle)
 
-    def drop_if_moved(self) -> None:
-        """A graph reads the weights by address."""
-        if (addresses := _addresses(self._module)) != self._addresses:
+    def clear_if_weights_moved(self) -> None:
+        """Drop every graph if a weight was replaced, because a graph reads the weights by address."""
+        addresses = _addresses(self._module)
+        if addresses != self._addresses:
             self._addresses = addresses
-            for table in (self._recordings, self._seen, self._pools):
-                table.clear()
+            self._recordings.clear()
+            self._call_counts.clear()
+            self._pools.clear()
 
     def __call__(self, run: Callable[[Tensor], Output], x: Tensor, slot: int, variant: Hashable) -> Output:
-        """Passes in one `slot` share their memory, so each must be finished before the next begins."""
+        """Return `run(x)`, from a graph once this kind of pass has come a few times.
+
+        Passes in one `slot` share their memory, so each must be finished before the next begins.
+        """
         key = (x.shape, x.requires_grad, torch.is_grad_enabled(), slot, variant)
-        self._seen[key] += 1
-        if self._suits and key not in self._recordings and self._seen[key] > _EAGER_PASSES:
+        self._call_counts[key] += 1
+        if self._can_record and key not in self._recordings and self._call_counts[key] > _EAGER_PASSES:
             try:
                 with recordable(x.device):
                     self._recordings[key] = _Recording(run, self._module, x, self._pools[slot])
             except RuntimeError as error:
-                self._suits = False
+                self._can_record = False
                 log.warning("This model runs without CUDA graphs (%s).", brief(error))
-        if (recording := self._recordings.get(key)) is None:
+        recording = self._recordings.get(key)
+        if recording is None:
             return run(x)
         logits, *features = _Replay.apply(recording, x, *recording.weights)
         return Output(logits, features[0] if features else None)

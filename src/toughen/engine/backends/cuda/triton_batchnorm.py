@@ -1,8 +1,11 @@
 # mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator, no-untyped-def"
-"""BatchNorm and the activation after it, as one pass over GPU memory. torch takes two, and they are half of a
-residual network's time. Images are channels-last, so a kernel sees (rows, channels).
+"""BatchNorm and the activation after it, as one pass over GPU memory.
+
+torch takes two, and they are half of a residual network's time.
+Images are channels-last, so a kernel sees (rows, channels).
 """
 
+import math
 from typing import Any
 
 import torch
@@ -10,18 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_ROWS, _COLUMNS = tl.constexpr(64), tl.constexpr(64)
+_ROWS = tl.constexpr(64)
+_COLUMNS = tl.constexpr(64)
 
 
 @triton.jit
 def _tile(x, mean, variance, weight, bias, eps, rows, channels):
-    """This program's place, its standardised values, their slope, and what goes into the activation."""
+    """Return this tile's offsets, mask and columns, its standardised values, their slope, and the output."""
     across = tl.cdiv(channels, _COLUMNS)
     column = tl.program_id(0) % across * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
     row = (tl.program_id(0) // across).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
-    at, used = row * channels + column, column < channels
+    at = row * channels + column
+    used = column < channels
     inside = (row < rows) & used
-    inverse, gain = tl.rsqrt(tl.load(variance + column, used, 1.0) + eps), tl.load(weight + column, used, 0.0)
+    inverse = tl.rsqrt(tl.load(variance + column, used, 1.0) + eps)
+    gain = tl.load(weight + column, used, 0.0)
     standard = (tl.load(x + at, inside, 0.0).to(tl.float32) - tl.load(mean + column, used, 0.0)) * inverse
     return at, inside, column, standard, gain * inverse, standard * gain + tl.load(bias + column, used, 0.0)
 
@@ -49,7 +55,7 @@ def _forward(x, mean, variance, weight, bias, eps, rows, channels, y, activation
 
 @triton.jit(do_not_specialize=["rows"])
 def _sums(x, mean, variance, weight, bias, eps, rows, channels, gradient, sums, activation: tl.constexpr):
-    """Each tile's share of the gradients of bias and weight."""
+    """Store each tile's share of the gradients of bias and weight."""
     at, inside, column, standard, _, z = _tile(x, mean, variance, weight, bias, eps, rows, channels)
     dz = _before_activation(gradient, at, inside, z, activation)
     place = sums + tl.program_id(0) // tl.cdiv(channels, _COLUMNS) * 2 * channels + column
@@ -60,11 +66,11 @@ def _sums(x, mean, variance, weight, bias, eps, rows, channels, gradient, sums, 
 @triton.jit(do_not_specialize=["rows"])
 def _backward(
     x, mean, variance, weight, bias, eps, rows, channels, gradient, sums, dx,
-    activation: tl.constexpr, of_batch: tl.constexpr,
+    activation: tl.constexpr, batch_statistics: tl.constexpr,
 ):  # fmt: skip
     at, inside, column, standard, slope, z = _tile(x, mean, variance, weight, bias, eps, rows, channels)
     dz = _before_activation(gradient, at, inside, z, activation)
-    if of_batch:  # the statistics depend on the input too
+    if batch_statistics:  # the statistics depend on the input too
         used = column < channels
         dz -= tl.load(sums + column, used, 0.0) / rows
         dz -= standard * (tl.load(sums + channels + column, used, 0.0) / rows)
@@ -72,18 +78,23 @@ def _backward(
 
 
 def _tiles(x: Tensor) -> tuple[int, int, int, tuple[int]]:
-    """Rows, channels, tiles down, and the grid of all tiles."""
-    rows, channels = x.numel() // x.shape[1], x.shape[1]
-    down = -(-rows // _ROWS.value)
-    return rows, channels, down, (down * -(-channels // _COLUMNS.value),)
+    """Return the numbers of rows, of channels and of tiles down, and the launch grid of all tiles."""
+    channels = x.shape[1]
+    rows = x.numel() // channels
+    down = math.ceil(rows / _ROWS.value)
+    across = math.ceil(channels / _COLUMNS.value)
+    return rows, channels, down, (down * across,)
 
 
 class NormAndActivation(torch.autograd.Function):
-    """apply(x, mean, variance, weight, bias, eps, activation, of_batch), for a dense channels-last `x`."""
+    """BatchNorm and an activation, for a dense channels-last `x`.
+
+    Call it as `apply(x, mean, variance, weight, bias, eps, activation, batch_statistics)`.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.eps, ctx.activation, ctx.of_batch = arguments
+        *tensors, ctx.eps, ctx.activation, ctx.batch_statistics = arguments
         ctx.save_for_backward(*tensors)
         y: Tensor = torch.empty_like(tensors[0])
         rows, channels, _, grid = _tiles(y)
@@ -93,14 +104,20 @@ class NormAndActivation(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        x, sums, *_ = tensors = ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        x, mean, *_ = tensors
         rows, channels, down, grid = _tiles(x)
-        shared = (*tensors, ctx.eps, rows, channels, incoming[0].contiguous(memory_format=torch.channels_last))
-        dx, of_bias, of_weight = torch.empty_like(x), None, None
-        if ctx.of_batch or any(ctx.needs_input_grad[1:]):
-            shares = sums.new_empty(down, 2, channels)
+        gradient = grad_outputs[0].contiguous(memory_format=torch.channels_last)
+        shared = (*tensors, ctx.eps, rows, channels, gradient)
+        dx = torch.empty_like(x)
+        dbias = None
+        dweight = None
+        sums = mean  # the kernel needs a pointer even where it does not read the sums
+        if ctx.batch_statistics or any(ctx.needs_input_grad[1:]):
+            shares = mean.new_empty(down, 2, channels)
             _sums[grid](*shared, shares, ctx.activation)
-            of_bias, of_weight = sums = shares.sum(0)
-        _backward[grid](*shared, sums, dx, ctx.activation, ctx.of_batch)
-        return dx, None, None, of_weight, of_bias, None, None, None
+            sums = shares.sum(0)
+            dbias, dweight = sums
+        _backward[grid](*shared, sums, dx, ctx.activation, ctx.batch_statistics)
+        return dx, None, None, dweight, dbias, None, None, None
