@@ -17,7 +17,6 @@ from toughen.runs import RunFolder
 from toughen.studies import built_in_studies
 from toughen.studies.plan import Changes, plan_study
 from toughen.studies.spec import read_study
-from toughen.tables import Heading, Row, Table, Value, as_csv, as_latex, as_markdown
 
 SHARED = 'data = "data"\neps = 0.12\nepochs = 3\nbatch_size = 6\nlr = 0.003\n'
 GRID = """
@@ -187,17 +186,6 @@ def test_a_mistake_is_one_sentence_before_anything_runs(write, command, tmp_path
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
-
-
-def test_names_stay_text_in_every_form():
-    name = "=1+2|<b>\\input{x}_%\n"
-    rows = [Row(name, [Value((1.0, 2.0, 6.0), 4.5)], 3, {}), Row("[b]", [Value((2.0,))], 3, {})]
-    table = Table("T", "", [Heading("@A")], rows, [])
-    assert r"| =1+2\|\<b\>\\input{x}\_% | 3.00 ± 2.65 | 4.50 |" in as_markdown(table)
-    assert r"=1+2\textbar{}\textless{}b\textgreater{}\textbackslash{}input\{x\}\_\% & 3.00 $\pm$" in as_latex(table)
-    assert r"{[}b{]} & 2.00 (1 of 3) &  \\" in as_latex(table)
-    header, first, _ = csv.reader(as_csv(table).splitlines())
-    assert (header[1], first[:5]) == ("'@A mean", ["'" + name.strip(), "3", "2.64575", "3", "4.5"])
 
 
 def test_each_table_and_figure_of_the_papers_has_its_study(command):

@@ -1,44 +1,46 @@
-"""A table of means over seeds, and its text as Markdown, CSV and LaTeX. Users' names stay text in each."""
+"""A table of means over seeds, with the figures that papers have published beside them."""
 
-import csv
-import io
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-_ABSENT = "n/a"
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {sign: "\\" + sign for sign in "&%$#_{}"}
-
 
 @dataclass(frozen=True)
 class Value:
-    samples: tuple[float, ...] = ()  # one for each seed that has it
+    """One cell: a measurement from each seed that has one, and the paper's figure if there is one."""
+
+    samples: tuple[float, ...] = ()
     published: float | None = None
 
     @property
     def mean(self) -> float:
+        """The mean of the samples, or NaN if there are none."""
         return fmean(self.samples) if self.samples else math.nan
 
     @property
     def deviation(self) -> float:
-        """The sample standard deviation, which one seed does not have."""
-        return stdev(self.samples) if len(self.samples) > 1 and math.isfinite(self.mean) else math.nan
+        """The sample standard deviation, or NaN if there are fewer than two samples."""
+        if len(self.samples) < 2 or not math.isfinite(self.mean):
+            return math.nan
+        return stdev(self.samples)
 
     def text(self, decimals: int, seeds: int) -> str:
+        """Return the cell as in "3.00 ± 2.65", with the number of samples if some of the `seeds` have none."""
         if not math.isfinite(self.mean):
-            return _ABSENT
-        deviation = f" ± {self.deviation:.{decimals}f}" * math.isfinite(self.deviation)
-        return f"{self.mean:.{decimals}f}{deviation}" + f" ({len(self.samples)} of {seeds})" * (
-            len(self.samples) < seeds
-        )
+            return "n/a"
+        text = f"{self.mean:.{decimals}f}"
+        if math.isfinite(self.deviation):
+            text += f" ± {self.deviation:.{decimals}f}"
+        if len(self.samples) < seeds:
+            text += f" ({len(self.samples)} of {seeds})"
+        return text
 
 
 class Heading(NamedTuple):
+    """A column's title, and how its figures are shown."""
+
     title: str
     decimals: int = 2
     percent: bool = False
@@ -47,16 +49,33 @@ class Heading(NamedTuple):
 
 @dataclass
 class Row:
+    """One method's figures.
+
+    Attributes:
+        name: The text of the first column.
+        values: One cell for each heading.
+        seeds: The number of runs that each cell should have a sample from.
+        about: The conditions of the measurement by name, such as its data, test images and threat.
+        series: In a grid, the name of the line that this row is a point of.
+        point: In a grid, this row's value of each setting that varies.
+    """
+
     name: str
     values: list[Value]
     seeds: int
-    about: dict[str, str]  # its data, test images and threat
+    about: dict[str, str]
     series: str = ""
-    point: dict[str, str] = field(default_factory=dict)  # its place in a grid
+    point: dict[str, str] = field(default_factory=dict)
+
+    def label_cells(self, conditions: list[str]) -> list[str]:
+        """Return the row's name, followed by its value of each of `conditions`."""
+        return [self.name, *(self.about.get(key, "") for key in conditions)]
 
 
 @dataclass
 class Table:
+    """Rows of figures under common headings. `scale` is a sentence that says how large the experiment was."""
+
     title: str
     scale: str
     headings: list[Heading]
@@ -64,115 +83,68 @@ class Table:
     notes: list[str]
 
     @property
+    def conditions(self) -> list[str]:
+        """The keys of all rows' `about`, in the order in which they first appear."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.about))
+
+    @property
     def varying(self) -> list[str]:
-        """What the rows do not share gets a column, and the rest a sentence."""
-        keys = dict.fromkeys(key for row in self.rows for key in row.about)
-        return [key for key in keys if len({row.about[key] for row in self.rows if key in row.about}) > 1]
+        """The conditions in which the rows differ. Each gets a column, and the others a footnote."""
+        varying = []
+        for key in self.conditions:
+            values = {row.about[key] for row in self.rows if key in row.about}
+            if len(values) > 1:
+                varying.append(key)
+        return varying
 
     @property
     def labels(self) -> int:
-        """How many of the first columns are text."""
+        """The number of leading columns that hold text and not figures."""
         return 1 + len(self.varying)
 
     def alike(self) -> dict[str, Table]:
-        """The measured rows, split by their data and threat."""
+        """Return a table for each pair of data and threat, with the rows that were measured under it."""
         groups: dict[str, list[Row]] = defaultdict(list)
         for row in self.rows:
             if any(value.samples for value in row.values):
-                groups[", ".join(row.about[key] for key in ("Data", "Threat") if key in row.about)].append(row)
-        return {conditions: replace(self, rows=rows) for conditions, rows in groups.items()}
+                name = ", ".join(row.about[key] for key in ("Data", "Threat") if key in row.about)
+                groups[name].append(row)
+        return {name: replace(self, rows=rows) for name, rows in groups.items()}
 
     def has_published(self, column: int) -> bool:
+        """Return whether any row has a published figure under the heading with this index."""
         return any(row.values[column].published is not None for row in self.rows)
 
     def grid(self) -> list[list[str]]:
-        """The header, then each row."""
+        """Return the text of every cell: first the header's, then each row's."""
         varying = self.varying
-        lines = [
-            ["Method", *varying],
-            *([it.name, *(it.about.get(key, "") for key in varying)] for it in self.rows),
-        ]
+        header = ["Method", *varying]
+        lines = [row.label_cells(varying) for row in self.rows]
         for column, heading in enumerate(self.headings):
-            beside = self.has_published(column)
-            lines[0] += [heading.title, "published"] if beside else [heading.title]
-            for line, row in zip(lines[1:], self.rows, strict=True):
-                value = row.values[column]
+            values = [row.values[column] for row in self.rows]
+            header.append(heading.title)
+            for line, row, value in zip(lines, self.rows, values, strict=True):
                 line.append(value.text(heading.decimals, row.seeds))
-                line += ["" if value.published is None else f"{value.published:.2f}"] * beside
-        return lines
+            if self.has_published(column):
+                header.append("published")
+                for line, value in zip(lines, values, strict=True):
+                    line.append("" if value.published is None else f"{value.published:.2f}")
+        return [header, *lines]
 
     def footnotes(self) -> list[str]:
-        shared = {key: it for row in self.rows for key, it in row.about.items() if key not in self.varying}
-        seeds = " or ".join(map(str, sorted({row.seeds for row in self.rows})))
-        facts = [f"{key}: {value}." for key, value in shared.items()]
-        facts += ["Accuracies are in percent."] * any(heading.percent for heading in self.headings)
-        facts.append("Measured with one seed." if seeds == "1" else f"Measured: mean ± deviation of {seeds} seeds.")
-        if any(map(self.has_published, range(len(self.headings)))):
-            facts.append('A column called "published" is the paper\'s own result for the one to its left.')
-        return [" ".join(facts), *self.notes]
-
-
-def one_line(text: str) -> str:
-    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", one_line(text))
-
-
-def as_markdown(table: Table) -> str:
-    header, *rows = ([_markdown(text) for text in line] for line in table.grid())
-    rule = ["---"] * table.labels + ["---:"] * (len(header) - table.labels)
-    body = "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
-    notes = "\n".join(f"- {_markdown(note)}" for note in table.footnotes())
-    return "\n\n".join(filter(None, [f"# {_markdown(table.title)}", _markdown(table.scale), body, notes])) + "\n"
-
-
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in one_line(text))
-
-
-def as_latex(table: Table) -> str:
-    header, *rows = (" & ".join(map(_latex, line)) + r" \\" for line in table.grid())
-    layout = "l" * table.labels + "r" * (len(table.grid()[0]) - table.labels)
-    return "\n".join(
-        [
-            r"% Needs \usepackage{booktabs,graphicx}",
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{_latex(table.title)}}}",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{layout}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}}",
-            rf"\par\smallskip{{\footnotesize {_latex(' '.join([table.scale, *table.footnotes()]))}}}",
-            "\\end{table}\n",
-        ]
-    )
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run these as formulas."""
-    text = one_line(text)
-    return "'" * text.startswith(("=", "+", "-", "@")) + text
-
-
-def as_csv(table: Table) -> str:
-    """For programs: a number in each field, and every fact on every row."""
-    file, about = io.StringIO(), list(dict.fromkeys(key for row in table.rows for key in row.about))
-    parts = [
-        ("mean", "deviation", "seeds", *["published"] * table.has_published(i)) for i in range(len(table.headings))
-    ]
-    figures = [f"{it.title} {part}" for it, names in zip(table.headings, parts, strict=True) for part in names]
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_inert, ["Method", *about, *figures, "Scale"]))
-    for row in table.rows:
-        numbers = (
-            number
-            for value, names in zip(row.values, parts, strict=True)
-            for number in (value.mean, value.deviation, len(value.samples), value.published)[: len(names)]
-        )
-        fields = ("" if number is None or not math.isfinite(number) else f"{number:.6g}" for number in numbers)
-        labels = map(_inert, [row.name, *(row.about.get(key, "") for key in about)])
-        writer.writerow([*labels, *fields, _inert(table.scale)])
-    return file.getvalue()
+        """Return a note on what all rows share and how to read the figures, followed by the table's own notes."""
+        conditions: dict[str, str] = {}
+        for row in self.rows:
+            conditions |= row.about
+        varying = self.varying
+        sentences = [f"{key}: {value}." for key, value in conditions.items() if key not in varying]
+        if any(heading.percent for heading in self.headings):
+            sentences.append("Accuracies are in percent.")
+        seed_counts = sorted({row.seeds for row in self.rows})
+        if seed_counts == [1]:
+            sentences.append("Measured with one seed.")
+        else:
+            sentences.append(f"Measured: mean ± deviation of {' or '.join(map(str, seed_counts))} seeds.")
+        if any(self.has_published(column) for column in range(len(self.headings))):
+            sentences.append('A column called "published" is the paper\'s own result for the one to its left.')
+        return [" ".join(sentences), *self.notes]

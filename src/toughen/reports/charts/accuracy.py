@@ -4,133 +4,178 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from toughen.analysis import CenterDistance, RadiusCurve, RiskBound, Score
-from toughen.reports.charts.base import COLOURS, Chart, Panel, Style, dotted, short, styled
+from toughen.reports.charts.base import Chart, Panel
+from toughen.reports.charts.styles import (
+    COLOURS,
+    Series,
+    as_series,
+    line_legend,
+    marker_legend,
+    markers_only,
+    shorten,
+)
 from toughen.utils.settings import format_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NAMED_CLASSES = 12
-_Series = list[tuple[list[float], Style]]  # a value for each class
+_MAX_NAMED_CLASSES = 12
+
+type _PerClass = list[Series[list[float]]]  # each run has a value for each class
 
 
 def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
-    drawn = styled(runs)
-    first = drawn[0][1]
+    """Return a chart of each run's accuracy against the attack's radius."""
+    curves = as_series(runs)
+    first = curves[0].data
 
     def draw(axes: Axes) -> None:
         axes.axvline(first.threat.eps, color="#888888", linewidth=0.8)
-        for _, curve, look in drawn:
-            axes.plot(curve.radii, 100 * np.array(curve.accuracies), clip_on=False, **look)
-        axes.set_xticks(first.radii[::2], [format_number(radius) for radius in first.radii[::2]])
+        for curve in curves:
+            axes.plot(curve.data.radii, 100 * np.array(curve.data.accuracies), clip_on=False, **curve.style)
+        ticks = first.radii[::2]
+        axes.set_xticks(ticks, [format_number(radius) for radius in ticks])
         axes.set(xlabel=f"{first.threat.norm} radius", ylabel="Accuracy (%)", ylim=(0, 100))
 
     caption = (
         f"Accuracy on {first.n:,} test images as the attacker may change more. The upright line is {first.threat}. "
         f"The attack is {first.attacks}, which is quick: a thorough one can leave less."
     )
-    return Chart(
-        "Accuracy against radius", caption, [Panel("", draw, 2.9)], [(name, look) for name, _, look in drawn]
-    )
-
-
-def _value_axis(axes: Axes, axis: str, label: str, series: _Series) -> None:
-    finite = [value for values, _ in series for value in values if math.isfinite(value)]
-    axes.set(**{f"{axis}label": label})
-    if label.endswith("(%)"):
-        axes.set(**{f"{axis}lim": (-3, 103)})
-    elif finite and 0 < 20 * min(finite) < max(finite):
-        axes.set(**{f"{axis}scale": "log"})
-        scale, few_decades = getattr(axes, f"{axis}axis"), max(finite) < 150 * min(finite)
-        scale.set_major_formatter("{x:g}")
-        scale.set_minor_formatter(lambda value, _: f"{value:g}" * (few_decades and f"{value:e}"[0] in "25"))
-
-
-def _dots(series: _Series, names: list[str], shown: list[int], label: str, axes: Axes) -> None:
-    rows = np.arange(len(shown) + 1)
-    for number, (values, look) in enumerate(series):
-        nudge = 0.55 * ((number + 0.5) / len(series) - 0.5)
-        axes.plot([*(values[it] for it in shown), fmean(values)], rows + nudge, **dotted(look))
-    for row in rows[::2]:
-        axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", linewidth=0, zorder=0)
-    axes.set_yticks(rows, [*(short(names[it], 16) for it in shown), "Mean"])
-    axes.get_yticklabels()[-1].set_fontweight("bold")
-    axes.set(ylim=(len(rows) - 0.5, -0.5))
-    axes.grid(False, axis="y")
-    _value_axis(axes, "x", label, series)
-
-
-def _sorted_curves(series: _Series, label: str, worst_is_high: bool, axes: Axes) -> None:
-    for values, look in series:
-        ordered = np.sort(values)[:: -1 if worst_is_high else 1]
-        axes.plot(1 + np.arange(len(values)), ordered, markevery=max(1, len(values) // 8), **look)
-    axes.set(xlabel="Classes, from worst to best")
-    _value_axis(axes, "y", label, series)
-
-
-def _by_class(
-    title: str, series: _Series, names: list[str], label: str, worst_is_high: bool = False
-) -> list[Panel]:
-    """Each class by name or, of many, the worst by name and all as a sorted curve."""
-    shown, many = list(range(len(names))), len(names) > _NAMED_CLASSES
-    if many:
-        means = np.mean([values for values, _ in series], 0)
-        shown = np.argsort(-means if worst_is_high else means, kind="stable")[:_NAMED_CLASSES].tolist()
-    height = 1.1 + (len(shown) + 1) * min(0.17 + 0.02 * len(series), 0.3)
-    named = Panel(title + f"\nthe worst {len(shown)}" * many, partial(_dots, series, names, shown, label), height)
-    every = Panel(f"{title}\nall {len(names):,}", partial(_sorted_curves, series, label, worst_is_high), height)
-    return [named, every] if many else [named]
+    return Chart("Accuracy against radius", caption, [Panel("", draw, height=2.9)], line_legend(curves))
 
 
 def class_chart(runs: Mapping[str, Score | None]) -> Chart:
-    drawn = styled(runs)
-    classes, panels = drawn[0][1].classes, []
-    for title, key in (("Under attack", "robust_accuracy"), ("Clean", "clean_accuracy")):
-        series = [([100 * getattr(it, key) for it in score.classes], look) for _, score, look in drawn]
-        panels += _by_class(title, series, [it.name for it in classes], "Accuracy (%)")
-    least, most = min(it.n for it in classes), max(it.n for it in classes)
-    counts = f"{least:,}" + f" to {most:,}" * (most > least)
+    """Return a chart of each class's accuracy, under attack and clean."""
+    scores = as_series(runs)
+    robust = []
+    clean = []
+    for score in scores:
+        robust.append(Series(score.name, [100 * row.robust_accuracy for row in score.data.classes], score.style))
+        clean.append(Series(score.name, [100 * row.clean_accuracy for row in score.data.classes], score.style))
+    classes = scores[0].data.classes
+    names = [row.name for row in classes]
+    panels = _per_class_panels("Under attack", robust, names, "Accuracy (%)")
+    panels += _per_class_panels("Clean", clean, names, "Accuracy (%)")
+
+    fewest = min(row.n for row in classes)
+    most = max(row.n for row in classes)
+    counts = f"{fewest:,} to {most:,}" if most > fewest else f"{fewest:,}"
     caption = f"A class has {counts} test images, so its figure is less sure than the whole's."
-    return Chart("Robustness by class", caption, panels, [(name, dotted(look)) for name, _, look in drawn])
+    return Chart("Robustness by class", caption, panels, marker_legend(scores))
 
 
 def center_distance_chart(runs: Mapping[str, CenterDistance | None]) -> Chart:
-    drawn = styled(runs)
-    first, series = drawn[0][1], [(it.values, look) for _, it, look in drawn]
-    panels = _by_class("After PGD-20" if first.adversarial else "Clean", series, first.classes, "CCD", True)
+    """Return a chart of each class's center distance (CCD)."""
+    distances = as_series(runs)
+    first = distances[0].data
+    per_class = [Series(run.name, run.data.values, run.style) for run in distances]
+    title = "After PGD-20" if first.adversarial else "Clean"
+    panels = _per_class_panels(title, per_class, first.classes, "CCD", worst_is_high=True)
     caption = (
         f"The spread of a class's last features over its squared distance to the other classes, on {first.n:,} "
         "test images. Lower means tighter and further apart. It is no measure of robustness."
     )
-    return Chart("Class center distance", caption, panels, [(name, dotted(look)) for name, _, look in drawn])
+    return Chart("Class center distance", caption, panels, marker_legend(distances))
 
 
 def bound_chart(runs: Mapping[str, RiskBound | None]) -> Chart:
-    names, bounds, _ = zip(*styled(runs), strict=True)
-    sides: dict[str, tuple[list[float], Style]] = {
-        "adversarial risk (left side)": ([it.risk for it in bounds], {"color": COLOURS[1], "marker": "D"}),
-        "clean loss": ([it.clean_loss for it in bounds], {"color": COLOURS[9], "marker": "|", "markersize": 9}),
-        "bound (right side)": ([it.bound for it in bounds], {"color": COLOURS[0], "marker": "o"}),
-    }
+    """Return a chart of both sides of FAT's bound on the adversarial risk, with a row for each run."""
+    results = as_series(runs)
+    risks = [run.data.risk for run in results]
+    clean_losses = [run.data.clean_loss for run in results]
+    bounds = [run.data.bound for run in results]
+    terms = [
+        Series("adversarial risk (left side)", risks, {"color": COLOURS[1], "marker": "D"}),
+        Series("clean loss", clean_losses, {"color": COLOURS[9], "marker": "|", "markersize": 9}),
+        Series("bound (right side)", bounds, {"color": COLOURS[0], "marker": "o"}),
+    ]
 
     def draw(axes: Axes) -> None:
-        rows = range(len(names))
-        axes.hlines(rows, [it.risk for it in bounds], [it.bound for it in bounds], color="#bbbbbb", zorder=1)
-        for values, look in sides.values():
-            axes.plot(values, rows, linestyle="", **look)
-        axes.set_yticks(rows, [short(name, 18) for name in names])
-        axes.set(ylim=(len(names) - 0.5, -0.5))
+        rows = range(len(results))
+        axes.hlines(rows, risks, bounds, color="#bbbbbb", zorder=1)
+        for term in terms:
+            axes.plot(term.data, rows, **markers_only(term.style))
+        axes.set_yticks(rows, [shorten(run.name, 18) for run in results])
+        axes.set(ylim=(len(results) - 0.5, -0.5))
         axes.set(xlabel="Risk, or loss in bits", xlim=(0, None))
 
+    first = results[0].data
     caption = (
-        f"Both sides of FAT's Theorem 1 on {bounds[0].n:,} test images, with the cross-entropy in bits and rho = "
-        f"{bounds[0].rho:g}. The bound is the clean loss plus the loss on friendly adversarial images. PGD-20 "
+        f"Both sides of FAT's Theorem 1 on {first.n:,} test images, with the cross-entropy in bits and rho = "
+        f"{first.rho:g}. The bound is the clean loss plus the loss on friendly adversarial images. PGD-20 "
         "estimates both sides, so neither is a proof, and a bound above 1 says nothing."
     )
-    legend = [(name, dotted(look)) for name, (_, look) in sides.items()]
-    return Chart("The bound on the adversarial risk", caption, [Panel("", draw, 1.1 + 0.3 * len(names))], legend)
+    panel = Panel("", draw, height=1.1 + 0.3 * len(results))
+    return Chart("The bound on the adversarial risk", caption, [panel], marker_legend(terms))
+
+
+def _per_class_panels(
+    title: str, runs: _PerClass, names: list[str], label: str, worst_is_high: bool = False
+) -> list[Panel]:
+    """Return a panel that names every class or, for many, one that names the worst and one with sorted curves."""
+    if len(names) <= _MAX_NAMED_CLASSES:
+        return [_dot_panel(title, runs, names, list(range(len(names))), label)]
+    means = np.mean([run.data for run in runs], 0)
+    worst_first = np.argsort(-means if worst_is_high else means, kind="stable")
+    worst = worst_first[:_MAX_NAMED_CLASSES].tolist()
+    dots = _dot_panel(f"{title}\nthe worst {len(worst)}", runs, names, worst, label)
+    draw_curves = partial(_draw_sorted_curves, runs, label, worst_is_high)
+    return [dots, Panel(f"{title}\nall {len(names):,}", draw_curves, dots.height)]
+
+
+def _dot_panel(title: str, runs: _PerClass, names: list[str], shown: list[int], label: str) -> Panel:
+    """Return a panel with a row of dots for each class in `shown`, and one for the mean of all classes."""
+    rows = np.arange(len(shown) + 1)
+
+    def draw(axes: Axes) -> None:
+        for number, run in enumerate(runs):
+            offset = 0.55 * ((number + 0.5) / len(runs) - 0.5)  # so that equal values do not hide each other
+            values = [run.data[index] for index in shown]
+            axes.plot([*values, fmean(run.data)], rows + offset, **markers_only(run.style))
+        for row in rows[::2]:
+            axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", linewidth=0, zorder=0)
+        class_names = [shorten(names[index], 16) for index in shown]
+        axes.set_yticks(rows, [*class_names, "Mean"])
+        axes.get_yticklabels()[-1].set_fontweight("bold")
+        axes.set(ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(False, axis="y")
+        _set_value_axis(axes, "x", label, runs)
+
+    row_height = min(0.17 + 0.02 * len(runs), 0.3)
+    return Panel(title, draw, height=1.1 + len(rows) * row_height)
+
+
+def _draw_sorted_curves(runs: _PerClass, label: str, worst_is_high: bool, axes: Axes) -> None:
+    for run in runs:
+        values = np.sort(run.data)
+        if worst_is_high:
+            values = values[::-1]
+        axes.plot(1 + np.arange(len(values)), values, markevery=max(1, len(values) // 8), **run.style)
+    axes.set(xlabel="Classes, from worst to best")
+    _set_value_axis(axes, "y", label, runs)
+
+
+def _set_value_axis(axes: Axes, which: Literal["x", "y"], label: str, runs: _PerClass) -> None:
+    """Label an axis, and give it the whole range for percentages, or a log scale for values far apart."""
+    axes.set(**{f"{which}label": label})
+    if label.endswith("(%)"):
+        axes.set(**{f"{which}lim": (-3, 103)})
+        return
+    finite = [value for run in runs for value in run.data if math.isfinite(value)]
+    if not finite or min(finite) <= 0 or max(finite) <= 20 * min(finite):
+        return
+    spans_few_decades = max(finite) < 150 * min(finite)
+
+    def minor_label(value: float, _position: float) -> str:
+        leading_digit = f"{value:e}"[0]
+        return f"{value:g}" if spans_few_decades and leading_digit in "25" else ""
+
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(minor_label)

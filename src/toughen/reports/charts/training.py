@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toughen.reports.charts.base import Chart, Panel, Style, styled
+from toughen.reports.charts.base import Chart, Panel
+from toughen.reports.charts.styles import Series, Style, as_series, line_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CHOSEN: Style = {
+_BEST_EPOCH_STYLE: Style = {
     "marker": "*",
     "markersize": 13,
     "markeredgecolor": "black",
@@ -19,74 +20,88 @@ _CHOSEN: Style = {
 
 
 class Log(NamedTuple):
+    """A run's metrics for each epoch, and the epoch whose weights are kept."""
+
     history: list[dict[str, Any]]
     best_epoch: int | None
 
 
-class _Curve(NamedTuple):
+class _Metric(NamedTuple):
     key: str
     title: str
     percent: bool = False
-    level: float | None = None  # a line to compare with
+    baseline: float | None = None  # a horizontal line to compare with
+
+    def is_in(self, log: Log) -> bool:
+        return any(self.key in epoch for epoch in log.history)
 
 
-def _draw(runs: Mapping[str, Log | None], curve: _Curve, marked: bool, axes: Axes) -> None:
-    if curve.level is not None:
-        axes.axhline(curve.level, color="#888888", linewidth=0.8)
-    for _, log, look in styled(runs):
-        factor = 100 if curve.percent else 1
-        values = {line["epoch"]: factor * line[curve.key] for line in log.history if curve.key in line}
-        axes.plot(list(values), list(values.values()), markevery=max(1, len(values) // 10), **look)
-        if marked and log.best_epoch and log.best_epoch in values:
-            axes.plot(log.best_epoch, values[log.best_epoch], zorder=3, **look | _CHOSEN)
-    axes.set(xlabel="Epoch", ylabel="%" * curve.percent)
+def training_chart(runs: Mapping[str, Log | None]) -> Chart:
+    """Return a chart of each run's accuracies and loss over the epochs."""
+    caption = (
+        "The star is the epoch whose weights are kept: the best on held-out training images, or else the last. "
+        "Each method has its own loss and its own training images, so those curves do not rank the methods."
+    )
+    metrics = [
+        _Metric("validation_robust", "Held-out accuracy, PGD-10", percent=True),
+        _Metric("validation_clean", "Held-out accuracy, clean", percent=True),
+        _Metric("train_accuracy", "Training accuracy", percent=True),
+        _Metric("loss", "Training loss"),
+    ]
+    return _metrics_chart("Training", caption, metrics, runs, mark_best=True)
+
+
+def backward_passes_chart(runs: Mapping[str, Log | None]) -> Chart:
+    """Return a chart of the training attack's steps over the epochs."""
+    caption = (
+        "The training attack's mean steps for each image. FAT stops once the model is wrong, so it starts cheap "
+        "and takes more steps as the model hardens."
+    )
+    metrics = [_Metric("backward_passes", "Steps for each image", baseline=0)]
+    return _metrics_chart("Backward passes", caption, metrics, runs)
+
+
+def discriminator_chart(runs: Mapping[str, Log | None]) -> Chart:
+    """Return a chart of the loss and accuracy of FAAT's discriminator over the epochs."""
+    caption = (
+        "It learns each image's class, and whether the features are clean or adversarial. At an accuracy of 50% it "
+        "cannot tell the two apart."
+    )
+    metrics = [
+        _Metric("discriminator_loss", "Loss"),
+        _Metric("discriminator_accuracy", "Accuracy: clean or adversarial?", percent=True, baseline=50),
+    ]
+    return _metrics_chart("FAAT's discriminator", caption, metrics, runs)
+
+
+def _metrics_chart(
+    title: str, caption: str, metrics: list[_Metric], runs: Mapping[str, Log | None], mark_best: bool = False
+) -> Chart:
+    """Return a chart with a panel for each of `metrics` that some run has logged."""
+    logs = as_series(runs)
+    panels = []
+    for metric in metrics:
+        if any(metric.is_in(log.data) for log in logs):
+            panels.append(Panel(metric.title, partial(_draw_metric, logs, metric, mark_best)))
+    visible = [log for log in logs if any(metric.is_in(log.data) for metric in metrics)]
+    legend = line_legend(visible)
+    if mark_best:
+        legend.append(("chosen epoch", _BEST_EPOCH_STYLE | {"color": "white"}))
+    return Chart(title, caption, panels, legend)
+
+
+def _draw_metric(logs: list[Series[Log]], metric: _Metric, mark_best: bool, axes: Axes) -> None:
+    if metric.baseline is not None:
+        axes.axhline(metric.baseline, color="#888888", linewidth=0.8)
+    factor = 100 if metric.percent else 1
+    for log in logs:
+        history, best_epoch = log.data
+        by_epoch = {line["epoch"]: factor * line[metric.key] for line in history if metric.key in line}
+        axes.plot(list(by_epoch), list(by_epoch.values()), markevery=max(1, len(by_epoch) // 10), **log.style)
+        if mark_best and best_epoch and best_epoch in by_epoch:
+            axes.plot(best_epoch, by_epoch[best_epoch], zorder=3, **(log.style | _BEST_EPOCH_STYLE))
+    axes.set(xlabel="Epoch", ylabel="%" if metric.percent else "")
     axes.margins(0.07)
-    if curve.percent and curve.level:  # or noise around the line would fill the panel
-        axes.update_datalim([(1, curve.level - 10), (1, curve.level + 10)])
+    if metric.percent and metric.baseline:  # or noise around the line would fill the panel
+        axes.update_datalim([(1, metric.baseline - 10), (1, metric.baseline + 10)])
     axes.locator_params("x", integer=True, min_n_ticks=1, nbins=6)
-
-
-def _chart(title: str, caption: str, curves: list[_Curve], marked: bool, runs: Mapping[str, Log | None]) -> Chart:
-    """Only what some run has logged is drawn."""
-
-    def has(log: Log, curve: _Curve) -> bool:
-        return any(curve.key in line for line in log.history)
-
-    drawn = [(name, log, look) for name, log, look in styled(runs) if any(has(log, curve) for curve in curves)]
-    logged = [curve for curve in curves if any(has(log, curve) for _, log, _ in drawn)]
-    legend = [(name, look) for name, _, look in drawn] + [("chosen epoch", _CHOSEN | {"color": "white"})] * marked
-    return Chart(title, caption, [Panel(it.title, partial(_draw, runs, it, marked)) for it in logged], legend)
-
-
-training_chart = partial(
-    _chart,
-    "Training",
-    "The star is the epoch whose weights are kept: the best on held-out training images, or else the last. "
-    "Each method has its own loss and its own training images, so those curves do not rank the methods.",
-    [
-        _Curve("validation_robust", "Held-out accuracy, PGD-10", True),
-        _Curve("validation_clean", "Held-out accuracy, clean", True),
-        _Curve("train_accuracy", "Training accuracy", True),
-        _Curve("loss", "Training loss"),
-    ],
-    True,
-)
-backward_passes_chart = partial(
-    _chart,
-    "Backward passes",
-    "The training attack's mean steps for each image. FAT stops once the model is wrong, so it starts cheap "
-    "and takes more steps as the model hardens.",
-    [_Curve("backward_passes", "Steps for each image", level=0)],
-    False,
-)
-discriminator_chart = partial(
-    _chart,
-    "FAAT's discriminator",
-    "It learns each image's class, and whether the features are clean or adversarial. At an accuracy of 50% it "
-    "cannot tell the two apart.",
-    [
-        _Curve("discriminator_loss", "Loss"),
-        _Curve("discriminator_accuracy", "Accuracy: clean or adversarial?", True, 50),
-    ],
-    False,
-)
