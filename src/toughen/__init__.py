@@ -10,17 +10,18 @@ if TYPE_CHECKING:
         Run,
         Threat,
         ToughenError,
+        analyze,
         attack,
         evaluate,
         export,
         load,
+        plot,
         predict,
+        report,
+        study,
         sweep,
         train,
     )
-    from toughen.inspection import analyze
-    from toughen.reports import plot, report
-    from toughen.studies import study
 
 __all__ = [
     "Prediction",
@@ -40,13 +41,12 @@ __all__ = [
     "sweep",
     "train",
 ]
-_OUTSIDE_THE_API_MODULE = {"analyze": "inspection", "plot": "reports", "report": "reports", "study": "studies"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `toughen --help` does not wait for torch.
     if name in __all__:
-        return getattr(import_module(f"toughen.{_OUTSIDE_THE_API_MODULE.get(name, 'api')}"), name)
+        return getattr(import_module("toughen.api"), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("toughen")
     raise AttributeError(f"module 'toughen' has no attribute {name!r}")

@@ -1,8 +1,8 @@
-"""The public functions. Pixels are (n, channels, height, width) in [0, 1], and radii are in those units."""
+"""Every public function. Pixels are (n, channels, height, width) in [0, 1], and radii are in those units."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import product
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -12,26 +12,15 @@ from torch import Tensor, nn
 
 from toughen import deploy, training
 from toughen.attacks import parse_attack, parse_attacks
-from toughen.data import Data, ImageFormat, ImageStatistics, from_arrays
+from toughen.config import make_request, resolve_threat
+from toughen.data import Data, ImageFormat, from_arrays, source_name
 from toughen.deploy import Prediction
 from toughen.engine import resolve_device
-from toughen.evaluation import Result, Subject, Trial, craft
+from toughen.evaluation import EvaluationOptions, Evaluator, Result, build_engine, on_device, open_evaluator
 from toughen.methods import MethodSpec
-from toughen.opening import (
-    Location,
-    Model,
-    Options,
-    build_engine,
-    checked_threat,
-    on_device,
-    open_for_attack,
-    open_subject,
-    stored_path,
-)
-from toughen.runs import RunFolder, restore
-from toughen.threats import Threat, parse_threats
+from toughen.models import Model, ModelInfo, StoredRun, load_model, run_folder
+from toughen.threats import Threat, ThreatChoice, parse_threats
 from toughen.training import Run
-from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import own_autograd
@@ -52,6 +41,8 @@ __all__ = [
     "train",
 ]
 
+type Location = str | PathLike[str]
+
 
 def train(
     model: Model | None = None,
@@ -67,52 +58,99 @@ def train(
     seed: int | None = None,
     device: str | torch.device | None = None,
     out: Location | None = None,
-    weights: Location | None = None,
+    weights: Run | Location | None = None,
     extra: Data | Mapping[str, Any] | None = None,
     recipe: Location | None = None,
+    preset: str | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
     distributed: bool = True,
     started: float | None = None,
     **more: Any,
 ) -> Run:
-    """Train a named model, or a copy of a module, and return it as `run.model`.
+    """Train a robust model. Whatever is left out comes from the recipe, or else from a preset that suits the data.
 
-    `model` may be an earlier run, and `weights` a run or a file to start from. `extra` is mixed into each batch.
-    Whatever is left out comes from the recipe, or else suits the data. Any other setting is a keyword
-    (`limit=1000`, `faat={"weight": 0.003}`) or goes in `settings` under its dotted name, as with `--set`.
-    `method` may be a list of names and of your own parts' classes.
-    With `out`, the run is stored there, and the same call resumes it. Under torchrun, all ranks train one model,
-    unless `distributed` is false. `minutes` count from the call, or from `started`, a `time.monotonic()`.
+    Args:
+        model: A network's name, "file.py:factory", an earlier run, or a module, of which a copy is trained.
+        data: A folder, a CSV, Parquet or .npz file, a named set, a pair (images, labels) or a `Dataset`.
+        method: Parts joined by "+", such as "fat+trades+faat", or a list of names and of your own parts' classes.
+        threat: The norm and radius to train against. The keywords `norm` and `eps` set them one by one.
+        epochs: The length of the run.
+        minutes: In place of `epochs`: end after this long, with a model and a method that suit the time.
+        batch_size: Over all processes.
+        lr: The highest learning rate.
+        validation: The share of the training images that choose the best epoch. 0 keeps the last one.
+        seed: Fixes every random draw.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        out: A folder to store the run in. The same call resumes it.
+        weights: A run or a weight file to start from.
+        extra: More images to mix into each batch, or a mapping with their `data` and `share`.
+        recipe: A built-in recipe's name, or a TOML file of settings.
+        preset: "photos", "handwriting" or "finetune", or two joined by "+", in place of toughen's own choice.
+        settings: Any settings by dotted name, as with `--set`. They win over the other arguments.
+        progress: Whether to print.
+        distributed: Whether the processes of torchrun train one model together.
+        started: The `time.monotonic()` from which `minutes` count. By default they count from this call.
+        **more: Any other setting, such as `limit=1000` or `faat={"weight": 0.003}`.
+
+    Returns:
+        The finished run. `run.model` is the chosen checkpoint, in eval mode.
     """
-    flags: dict[str, Any] = {"method": method, "epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
-    flags |= {"minutes": minutes, "validation": validation, "device": None if device is None else str(device)}
-    flags["weights"] = None if weights is None else str(weights)
-    if isinstance(model, Run):
-        model = stored_path(model)
     if isinstance(extra, Mapping):
-        more["extra"] = dict(extra)
-        extra = more["extra"].pop("data", None)
-    if threat is not None:
-        if more.get("norm") is not None or more.get("eps") is not None:
-            raise ToughenError("A threat already has a norm and a radius; pass either it, or norm and eps.")
-        flags |= {"norm": checked_threat(threat).norm, "eps": threat.eps}
-    overrides = (
-        flags | {key: value for key, value in flatten(more).items() if value is not None} | flatten(settings or {})
+        more["extra"] = {key: value for key, value in extra.items() if key != "data"}
+        extra = extra.get("data")
+    if isinstance(model, Run):
+        model = run_folder(model).path
+    if isinstance(weights, Run) and weights.path is not None:
+        weights = weights.path
+    if not (model is None or isinstance(model, str | PathLike | nn.Module)):
+        raise ToughenError(f"The model is a {type(model).__name__}; pass a name or a torch.nn.Module.")
+    names = {
+        "model": None if isinstance(model, nn.Module) else _as_text(model),
+        "data": source_name(data),
+        "extra.data": source_name(extra),
+        "weights": None if isinstance(weights, Run) else _as_text(weights),
+    }
+    objects = training.Objects(
+        module=model if isinstance(model, nn.Module) else None,
+        data=data if names["data"] is None else None,
+        extra=extra if names["extra.data"] is None else None,
+        weights=weights if isinstance(weights, Run) else None,
     )
-    named = str(model) if isinstance(model, PathLike) else model
-    return training.train(named, data, overrides, recipe, out, progress, extra, distributed, started)
+    arguments = {
+        "method": method,
+        "epochs": epochs,
+        "minutes": minutes,
+        "batch_size": batch_size,
+        "lr": lr,
+        "validation": validation,
+        "seed": seed,
+        "device": _as_text(device),
+        "preset": preset,
+    }
+    keywords = {key: value for key, value in flatten(more).items() if value is not None}
+    # A norm and a radius that come together are one value, so a later norm must not take that radius.
+    whole_threat = vars(ThreatChoice.from_arguments(threat))
+    if {"norm", "eps"} <= keywords.keys():
+        whole_threat = {"norm": keywords.pop("norm"), "eps": keywords.pop("eps")}
+    request = make_request(recipe, [whole_threat, names | arguments | keywords | flatten(settings or {})])
+    return training.train(request, objects, out=out, progress=progress, distributed=distributed, started=started)
 
 
 def load(
     run: Run | Location, model: nn.Module | str | None = None, *, checkpoint: str = "best", device: str = "cpu"
 ) -> nn.Module:
-    """A run's model, in eval mode: pixels in, logits out.
+    """Return a stored run's model in eval mode: pixels in, logits out.
 
-    A run of the user's own module needs `model`: that module, which is copied, or "file.py:factory".
+    Args:
+        run: A `Run` or its folder.
+        model: For a run of your own module: that module, which is copied, or "file.py:factory".
+        checkpoint: "best" or "last".
+        device: Where to put the model.
     """
     with own_autograd():
-        return restore(RunFolder.existing(stored_path(run)), model, checkpoint).to(resolve_device(device))
+        module, _, _ = _open_run(run_folder(run).path, model, checkpoint)
+        return module.to(resolve_device(device))
 
 
 def predict(
@@ -124,25 +162,40 @@ def predict(
     device: str = "auto",
     progress: bool = True,
 ) -> list[Prediction]:
-    """A class and its confidence for each image file, and for each one under a folder."""
-    paths, place = [images] if isinstance(images, str | PathLike) else images, resolve_device(device)
+    """Return a class and its confidence for each image, which is prepared exactly as in training.
+
+    Args:
+        run: A `Run` or its folder.
+        images: Image files, and folders that are searched for them.
+        model: As in `load`.
+        checkpoint: "best" or "last".
+        device: By default a GPU, if there is one.
+        progress: Whether to show a progress bar.
+    """
+    paths = [images] if isinstance(images, str | PathLike) else images
+    place = resolve_device(device)
     with own_autograd():
-        subject, form = _trained(run, model, checkpoint)
-        module = on_device(place, subject.module(form.shape))
-        return deploy.predict(module, place, form, subject.class_names, paths, progress)
+        module, image_format, info = _open_run(run, model, checkpoint)
+        return deploy.predict(on_device(module, place), image_format, info, paths, place, progress)
 
 
 def export(
     run: Run | Location, out: Location, *, model: nn.Module | str | None = None, checkpoint: str = "best"
 ) -> float:
-    """Write a run's model as .onnx, .pt2 or .safetensors, once the file has given the model's own answers.
+    """Write a run's model for use without toughen, once the file has given the model's own answers.
 
-    Returns the largest difference between their scores.
+    Args:
+        run: A `Run` or its folder.
+        out: A file whose name ends in .onnx, .pt2 or .safetensors.
+        model: As in `load`.
+        checkpoint: "best" or "last".
+
+    Returns:
+        The largest difference between the file's scores and the model's.
     """
     with own_autograd():
-        subject, form = _trained(run, model, checkpoint)
-        module = subject.module(form.shape)
-        return deploy.export(module, form, subject.class_names, subject.config, Path(out).expanduser())
+        module, image_format, info = _open_run(run, model, checkpoint)
+        return deploy.export(module, image_format, info, Path(out).expanduser())
 
 
 def evaluate(
@@ -156,19 +209,41 @@ def evaluate(
     seed: int = 0,
     save: Location | None = None,
     progress: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[EvaluationOptions],
 ) -> Result:
-    """Attack a model on the test split of `data`, or on all of given arrays.
+    """Measure clean and robust accuracy on images that the model was not trained on.
 
-    `subject` is a module, a `Run`, a run's folder, an architecture's name or "file.py:factory". A run
-    supplies its own data, threat and image size; `norm` and `eps` change one half of the threat.
-    With `save`, the adversarial images are written to that folder as PNG files.
+    Args:
+        subject: A module, a `Run`, a run's folder, a network's name or "file.py:factory".
+        data: Its test split is used, or all of it if it has none. A run brings its own.
+        attacks: Their names, in a list or joined by commas. An image is robust if it withstands them all.
+        threat: By default the one that the model was trained for, or else a preset's.
+        norm: Changes only the threat's norm.
+        eps: Changes only the threat's radius.
+        seed: Fixes the attacks' random draws.
+        save: A folder for the adversarial images, as PNG files.
+        progress: Whether to print.
+
+    Keyword Args:
+        limit: The most images to test.
+        image_size: The side to resize the images to, for a model that is not a run.
+        device: By default a module stays where it is, and anything else goes to a GPU if there is one.
+        model: For a run of your own module, as in `load`.
+        checkpoint: "best" or "last", for a run.
+        weights: A file to load into a module or a named network.
+        mean: With `std`, the normalisation that the model expects: one value, or one for each channel.
+        std: See `mean`.
+        sources: One model or a list. The attacks are crafted on those, and only scored on the subject.
+        engine: The `engine.*` settings, without that prefix.
+        distributed: Whether the processes of torchrun share the images. Each must then make the same call.
     """
     chosen = parse_attacks(attacks)
-    if threat is not None:
-        norm, eps = norm or checked_threat(threat).norm, threat.eps if eps is None else eps
-    with _trial(subject, data, seed, save, options, progress) as trial:
-        return trial.assess(chosen, trial.subject.threat(norm, eps, trial.images))
+    choice = ThreatChoice.from_arguments(threat, norm, eps)
+    with _evaluator(subject, data, options, seed, progress) as evaluator:
+        if save is not None:
+            evaluator.save = Path(save).expanduser().resolve()
+        resolved = resolve_threat(choice, evaluator.info.threat, evaluator.images, evaluator.progress)
+        return evaluator.evaluate(chosen, resolved)
 
 
 def sweep(
@@ -179,23 +254,28 @@ def sweep(
     attacks: str | Sequence[str] = "cascade",
     seed: int = 0,
     progress: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[EvaluationOptions],
 ) -> list[Result]:
-    """`evaluate` for each threat, in the order given. An image broken at one radius is not attacked at larger ones.
+    """Run `evaluate` for each threat. An image that is broken at one radius is not attacked at larger ones.
 
-    `threats` may be text such as "linf:4/255,16/255,l2:0.5". By default it is the curve up to twice the radius.
+    Args:
+        subject: As in `evaluate`, like `data`, `attacks`, `seed`, `progress` and the other keywords.
+        threats: A list, or text such as "linf:4/255,16/255,l2:0.5". By default, eight radii up to twice its own.
+
+    Returns:
+        A result for each threat, in the order given.
     """
     chosen = parse_attacks(attacks)
-    listed = parse_threats(threats) if isinstance(threats, str) else list(map(checked_threat, threats or ()))
-    for threat, attack in product(listed, chosen):
-        attack.require_fit(threat)
-    results: dict[Threat, Result] = {}
-    with _trial(subject, data, seed, None, options, progress) as trial:
-        listed = listed or trial.subject.threat(None, None, trial.images).curve(trial.images.shape)
-        latest: dict[str, Result] = {}
-        for threat in sorted(set(listed), key=lambda threat: (threat.norm, threat.eps)):
-            results[threat] = latest[threat.norm] = trial.assess(chosen, threat, latest.get(threat.norm))
-    return [results[threat] for threat in listed]
+    listed = parse_threats(threats) if isinstance(threats, str) else list(threats or ())
+    for threat in listed:
+        ThreatChoice.from_arguments(threat)
+        for chosen_attack in chosen:
+            chosen_attack.require_fit(threat)
+    with _evaluator(subject, data, options, seed, progress) as evaluator:
+        if not listed:
+            usual = resolve_threat(ThreatChoice(), evaluator.info.threat, evaluator.images)
+            listed = usual.curve(evaluator.images.shape)
+        return evaluator.sweep(chosen, listed)
 
 
 def attack(
@@ -210,40 +290,59 @@ def attack(
     device: str | None = None,
     engine: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """Adversarial versions of the images `x` with labels `y`: floats, in the shape and on the device of `x`.
+    """Return adversarial versions of images, as floats in the shape and on the device of `x`.
 
-    With `target`, one class or one for each image, only that class counts as success.
+    Args:
+        model: The module to attack. It is left as it was.
+        x: The images, as a tensor or an array.
+        y: Their true classes.
+        name: The attack, such as "pgd-20" or "apgd-ce".
+        threat: By default the one that the model was trained for, or else a preset's.
+        target: One class, or one for each image. Only that class then counts as success.
+        seed: Fixes the attack's random draws.
+        device: Where to attack. By default, where the model is.
+        engine: The `engine.*` settings, without that prefix.
     """
     chosen = parse_attack(name)
-    with own_autograd(), reusing_memory():
+    choice = ThreatChoice.from_arguments(threat)
+    with own_autograd():
         images = from_arrays(x, y)
-        threat = ImageStatistics.of(images).threat("linf") if threat is None else checked_threat(threat)
-        built = build_engine(open_subject(model).module(images.shape), images, device, engine)
+        loaded = load_model(model)
+        threat = resolve_threat(choice, loaded.info.threat, images)
+        built = build_engine(loaded.module(images.shape), images, device, engine)
         if target is not None:
-            aimed = from_arrays(x, [target] * len(images) if isinstance(target, int) else target)
-            aimed.require_labels_below(built.classes)
-            target = aimed.labels
-        found = craft(built, images, chosen, threat, seed, target)
+            targeted = from_arrays(x, [target] * len(images) if isinstance(target, int) else target)
+            targeted.require_labels_below(built.classes)
+            target = targeted.labels
+        found = Evaluator.of_images(built, images, seed).adversarial_images(chosen, threat, target)
     return found.reshape(getattr(x, "shape", found.shape))
 
 
-def _trained(run: Run | Location, model: nn.Module | str | None, checkpoint: str) -> tuple[Subject, ImageFormat]:
-    subject = open_subject(run if isinstance(run, Run) else RunFolder.existing(run).path, model, checkpoint)
-    assert subject.form is not None
-    return subject, subject.form
+def _as_text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _open_run(
+    run: Run | Location, model: nn.Module | str | None, checkpoint: str
+) -> tuple[nn.Module, ImageFormat, ModelInfo]:
+    spec = run if isinstance(run, Run) else StoredRun(run_folder(run))
+    loaded = load_model(spec, own_module=model, checkpoint=checkpoint)
+    image_format = loaded.info.image_format
+    assert image_format is not None, "every run has one"
+    return loaded.module(image_format.shape), image_format, loaded.info
 
 
 @contextmanager
-def _trial(
-    named: Model, data: Data | None, seed: int, save: Location | None, options: Options, progress: bool
-) -> Iterator[Trial]:
-    if shared := options.get("distributed", False) and under_torchrun():
-        if not isinstance(named, nn.Module | Run) or options.get("device"):
-            options = options | {"device": own_device(options.get("device") or "auto")}
+def _evaluator(
+    subject: Model, data: Data | None, options: EvaluationOptions, seed: int, progress: bool
+) -> Iterator[Evaluator]:
+    """Open a model and its test images. Under torchrun and with `distributed`, the processes share the images."""
+    is_shared = options.get("distributed", False) and under_torchrun()
+    if is_shared:
         progress = progress and is_leader()
-    with own_autograd(), reusing_memory():
-        subject, images, engine, source = open_for_attack(named, data, options, progress)
-        with joining(engine.device, shared) as ranks:
-            trial = Trial(subject, images, engine, source, seed, save, ranks, progress)
-            yield trial
-            trial.end()
+        if options.get("device") or not isinstance(subject, nn.Module | Run):
+            options = options | {"device": own_device(options.get("device") or "auto")}
+    with own_autograd():
+        evaluator = open_evaluator(subject, data, options, seed, progress)
+        with joining(evaluator.engine.device, is_shared) as ranks:
+            yield replace(evaluator, ranks=ranks)

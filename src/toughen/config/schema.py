@@ -1,6 +1,6 @@
 """The settings of a run. The command line, Python, recipes and config.toml all share them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
@@ -9,12 +9,9 @@ from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings
 from toughen.engine import EngineSettings
 from toughen.methods import PARTS, PartRegistry, part_names
 from toughen.threats import Threat, norm_name
-from toughen.utils.errors import ToughenError, unknown
-from toughen.utils.settings import NonNegative, Number, Positive, Settings, Share, flatten, nest
+from toughen.utils.settings import NonNegative, Number, Positive, Settings, Share, nest
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
-_LENGTHS = {"epochs", "minutes"}
-_USUAL_EPOCHS = 30
 
 
 class OptimizerSettings(Settings):
@@ -36,12 +33,13 @@ class CheckpointSettings(Settings):
 
 
 class Config(Settings):
-    """Defaults that depend on the data or the model are in `defaults.py`."""
+    """Every setting of a run. The presets override the defaults that depend on the data or the model."""
 
     data: str | None = None
     model: str | None = None
     weights: str | None = None  # a run or a weight file to start from
     pretrained: bool = True  # for timm's models
+    preset: str | None = None  # several are joined by "+"
     method: str = "pgd"
     norm: Annotated[str, AfterValidator(norm_name)] = "linf"
     eps: NonNegative = 8 / 255
@@ -50,7 +48,7 @@ class Config(Settings):
     minutes: Annotated[Number, Field(gt=0, le=1e6)] | None = None
     batch_size: PositiveInt = 128
     lr: Positive = 0.1
-    average: BelowOne = 0.0  # the decay, per update, of a moving average of the weights
+    average: BelowOne = 0.0  # the decay, per update, of an exponential moving average (EMA) of the weights
     validation: BelowOne = 0.0
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
@@ -68,76 +66,29 @@ class Config(Settings):
 
     @property
     def threat(self) -> Threat:
+        """The norm and the radius as one value."""
         return Threat(self.norm, self.eps)
 
     def tables(self) -> dict[str, Any]:
-        """Plain data, as config.toml holds it."""
+        """Return the settings as plain data, as config.toml holds them."""
         tables = self.model_dump(exclude_none=True, exclude={"parts"})
         return tables | {name: table for name, table in self.parts.items() if table}
 
 
-def setting_names(catalog: PartRegistry = PARTS) -> list[str]:
-    of_parts = (key for name, part in catalog.items() for key in part.settings_type.names(f"{name}."))
-    return [*(name for name in Config.names() if name != "parts"), *of_parts]
+def setting_names(registry: PartRegistry = PARTS) -> list[str]:
+    """Return the dotted name of every setting, with those of the parts."""
+    names = [name for name in Config.names() if name != "parts"]
+    for part_name, part in registry.items():
+        names += part.settings_type.names(f"{part_name}.")
+    return names
 
 
-def plain_defaults(catalog: PartRegistry = PARTS) -> dict[str, Any]:
-    """By dotted name: the defaults that depend on nothing."""
-    fields = (
-        (f"{name}.{key}", it)
-        for name, part in catalog.items()
-        for key, it in part.settings_type.model_fields.items()
-    )
-    return flatten(Config().tables()) | {
-        key: it.default for key, it in fields if it.default is not None and not it.is_required()
-    }
-
-
-def layered(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Later settings win. Either length replaces the other, and a radius never passes to another norm."""
-    chosen: dict[str, Any] = {}
-    radius_for = None
-    for layer in layers:
-        if layer.keys() >= _LENGTHS:
-            raise ToughenError("Epochs and minutes both set a run's length; give one of them.")
-        replaced = _LENGTHS if _LENGTHS & layer.keys() else set()
-        chosen = {key: value for key, value in chosen.items() if key not in replaced} | dict(layer)
-        radius_for = norm_name(chosen.get("norm", "linf")) if "eps" in layer else radius_for
-    if radius_for and radius_for != (norm := norm_name(chosen.get("norm", "linf"))):
-        raise ToughenError(f"The radius {chosen['eps']} was set for {radius_for}; give one together with {norm}.")
-    return chosen
-
-
-def merge(recipe: Mapping[str, Any], overrides: Mapping[str, Any], catalog: PartRegistry = PARTS) -> dict[str, Any]:
-    """The settings that the user chose, by dotted name. Overrides win; None means not chosen."""
-    valid, layers = setting_names(catalog), []
-    for layer in (recipe, overrides):
-        flat = {key.lower().replace("-", "_"): value for key, value in flatten(layer).items() if value is not None}
-        # `optimizer = "adamw"` is short for `optimizer.name`.
-        layers.append({f"{key}.name" if f"{key}.name" in valid else key: value for key, value in flat.items()})
-    chosen = layered(layers)
-    method = str(chosen.get("method", Config().method))
-    absent = catalog.keys() - part_names(method, catalog)
-    for key in chosen:
-        if key not in valid:
-            same_leaf = [name for name in valid if name.endswith(f".{key}")]
-            raise unknown("setting", key, same_leaf or valid)
-    for key in layers[1]:
-        if (part := key.split(".")[0]) in absent:
-            raise ToughenError(
-                f"{key} has no effect, as the method {method} has no part {part}; add it or drop it."
-            )
-    return {key: value for key, value in chosen.items() if key.split(".")[0] not in absent}
-
-
-def parse(settings: Mapping[str, Any], catalog: PartRegistry = PARTS) -> Config:
-    """From dotted names. The parts' tables are checked here, and completed when the method is built."""
+def parse_config(settings: Mapping[str, Any], registry: PartRegistry = PARTS) -> Config:
+    """Check settings that are given by dotted name. Whatever is left out gets the default of `Config`."""
     tables = nest(settings)
-    parts = {name: tables.pop(name) for name in catalog if name in tables}
+    parts = {name: tables.pop(name) for name in registry if name in tables}
     for name, table in parts.items():
-        catalog[name].settings_type.parse(table, f"{name}.")
-    if "minutes" not in tables:
-        tables.setdefault("epochs", _USUAL_EPOCHS)
+        registry[name].settings_type.parse(table, f"{name}.")
     config = Config.parse(tables | {"parts": parts})
-    _ = config.threat
-    return config.model_copy(update={"method": "+".join(part_names(config.method, catalog))})
+    Threat(config.norm, config.eps)  # refuses a radius such as 8
+    return config.model_copy(update={"method": "+".join(part_names(config.method, registry))})

@@ -1,63 +1,50 @@
-"""What a set's pixels and class names say about the defaults that suit it."""
+"""What a set's pixels and class names show. The presets turn that into defaults."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 
-from toughen.data.augment import AugmentSettings
 from toughen.data.imageset import ImageSet
-from toughen.threats import NORMS, Threat, norm_name
 
 _SAMPLED_VALUES = 8_000_000
-# The radii that the literature uses on MNIST.
-_INK_RADII = {"linf": 0.3, "l2": 2.0, "l1": 10.0}
-_TINY_INK_RADII = {"linf": 0.1, "l2": 0.5, "l1": 1.5}
+_WORDS_THAT_A_MIRROR_CHANGES = {
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
+    *("digit", "letter", "left", "right"),
+}
 
 
 @dataclass(frozen=True)
 class ImageStatistics:
-    shape: tuple[int, ...]
-    mean: list[float]
+    """A summary of a set of images."""
+
+    shape: tuple[int, ...]  # (channels, height, width)
+    mean: list[float]  # of each channel
     std: list[float]
-    ink: bool  # grey strokes on a plain ground, such as handwriting
-    named_objects: bool  # the classes are known not to be digits or letters
+    looks_like_handwriting: bool  # grey strokes on a plain ground
+    has_mirrorable_classes: bool  # an image keeps its class in a mirror
 
     @classmethod
-    def of(cls, data: ImageSet) -> ImageStatistics:
-        stride = -(-len(data) * math.prod(data.shape) // _SAMPLED_VALUES)
-        pixels = data[::stride].pixels(torch.float32)
+    def of(cls, images: ImageSet) -> ImageStatistics:
+        """Summarise an evenly spaced sample of the images."""
+        stride = math.ceil(len(images) * math.prod(images.shape) / _SAMPLED_VALUES)
+        pixels = images[::stride].pixels(torch.float32)
         std, mean = torch.std_mean(pixels, (0, 2, 3), correction=0)
-        extreme = float(((pixels - 0.5).abs() > 0.4).float().mean())
-        tiny = max(data.shape[1:]) < 16  # strokes are mostly blur at this size
+        black_or_white = float(((pixels - 0.5).abs() > 0.4).float().mean())
+        is_tiny = max(images.shape[1:]) < 16  # strokes are mostly blur at this size
+        is_grey = images.shape[0] == 1
+        names = images.class_names or ()
         return cls(
-            data.shape,
-            mean.tolist(),
-            std.where(std > 1e-3, 1).tolist(),
-            ink=data.shape[0] == 1 and extreme > (0.6 if tiny else 0.85) and float(std[0]) > 0.2,
-            named_objects=bool(data.class_names) and not any(map(_is_symbol, data.class_names or ())),
+            shape=images.shape,
+            mean=mean.tolist(),
+            std=std.where(std > 1e-3, 1).tolist(),
+            looks_like_handwriting=is_grey and black_or_white > (0.6 if is_tiny else 0.85) and float(std[0]) > 0.2,
+            has_mirrorable_classes=bool(names) and not any(_may_change_in_a_mirror(name) for name in names),
         )
 
-    def threat(self, norm: str) -> Threat:
-        radii = {name: geometry.usual_radius for name, geometry in NORMS.items()}
-        if self.ink:
-            radii |= _TINY_INK_RADII if max(self.shape[1:]) < 16 else _INK_RADII
-        if not self.ink and min(self.shape[1:]) > 64:
-            radii = radii | {"linf": 4 / 255}  # as on ImageNet
-        return Threat(norm, radii[norm_name(norm)])
 
-    def augmentation(self) -> AugmentSettings:
-        photos = self.shape[0] == 3 and min(self.shape[1:]) >= 32
-        return AugmentSettings(crop=min(self.shape[1:]) // 8 if photos else 0, flip=photos and self.named_objects)
-
-
-def _is_symbol(name: str) -> bool:
-    """Whether a class may change in a mirror: digits, letters, and anything called left or right."""
-    words = "".join(c if c.isalnum() else " " for c in name.lower()).split()
-    return len(name) < 2 or any(word.isdecimal() or word in _UNMIRRORED_WORDS for word in words)
-
-
-_UNMIRRORED_WORDS = {
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
-    *("digit", "letter", "left", "right"),
-}
+def _may_change_in_a_mirror(class_name: str) -> bool:
+    """Return whether the class is a digit or a letter, or is called left or right."""
+    words = re.findall(r"[^\W_]+", class_name.lower())
+    return len(class_name) < 2 or any(word.isdecimal() or word in _WORDS_THAT_A_MIRROR_CHANGES for word in words)

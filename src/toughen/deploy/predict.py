@@ -1,5 +1,6 @@
 """Classes for image files, which are read exactly as in training."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -9,12 +10,18 @@ from torch import nn
 
 from toughen.data import ImageFormat, image_batches, image_files
 from toughen.engine import Engine, EngineSettings
+from toughen.evaluation import run_warnings
+from toughen.models import ModelInfo
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar
+
+log = logging.getLogger("toughen")
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The model's answer for one image file."""
+
     path: str
     class_name: str  # the label as text, if the classes have no names
     label: int
@@ -23,25 +30,30 @@ class Prediction:
 
 def predict(
     module: nn.Module,
-    device: torch.device,
-    form: ImageFormat,
-    class_names: Sequence[str] | None,
+    image_format: ImageFormat,
+    info: ModelInfo,
     paths: Sequence[str | PathLike[str]],
+    device: torch.device,
     progress: bool,
 ) -> list[Prediction]:
-    if form.channels not in (1, 3):
+    """Return a prediction for each image file, and for each one under a folder. The module is on `device`."""
+    if image_format.channels not in (1, 3):
         raise ToughenError(
-            f"An image file cannot hold the model's {form.channels} channels; call the model itself."
+            f"An image file cannot hold the model's {image_format.channels} channels; call the model itself."
         )
-    files, engine = image_files(paths), None
-    found: list[Prediction] = []
+    files = image_files(paths)
+    engine = None
+    predictions: list[Prediction] = []
     with progress_bar("Predicting", len(files), progress) as advance:
-        for batch in image_batches(files, form):
+        for batch in image_batches(files, image_format):
             x = batch.to(device)
-            engine = engine or Engine(module, x, EngineSettings(fast=False))
+            if engine is None:
+                engine = Engine(module, x, EngineSettings(fast=False))
             confidences, labels = engine.logits(x).softmax(1).max(1)
             for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True):
-                name = class_names[label] if class_names else str(label)
-                found.append(Prediction(files[len(found)], name, label, confidence))
+                name = info.class_names[label] if info.class_names else str(label)
+                predictions.append(Prediction(files[len(predictions)], name, label, confidence))
             advance(len(x))
-    return found
+    for warning in run_warnings(info):
+        log.warning("Warning: %s", warning)
+    return predictions

@@ -1,8 +1,42 @@
 """From attacks to a figure that can be trusted."""
 
-from toughen.evaluation.evaluator import assess, block_size, craft
-from toughen.evaluation.result import Result
-from toughen.evaluation.subject import Channels, Subject
-from toughen.evaluation.trial import Trial
+from toughen.evaluation.block_attack import BlockAttacker, blocks_of
+from toughen.evaluation.evaluator import Evaluator
+from toughen.evaluation.fingerprint import attack_code_digest
+from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
+from toughen.evaluation.setup import EvaluationOptions, build_engine, on_device, open_evaluator
+from toughen.evaluation.warnings import (
+    ResultWarning,
+    collapse_warning,
+    has_learned,
+    is_constant,
+    overfitting_warning,
+    run_warnings,
+    short_run_warning,
+    stored_warning,
+    warning_to_store,
+)
 
-__all__ = ["Channels", "Result", "Subject", "Trial", "assess", "block_size", "craft"]
+__all__ = [
+    "AttackResult",
+    "BlockAttacker",
+    "ClassResult",
+    "EvaluationOptions",
+    "Evaluator",
+    "Result",
+    "ResultWarning",
+    "attack_code_digest",
+    "blocks_of",
+    "build_engine",
+    "collapse_warning",
+    "has_learned",
+    "is_constant",
+    "on_device",
+    "open_evaluator",
+    "overfitting_warning",
+    "run_warnings",
+    "short_run_warning",
+    "stored_warning",
+    "warning_to_store",
+    "wilson_interval",
+]

@@ -1,183 +1,299 @@
-"""Attack a set block by block, so that memory does not grow with its size."""
+"""Attack a model's test images block by block, and add up the verdicts."""
 
-import math
-import operator
+import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from toughen.attacks import Attack, misclassified
-from toughen.data import ImageSet
+from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
-from toughen.evaluation.crafting import Attacker
-from toughen.evaluation.diagnose import PROBE_IMAGES, accuracy_warnings, diagnose
-from toughen.evaluation.result import CLEAN, AttackScore, Result
-from toughen.evaluation.resume import Journal, Outcome
-from toughen.evaluation.save_images import Gallery
+from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
+from toughen.evaluation.diagnose import Diagnosis, diagnose
+from toughen.evaluation.fingerprint import figure_fingerprint
+from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
+from toughen.evaluation.resume import BlockOutcome, ResumeCache
+from toughen.evaluation.save_images import ImageWriter
+from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_warning
+from toughen.models import Fingerprint, ModelInfo, digest
 from toughen.runs import versions
 from toughen.threats import Threat
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
-from toughen.utils.progress import progress_bar
+from toughen.utils.progress import progress_bar, say
 from toughen.utils.random import generator, seeded
 
-_BLOCK_VALUES, _GPU_BLOCKS = 512 * 3 * 32 * 32, 10
-_TRANSFER = "The images were crafted on other models, so this figure overstates robustness to a direct attack."
-_POOR_SOURCE = "The source is no better than chance, so its images show little; a factory must load its weights."
-_MISLED = "The gradients mislead on some images: a search without them got further, and was run at length."
-_UNSAVED = "{} adversarial images were not saved, as no 8-bit form inside the ball fooled the model."
-_TARGETED = "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
+log = logging.getLogger("toughen")
 
 
-def block_size(data: ImageSet, device: torch.device) -> int:
-    # The last few images of a block keep a GPU as long as many do.
-    return min(max(_BLOCK_VALUES // math.prod(data.shape), 64), 1024) * (
-        _GPU_BLOCKS if device.type == "cuda" else 1
-    )
+class _AttackedBlock(NamedTuple):
+    rows: slice
+    predicted: Tensor
+    is_right: Tensor  # when clean
+    outcomes: list[BlockOutcome]  # of each attack
+    earlier_seconds: float  # of the outcomes that an interrupted command found
 
 
-def _blocks(data: ImageSet, device: torch.device, ranks: Ranks) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """This rank's. There are as many for each rank, so that all finish at about the same time."""
-    size = block_size(data, device)
-    if ranks.count > 1:
-        size = math.ceil(len(data) / (math.ceil(len(data) / (size * ranks.count)) * ranks.count))
-    for start in range(0, len(data), size)[ranks.rank :: ranks.count]:
-        block = data[start : start + size].to(device)
-        yield slice(start, start + len(block)), block.pixels(), block.labels
+@dataclass(eq=False)
+class Evaluator:
+    """One model and its test images, which can be attacked under any threat."""
 
+    engine: Engine
+    test: TestImages
+    info: ModelInfo = field(default_factory=ModelInfo)
+    seed: int = 0
+    source: Engine | None = None  # attacks are crafted on this model, and only scored on the one under test
+    ranks: Ranks = field(default_factory=Ranks)  # they share the images out
+    progress: bool = False
+    resumable: bool = False  # outcomes are cached, so that an interrupted evaluation goes on where it stopped
+    save: Path | None = None  # a folder for the adversarial images; only with `resumable`
 
-@contextmanager
-def _prepared(
-    engine: Engine, source: Engine | None, data: ImageSet, threat: Threat, seed: int
-) -> Iterator[tuple[Attacker, list[str]]]:
-    data.require_labels_below(engine.classes)
-    threat.require_smaller_than(data.shape)
-    if source and source.classes != engine.classes:
-        raise ToughenError(f"The source has {source.classes} classes but the model {engine.classes}; use one task.")
-    sample = data[:: -(-len(data) // PROBE_IMAGES)].to(engine.device)
-    with engine.pinned(), source.pinned() if source else nullcontext(), seeded(engine.device, seed, "evaluate"):
-        engine, warnings = diagnose(engine, sample.pixels(), sample.labels, threat)
-        source = source and diagnose(source, sample.pixels(), sample.labels, threat).engine
-        if source:
-            _, x, y = next(_blocks(data, engine.device, Ranks()))
-            warnings += [_POOR_SOURCE] * bool(accuracy_warnings(source.scores(x).argmax(1), y))
-        yield Attacker(engine, source, threat, seed), warnings
+    @classmethod
+    def of_images(cls, engine: Engine, images: ImageSet, seed: int = 0, ranks: Ranks | None = None) -> Evaluator:
+        """Return an evaluator for images that need no choosing, such as a validation set."""
+        return cls(engine, TestImages(images, torch.arange(len(images))), seed=seed, ranks=ranks or Ranks())
+
+    @property
+    def images(self) -> ImageSet:
+        """The test images."""
+        return self.test.images
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Changes with the model's weights or code, with the source's, and with the attacks' code."""
+        return figure_fingerprint([engine.module for engine in self._engines], self.images.shape)
+
+    def evaluate(self, attacks: Sequence[Attack], threat: Threat) -> Result:
+        """Return the result under one threat. Each attack gets every image that is right when clean."""
+        return self.sweep(attacks, [threat])[0]
+
+    def sweep(self, attacks: Sequence[Attack], threats: Sequence[Threat]) -> list[Result]:
+        """Return a result for each threat. An image that is broken at one radius is not attacked at larger ones."""
+        for threat in threats:
+            for attack in attacks:
+                attack.require_fit(threat)
+        results: dict[Threat, Result] = {}
+        latest_by_norm: dict[str, Result] = {}
+        caches = []
+        for threat in sorted(set(threats), key=lambda threat: (threat.norm, threat.eps)):
+            cache, writer = self._begin(attacks, threat) if self.resumable else (None, None)
+            results[threat] = self._evaluate(attacks, threat, latest_by_norm.get(threat.norm), cache, writer)
+            latest_by_norm[threat.norm] = results[threat]
+            if cache is not None:
+                caches.append(cache)
+        for cache in caches:
+            cache.remove()
+        return [results[threat] for threat in threats]
+
+    def adversarial_images(self, attack: Attack, threat: Threat, target: Tensor | None = None) -> Tensor:
+        """Return the attack's images, whether or not they fool the model, on the data's device."""
+        found = []
+        with self.attacking(threat) as (attacker, diagnosis):
+            warning = gradient_warning(diagnosis)
+            if warning is not None:
+                log.warning("Warning: %s", warning)
+            for rows, x, y in blocks_of(self.images, self.engine.device):
+                draws = generator(x.device, self.seed, attack.name, rows.start)
+                block_target = None if target is None else target[rows].to(x.device)
+                state = attacker.run(attack, x, y, draws, target=block_target, stop_early=False)
+                found.append(state.found.to(self.images.device))
+        return torch.cat(found)
+
+    @contextmanager
+    def attacking(self, threat: Threat) -> Iterator[tuple[BlockAttacker, Diagnosis]]:
+        """Freeze the models and diagnose them, then yield an attacker that gets past what was found."""
+        self.images.require_labels_below(self.engine.classes)
+        threat.require_smaller_than(self.images.shape)
+        if self.source and self.source.classes != self.engine.classes:
+            raise ToughenError(
+                f"The source has {self.source.classes} classes but the model {self.engine.classes}; use one task."
+            )
+        with ExitStack() as stack:
+            for engine in self._engines:
+                stack.enter_context(engine.pinned())
+            stack.enter_context(seeded(self.engine.device, self.seed, "evaluate"))
+            diagnosis = diagnose(self.engine, self.images, threat)
+            source = diagnose(self.source, self.images, threat).engine if self.source else None
+            yield BlockAttacker(diagnosis.engine, source, threat, self.seed), diagnosis
+
+    @property
+    def _engines(self) -> list[Engine]:
+        return [self.engine, self.source] if self.source else [self.engine]
+
+    def _begin(self, attacks: Sequence[Attack], threat: Threat) -> tuple[ResumeCache, ImageWriter | None]:
+        """Open the cache of this very evaluation, and the folder for its images."""
+        names = [attack.name for attack in attacks]
+        name = digest(self.fingerprint.exact, versions(), self.seed, threat, names, self.save, self.images.labels)
+        if self.ranks.count > 1:
+            self.ranks.require_same("images", self.images.fingerprint())
+            self.ranks.require_same("models or settings", name)
+        cache = ResumeCache(name)
+        if self.save and not any(self.ranks.gathered(any(self.save.glob("*.png")))):
+            cache.remove()  # whatever it has saved is gone
+        resumes = any(self.ranks.gathered(cache.exists()))
+        if resumes:
+            say(f"Resuming the evaluation at {threat}.", self.progress)
+        writer = ImageWriter(self.save, self.images.shape[0], resumes) if self.save else None
+        self.ranks.gathered(None)  # no rank writes before all have looked
+        cache.create()
+        return cache, writer
+
+    def _evaluate(
+        self,
+        attacks: Sequence[Attack],
+        threat: Threat,
+        smaller: Result | None,
+        cache: ResumeCache | None,
+        writer: ImageWriter | None,
+    ) -> Result:
+        """`smaller` is the result at a smaller radius of the same norm: what was broken there stays broken."""
+        started = time.perf_counter()
+        own_blocks = []
+        title = f"Attacking at {threat}"
+        with (
+            self.attacking(threat) as (attacker, diagnosis),
+            progress_bar(title, len(self.images) / self.ranks.count, self.progress) as advance,
+        ):
+            source_predicted = self._source_predictions(attacker)
+            for block in blocks_of(self.images, self.engine.device, self.ranks):
+                own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, advance))
+            path = (attacker.source or attacker.engine).describe() if attacks else "plain"
+
+        blocks = sorted(chain(*self.ranks.gathered(own_blocks)), key=lambda block: block.rows.start)
+        outcomes = [outcome for block in blocks for outcome in block.outcomes]
+        predicted = torch.cat([block.predicted for block in blocks])
+        verdicts = ImageVerdicts(self.test.rows, predicted, _first_causes(blocks, smaller))
+        evidence = Evidence(
+            model=self.info,
+            test=self.test,
+            attacks=attacks,
+            diagnosis=diagnosis,
+            predicted=predicted,
+            robust_images=int(verdicts.robust.sum()),
+            source_predicted=source_predicted,
+            gradients_misled=any(outcome.gradients_misled for outcome in outcomes),
+            unsaved_images=sum(outcome.unsaved_images for outcome in outcomes),
+        )
+        return Result(
+            n=len(self.images),
+            threat=threat,
+            clean_accuracy=share_of(verdicts.clean),
+            robust_accuracy=share_of(verdicts.robust),
+            attacks={
+                attack.name: _attack_result([block.outcomes[number] for block in blocks])
+                for number, attack in enumerate(attacks)
+            },
+            per_class=verdicts.per_class(self.images),
+            warnings=evaluation_warnings(evidence),
+            seed=self.seed,
+            seconds=time.perf_counter() - started + sum(block.earlier_seconds for block in own_blocks),
+            path=path,
+            versions=versions(),
+            verdicts=verdicts,
+        )
+
+    def _source_predictions(self, attacker: BlockAttacker) -> Tensor | None:
+        """Return the classes that the source gives the first block of images."""
+        if attacker.source is None:
+            return None
+        first_block = next(blocks_of(self.images, self.engine.device))
+        return attacker.source.scores(first_block.x).argmax(1).cpu()
 
 
 def _attack_block(
-    attacker: Attacker,
-    attack: Attack,
-    x: Tensor,
-    y: Tensor,
-    start: int,
-    standing: Tensor,
-    unbroken: Tensor,
-    gallery: Gallery | None,
-) -> Outcome:
-    """It depends on no earlier block, so it comes out the same after an interruption."""
-    counted, key = (
-        [it.passes for it in (attacker.engine, attacker.source) if it],
-        (attacker.seed, attack.name, start),
+    attacker: BlockAttacker,
+    attacks: Sequence[Attack],
+    block: Block,
+    smaller: Result | None,
+    cache: ResumeCache | None,
+    writer: ImageWriter | None,
+    advance: Callable[[float], None],
+) -> _AttackedBlock:
+    """Run each attack on the block, unless an interrupted command has."""
+    rows, x, y = block
+    scores = attacker.scores(x, y)
+    is_right = smaller.clean[rows].to(x.device) if smaller else ~misclassified(scores, y)
+    block_key = (
+        digest(attacker.engine.tuning, rows.start, x, y, scores, attacker.gradient_signs(x, y)) if cache else ""
     )
+    is_robust = is_right
+    outcomes = []
+    earlier_seconds = 0.0
+    for attack in attacks:
+        withstood = smaller.attacks[attack.name].robust if smaller else None
+        to_attack = is_right if withstood is None else withstood[rows].to(x.device)
+        key = digest(block_key, attack.name, to_attack) if cache else ""
+        outcome = cache.get(key) if cache else None
+        if outcome is not None:
+            earlier_seconds += outcome.seconds
+        else:
+            outcome = _run_attack(attacker, attack, block, to_attack, is_robust, writer)
+            if cache:
+                cache.put(key, outcome)
+        outcomes.append(outcome)
+        is_robust = is_robust & ~torch.tensor(outcome.broken, device=x.device)
+        advance(len(x) / len(attacks))
+    return _AttackedBlock(rows, scores.argmax(1).cpu(), is_right.cpu(), outcomes, earlier_seconds)
 
-    def tally() -> list[float]:
-        return [time.perf_counter(), sum(it.forward for it in counted), sum(it.backward for it in counted)]
 
+def _run_attack(
+    attacker: BlockAttacker,
+    attack: Attack,
+    block: Block,
+    to_attack: Tensor,
+    is_unsaved: Tensor,
+    writer: ImageWriter | None,
+) -> BlockOutcome:
+    """Run one attack. It depends on no earlier block, so it comes out the same after an interruption."""
+    rows, x, y = block
+    key = (attacker.seed, attack.name, rows.start)
+    started = time.perf_counter()
+    forward_before, backward_before = attacker.passes()
     with seeded(x.device, *key, "model"):
-        before = tally()
-        search = attacker.search(attack, x, y, generator(x.device, *key), skipped=~standing)
-        broken, costs = search.broken.tolist(), list(map(operator.sub, tally(), before, strict=True))
-        warnings = [_MISLED] if search.gradients_misled else []
-        outcome = Outcome(broken, list(map(search.credits.get, range(len(x)))), warnings, costs)
-        if gallery:
-            outcome.unsaved = gallery.add(search, unbroken & search.broken, y, start, attacker.source is None)
+        state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack)
+        forward, backward = attacker.passes()
+        outcome = BlockOutcome(
+            broken=state.broken.tolist(),
+            stages=[state.credits.get(position) for position in range(len(x))],
+            gradients_misled=state.gradients_misled,
+            seconds=time.perf_counter() - started,
+            forward_passes=forward - forward_before,
+            backward_passes=backward - backward_before,
+        )
+        if writer:
+            may_retry = attacker.source is None
+            outcome.unsaved_images = writer.write(state, is_unsaved & state.broken, y, rows.start, may_retry)
     return outcome
 
 
-def assess(
-    engine: Engine,
-    data: ImageSet,
-    attacks: Sequence[Attack],
-    threat: Threat,
-    seed: int,
-    *,
-    source: Engine | None = None,
-    smaller: Result | None = None,
-    gallery: Gallery | None = None,
-    progress: bool = False,
-    ranks: Ranks | None = None,
-    journal: Journal | None = None,
-) -> Result:
-    """Each attack gets every image that is right when clean, so each has a figure of its own.
+def _first_causes(blocks: Sequence[_AttackedBlock], smaller: Result | None) -> list[str | None]:
+    """Return what broke each image first, at this radius or at a smaller one."""
+    causes: list[str | None] = []
+    for block in blocks:
+        for position, is_right in enumerate(block.is_right.tolist()):
+            cause = None if is_right else CLEAN
+            if smaller is not None:
+                cause = smaller.broken_by[block.rows.start + position]
+            for outcome in block.outcomes:
+                cause = cause or outcome.stages[position]
+            causes.append(cause)
+    return causes
 
-    `smaller` is the result at a smaller radius of the same norm: what was broken there stays broken.
-    """
-    for attack in attacks:
-        attack.require_fit(threat)
-    started, ranks, blocks = time.perf_counter(), ranks or Ranks(), []
-    with (
-        _prepared(engine, source, data, threat, seed) as (attacker, warnings),
-        progress_bar(f"Attacking at {threat}", len(data) / ranks.count, progress) as advance,
-    ):
-        for where, x, y in _blocks(data, engine.device, ranks):
-            answers, outcomes = attacker.ask(x, y), []
-            unbroken = right = smaller.clean[where].to(x.device) if smaller else ~misclassified(answers, y)
-            seen = (answers, *attacker.signature(x, y)) if journal else ()
-            for attack in attacks:
-                standing = smaller.attacks[attack.name].robust[where].to(x.device) if smaller else right
-                work = partial(_attack_block, attacker, attack, x, y, where.start, standing, unbroken, gallery)
-                key = (engine.tuning, attack.name, where.start, x, y, standing, *seen)
-                outcomes.append(journal.recall(key, work) if journal else work())
-                unbroken = unbroken & ~torch.tensor(outcomes[-1].broken, device=x.device)
-                advance(len(x) / len(attacks))
-            blocks.append((where, answers.argmax(1).cpu(), right.cpu(), outcomes))
-        path = (attacker.source or attacker.engine).describe() if attacks else "plain"
 
-    clean, predicted = torch.zeros(len(data), dtype=torch.bool), torch.zeros(len(data), dtype=torch.long)
-    scores, unsaved = {attack.name: AttackScore(clean.clone()) for attack in attacks}, 0
-    broken_by: list[str | None] = list(smaller.broken_by) if smaller else [None] * len(data)
-    started -= sum(it.costs[0] for *_, outcomes in blocks for it in outcomes if it.recalled)
-    for where, guesses, right, outcomes in chain(*ranks.gathered(blocks)):
-        predicted[where], clean[where] = guesses, right
-        causes = [
-            earlier if is_right else CLEAN
-            for earlier, is_right in zip(broken_by[where], right.tolist(), strict=True)
-        ]
-        for score, outcome in zip(scores.values(), outcomes, strict=True):
-            score.robust[where] = ~torch.tensor(outcome.broken)
-            score.add(*outcome.costs)
-            causes = [earlier or stage for earlier, stage in zip(causes, outcome.stages, strict=True)]
-            warnings += outcome.warnings
-            unsaved += outcome.unsaved
-        broken_by[where] = causes
-    warnings += accuracy_warnings(predicted, data.labels.cpu()) + [_UNSAVED.format(unsaved)] * (unsaved > 0)
-    warnings += [_TRANSFER] * bool(source) + [_TARGETED] * bool(
-        attacks and all(attack.target for attack in attacks)
+def _attack_result(outcomes: Sequence[BlockOutcome]) -> AttackResult:
+    robust = ~torch.tensor([broken for outcome in outcomes for broken in outcome.broken])
+    return AttackResult(
+        robust_accuracy=share_of(robust),
+        seconds=sum(outcome.seconds for outcome in outcomes),
+        forward_passes=sum(outcome.forward_passes for outcome in outcomes),
+        backward_passes=sum(outcome.backward_passes for outcome in outcomes),
+        robust=robust,
     )
-    seconds = time.perf_counter() - started
-    return Result(
-        threat, scores, clean, predicted, broken_by, seed, seconds, path, versions(), list(dict.fromkeys(warnings))
-    )
-
-
-def craft(
-    engine: Engine, data: ImageSet, attack: Attack, threat: Threat, seed: int, target: Tensor | None
-) -> Tensor:
-    """The attack's images, whether or not they fool the model, on the data's device."""
-    found = []
-    with _prepared(engine, None, data, threat, seed) as (attacker, _):
-        for where, x, y in _blocks(data, engine.device, Ranks()):
-            source, aim = (
-                generator(x.device, seed, attack.name, where.start),
-                None if target is None else target[where],
-            )
-            search = attacker.search(
-                attack, x, y, source, target=None if aim is None else aim.to(x.device), stop_early=False
-            )
-            found.append(search.found.to(data.images.device))
-    return torch.cat(found)

@@ -1,81 +1,161 @@
+"""The one type of an evaluation's result. `evaluate`, `sweep`, analyses, reports and studies all use it."""
+
 import math
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, computed_field, model_validator
 from torch import Tensor
 
+from toughen.data import ImageSet
+from toughen.evaluation.warnings import ResultWarning
 from toughen.threats import Threat
 
-CLEAN = "clean"  # broke an image that was misclassified from the start
+CLEAN = "clean"  # in `broken_by`, for an image that is misclassified without any attack
 
 
 def wilson_interval(share: float, n: int) -> tuple[float, float]:
-    """The 95% score interval of a binomial share (Wilson 1927)."""
+    """Return the 95% score interval of a binomial share (Wilson 1927)."""
     z = NormalDist().inv_cdf(0.975)
-    centre, reach = share + z**2 / (2 * n), z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
-    return max(0.0, (centre - reach) / (1 + z**2 / n)), min(1.0, (centre + reach) / (1 + z**2 / n))
+    centre = share + z**2 / (2 * n)
+    reach = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    scale = 1 + z**2 / n
+    return max(0.0, (centre - reach) / scale), min(1.0, (centre + reach) / scale)
 
 
-@dataclass
-class AttackScore:
+def share_of(verdicts: Tensor) -> float:
+    """Return the share of the bools that are true."""
+    return int(verdicts.sum()) / len(verdicts)
+
+
+class AttackResult(BaseModel):
     """One attack on its own. Passes are totals over the images."""
 
-    robust: Tensor = field(repr=False)
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    robust_accuracy: float
     seconds: float = 0.0
     forward_passes: int = 0
     backward_passes: int = 0
+    robust: Tensor | None = Field(default=None, exclude=True, repr=False)  # a bool for each image
+
+
+class ClassResult(BaseModel):
+    """The test images of one class."""
+
+    model_config = ConfigDict(frozen=True)
+
+    n: int
+    clean_accuracy: float
+    robust_accuracy: float
+
+
+@dataclass(frozen=True, eq=False)
+class ImageVerdicts:
+    """What happened to each test image, in the data's order."""
+
+    rows: Tensor  # its position in the data
+    predicted: Tensor  # its class when clean
+    broken_by: list[str | None]  # the first attack or stage that broke it, `CLEAN`, or None if it is robust
 
     @property
-    def robust_accuracy(self) -> float:
-        return int(self.robust.sum()) / len(self.robust)
+    def clean(self) -> Tensor:
+        """Whether each image is right without an attack."""
+        return torch.tensor([cause != CLEAN for cause in self.broken_by])
 
-    def add(self, seconds: float, forward: float, backward: float) -> None:
-        self.seconds += seconds
-        self.forward_passes += int(forward)
-        self.backward_passes += int(backward)
+    @property
+    def robust(self) -> Tensor:
+        """Whether each image is right when clean and under every attack."""
+        return torch.tensor([cause is None for cause in self.broken_by])
 
-    def to_dict(self) -> dict[str, float]:
-        names = ("robust_accuracy", "seconds", "forward_passes", "backward_passes")
-        return {name: getattr(self, name) for name in names}
+    def per_class(self, images: ImageSet) -> dict[str, ClassResult]:
+        """Return the figures of each class that has test images, by its name or else its number."""
+        labels, positions, counts = images.labels.cpu().unique(return_inverse=True, return_counts=True)
+        clean_counts = positions[self.clean].bincount(minlength=len(labels)).tolist()
+        robust_counts = positions[self.robust].bincount(minlength=len(labels)).tolist()
+        results = {}
+        for label, n, clean, robust in zip(
+            labels.tolist(), counts.tolist(), clean_counts, robust_counts, strict=True
+        ):
+            name = images.class_names[label] if images.class_names else str(label)
+            results[name] = ClassResult(n=n, clean_accuracy=clean / n, robust_accuracy=robust / n)
+        return results
 
 
-@dataclass
-class Result:
+class Result(BaseModel):
+    """Clean and robust accuracy, as fractions, with all that is needed to judge them.
+
+    `model_dump()` gives the figures as plain data, and `model_validate` reads them back. The verdicts on single
+    images are not part of that, so a result that a report has kept does not have them.
+    """
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    n: int
     threat: Threat
-    attacks: dict[str, AttackScore]
-    clean: Tensor = field(repr=False)  # one bool an image, in input order
-    predicted: Tensor = field(repr=False)  # the class of each clean image
-    broken_by: list[str | None] = field(repr=False)  # the first attack or stage that broke it, `CLEAN`, or None
+    clean_accuracy: float
+    robust_accuracy: float  # right when clean and under every attack
+    attacks: dict[str, AttackResult]
+    per_class: dict[str, ClassResult] = Field(repr=False)
+    warnings: list[Annotated[ResultWarning, PlainSerializer(str)]]  # why the figures may mislead
     seed: int
     seconds: float
-    path: str  # how the engine searched
+    path: str  # how the engine searched, such as "bfloat16, channels-last"
     versions: dict[str, str]
-    warnings: list[str]
+    verdicts: ImageVerdicts | None = Field(default=None, exclude=True, repr=False)
 
-    @cached_property
-    def robust(self) -> Tensor:
-        """One bool an image: right when clean and under every attack."""
-        return torch.tensor([name is None for name in self.broken_by])
+    @model_validator(mode="before")
+    @classmethod
+    def _join_warnings_with_their_codes(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "warning_codes" not in values:
+            return values
+        pairs = zip(values["warnings"], values["warning_codes"], strict=True)
+        return values | {"warnings": [ResultWarning(message, code) for message, code in pairs]}
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
-    def n(self) -> int:
-        return len(self.clean)
+    def warning_codes(self) -> list[str]:
+        """The stable code of each warning."""
+        return [warning.code for warning in self.warnings]
 
-    @property
-    def clean_accuracy(self) -> float:
-        return int(self.clean.sum()) / self.n
-
-    @property
-    def robust_accuracy(self) -> float:
-        return int(self.robust.sum()) / self.n
-
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the robust accuracy, for the sampling of the images."""
         return wilson_interval(self.robust_accuracy, self.n)
+
+    @property
+    def clean(self) -> Tensor:
+        """Whether each image is right without an attack."""
+        return self._verdicts.clean
+
+    @property
+    def robust(self) -> Tensor:
+        """Whether each image is right when clean and under every attack."""
+        return self._verdicts.robust
+
+    @property
+    def predicted(self) -> Tensor:
+        """The class that the model gives each clean image."""
+        return self._verdicts.predicted
+
+    @property
+    def broken_by(self) -> list[str | None]:
+        """For each image: the attack or stage that broke it first, "clean", or None if it is robust."""
+        return self._verdicts.broken_by
+
+    @property
+    def rows(self) -> Tensor:
+        """Each image's position in the data, of which some may have been left out."""
+        return self._verdicts.rows
+
+    @property
+    def _verdicts(self) -> ImageVerdicts:
+        if self.verdicts is None:
+            raise LookupError("A result that was read back has no verdicts on single images.")
+        return self.verdicts
 
     def __str__(self) -> str:
         return (
@@ -84,18 +164,5 @@ class Result:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for JSON."""
-        return {
-            "n": self.n,
-            "clean_accuracy": self.clean_accuracy,
-            "robust_accuracy": self.robust_accuracy,
-            "interval": self.interval,
-            "threat": asdict(self.threat),
-            "attacks": {name: score.to_dict() for name, score in self.attacks.items()},
-            "warnings": self.warnings,
-            "seed": self.seed,
-            "seconds": self.seconds,
-            "path": self.path,
-            "versions": self.versions,
-            "broken_by": self.broken_by,
-        }
+        """Return what `--json` prints: the figures, and what broke each image."""
+        return self.model_dump() | {"rows": self.rows.tolist(), "broken_by": self.broken_by}

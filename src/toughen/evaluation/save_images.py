@@ -1,7 +1,6 @@
 """Adversarial images as PNG files that are still adversarial when they are read back."""
 
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 
 import torch
@@ -12,33 +11,36 @@ from toughen.attacks import AttackState, parse_attack
 from toughen.utils.errors import ToughenError
 
 
-class Gallery:
-    def __init__(self, folder: str | PathLike[str], channels: int, resumes: bool) -> None:
-        self.folder = Path(folder).expanduser()
+class ImageWriter:
+    """Writes into a folder that is empty, unless the evaluation that filled it `resumes`."""
+
+    def __init__(self, folder: Path, channels: int, resumes: bool) -> None:
+        self._folder = folder
         if channels not in (1, 3):
             raise ToughenError(f"A PNG file cannot hold {channels} channels; use toughen.attack to get the images.")
-        if self.folder.is_file() or (self.folder.exists() and not resumes and any(self.folder.iterdir())):
+        if folder.is_file() or (folder.exists() and not resumes and any(folder.iterdir())):
             raise ToughenError(f"{folder} already holds files; choose a new folder for --save.")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ToughenError(f"Cannot write to {folder} ({error.strerror}); choose another --save.") from None
 
-    def add(self, search: AttackState, new: Tensor, labels: Tensor, first_number: int, may_retry: bool) -> int:
-        """Save the images marked `new`. Rounding can undo an attack, which is then repeated on 8-bit images.
+    def write(self, state: AttackState, wanted: Tensor, labels: Tensor, first_number: int, may_retry: bool) -> int:
+        """Save the adversarial images that are marked as `wanted`, and return how many of them were lost.
 
-        Returns how many are lost all the same.
+        Rounding to 8 bits can undo an attack. With `may_retry`, it is then repeated on 8-bit images.
         """
-        if len(index := new.nonzero()[:, 0]) == 0:
+        index = wanted.nonzero()[:, 0]
+        if len(index) == 0:
             return 0
-        rounded = replace(search, eight_bit=True, stop_early=True)
-        rounded.broken |= ~new
-        rounded.judge(index, search.found[index])
+        rounded = replace(state, eight_bit=True, stop_early=True)
+        rounded.broken |= ~wanted
+        rounded.judge(index, state.found[index])
         if may_retry:
-            parse_attack("apgd-ce" if search.targeted else "cascade")(rounded)
-        kept = index[rounded.broken[index]]
-        images = (255 * rounded.found[kept]).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).squeeze(3)
-        for image, position in zip(images, kept.tolist(), strict=True):
+            parse_attack("apgd-ce" if state.targeted else "cascade")(rounded)
+        saved = index[rounded.broken[index]]
+        images = (255 * rounded.found[saved]).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).squeeze(3)
+        for image, position in zip(images, saved.tolist(), strict=True):
             name = f"{first_number + position:05}-label-{int(labels[position])}.png"
-            Image.fromarray(image.numpy()).save(self.folder / name)
-        return len(index) - len(kept)
+            Image.fromarray(image.numpy()).save(self._folder / name)
+        return len(index) - len(saved)

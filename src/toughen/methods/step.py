@@ -43,6 +43,11 @@ class Meter:
         meter._counts = dict(self._counts)
         return meter
 
+    def restore(self, copy: Meter) -> None:
+        """Forget what has been recorded since `copy` was made."""
+        self._sums = dict(copy._sums)
+        self._counts = dict(copy._counts)
+
     def totals(self) -> Totals:
         """Return each name's sum and count, as plain numbers."""
         return {name: (float(total), self._counts[name]) for name, total in self._sums.items()}

@@ -1,39 +1,63 @@
-"""Architectures and weight files."""
+"""Models: their names, the one loader, weight files, and ways to read a module's outputs and features."""
 
-from toughen.models.dispatch import MODELS, build, is_architecture, usual_side
-from toughen.models.factory import call_factory, is_factory
+from toughen.models.checkpoints import load_weights, read_weights
 from toughen.models.features import LAYER_SEPARATOR, find_head
+from toughen.models.fingerprint import Fingerprint, digest
+from toughen.models.info import ModelInfo
+from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
 from toughen.models.outputs import LAST_FEATURES, SQUASHES, Output, OutputReader, scores_of
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
+from toughen.models.rebuilding import MOST_CLASSES
+from toughen.models.recognition import remember
 from toughen.models.shape_errors import explain_shape_errors
-from toughen.models.timm_models import build_timm, is_timm
+from toughen.models.spec import (
+    MODEL_SUMMARIES,
+    BuiltInNetwork,
+    Model,
+    NamedNetwork,
+    StoredRun,
+    TrainedModel,
+    build,
+    parse_model,
+    parse_model_name,
+    run_folder,
+)
 from toughen.models.trace import Call, Trace
-from toughen.models.weights import build_from_weights, load_weights, read_weights, with_head
 
 __all__ = [
     "LAST_FEATURES",
     "LAYER_SEPARATOR",
-    "MODELS",
+    "MODEL_SUMMARIES",
+    "MOST_CLASSES",
     "SQUASHES",
+    "BuiltInNetwork",
     "Call",
+    "Channels",
+    "Fingerprint",
+    "LoadedModel",
+    "Model",
+    "ModelInfo",
+    "NamedNetwork",
     "Normalize",
     "Output",
     "OutputReader",
+    "StoredRun",
     "Trace",
+    "TrainedModel",
+    "WeightSource",
     "build",
-    "build_from_weights",
-    "build_timm",
-    "call_factory",
+    "digest",
     "explain_shape_errors",
     "find_head",
-    "is_architecture",
-    "is_factory",
-    "is_timm",
+    "load_model",
     "load_weights",
+    "parse_model",
+    "parse_model_name",
     "pooled",
     "read_weights",
+    "remember",
+    "run_folder",
     "scores_of",
-    "usual_side",
-    "with_head",
+    "stored_network",
 ]

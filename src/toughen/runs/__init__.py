@@ -1,18 +1,17 @@
-"""The run folder: atomic writes, its lock and its format version. Settings are plain data here."""
+"""The run folder: its files, its lock and its format version. Settings are plain data here."""
 
-from toughen.runs.board import Board, require_tensorboard
-from toughen.runs.folder import RunFolder, RunMetadata, Weights
-from toughen.runs.restore import restore
-from toughen.utils.atomic_io import replacing, require_known_format, versions
+from toughen.runs.folder import CHECKPOINT_FILES, TENSORBOARD_FOLDER, RunFolder, Weights
+from toughen.runs.format import FORMAT, require_known_format, versions
+from toughen.runs.metadata import RunIdentity, RunMetadata
 
 __all__ = [
-    "Board",
+    "CHECKPOINT_FILES",
+    "FORMAT",
+    "TENSORBOARD_FOLDER",
     "RunFolder",
+    "RunIdentity",
     "RunMetadata",
     "Weights",
-    "replacing",
     "require_known_format",
-    "require_tensorboard",
-    "restore",
     "versions",
 ]

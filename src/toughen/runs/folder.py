@@ -2,11 +2,12 @@
 
 import json
 import logging
+import shutil
 import tomllib
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,139 +20,136 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from toughen.data import ImageFormat, SplitRecord
-from toughen.utils.atomic_io import (
-    FORMAT,
-    PARTIAL_SUFFIX,
-    locked,
-    reading,
-    require_known_format,
-    storing,
-    write_text,
-)
+from toughen.data import SplitRecord
+from toughen.runs.format import FORMAT, require_known_format
+from toughen.runs.metadata import RunIdentity, RunMetadata
+from toughen.utils.atomic_io import PARTIAL_SUFFIX, locked, reading, storing, write_text
 from toughen.utils.errors import ToughenError, unknown
-from toughen.utils.settings import flatten
 
 log = logging.getLogger("toughen")
 
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
-_CONFIG, _FACTS, _METRICS, _STATE, _LOCK = "config.toml", "run.json", "metrics.jsonl", "resume.pt", ".lock"
-_SPLIT, _EARLIER_STATE = "split.json", "resume-earlier.pt"
-_CHECKPOINTS = {"best": "model.safetensors", "last": "last.safetensors"}
-_WITH_WEIGHTS = (_STATE, _EARLIER_STATE, *_CHECKPOINTS.values())
-# The data is compared by its content.
-_MAY_DIFFER = {"data", "extra.data", "device", "engine.split", "checkpoint.seconds", "tensorboard"}
-
-
-@dataclass
-class RunMetadata:
-    """What a run knows beyond its settings."""
-
-    shape: list[int]
-    classes: int
-    class_names: list[str] | None
-    data_fingerprint: str
-    model_fingerprint: str  # of its layout
-    start_fingerprint: str  # of its initial weights
-    versions: dict[str, str]
-    paths: dict[str, str] = field(default_factory=dict)
-    best_epoch: int | None = None
-    finished: bool = False
-    bits: int = 8  # of the images
-    machine: str = ""  # this and the next three are as the run last trained
-    threads: int = 0
-    ranks: int = 1
-    split: int = 1
-    checkpoint_seconds: float = 0.0  # spent on writing checkpoints, by the last command
-
-    @property
-    def form(self) -> ImageFormat:
-        return ImageFormat(self.shape[0], self.shape[1], self.shape[2], self.bits)
-
-
-def _is_whole(path: Path) -> bool:
-    """torch writes a checksum for each tensor, but does not read it."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except Exception:  # a damaged archive fails in many ways
-        return False
-
-
-def _hexadecimal(identities: ArrayLike) -> str:
-    return np.asarray(identities, ">i8").tobytes().hex()
-
-
-def _identities(text: str) -> Tensor:
-    return torch.from_numpy(np.frombuffer(bytes.fromhex(text), ">i8").astype(np.int64))
+CHECKPOINT_FILES = {"best": "model.safetensors", "last": "last.safetensors"}
+TENSORBOARD_FOLDER = "tensorboard"
+_CONFIG = "config.toml"
+_METADATA = "run.json"
+_IDENTITY = "identity.json"
+_METRICS = "metrics.jsonl"
+_SPLIT = "split.json"
+_STATE = "resume.pt"
+_EARLIER_STATE = "resume-earlier.pt"
+_LOCK = ".lock"
+_FILES_WITH_WEIGHTS = (_STATE, _EARLIER_STATE, *CHECKPOINT_FILES.values())
+_FILES_WITHOUT_WEIGHTS = (_CONFIG, _METADATA, _IDENTITY, _METRICS, _SPLIT)
 
 
 class RunFolder:
+    """Reads and writes the files of a run. Each is whole or absent, and reading runs no code from it."""
+
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
 
     @classmethod
     def existing(cls, path: str | PathLike[str]) -> RunFolder:
+        """Return the folder at `path`, which must hold a run."""
         folder = cls(path)
         if not folder.is_run():
-            problem = f"has no {_FACTS}, so it is not a run" if folder.path.exists() else "does not exist"
+            problem = f"has no {_METADATA}, so it is not a run" if folder.path.exists() else "does not exist"
             raise ToughenError(f"{path} {problem}; give the --out folder of a train command.")
         return folder
 
     def is_run(self) -> bool:
-        return (self.path / _FACTS).is_file()
+        """Return whether a run has begun here."""
+        return (self.path / _METADATA).is_file()
+
+    def has_config(self) -> bool:
+        """Return whether a run has got as far as writing its settings here."""
+        return self.is_run() and (self.path / _CONFIG).is_file()
+
+    def has_weights(self, checkpoint: str = "best") -> bool:
+        """Return whether the weights of the "best" or the "last" epoch are here."""
+        return self.weights_path(checkpoint).is_file()
 
     def owns(self, name: str) -> bool:
-        """Whether a file of this name here belongs to a run."""
-        return self.is_run() and name.lower() in (_CONFIG, _FACTS, _METRICS, _SPLIT, *_WITH_WEIGHTS)
+        """Return whether a file of this name here belongs to a run."""
+        return self.is_run() and name.lower() in (*_FILES_WITHOUT_WEIGHTS, *_FILES_WITH_WEIGHTS)
+
+    def require_usable(self) -> None:
+        """Refuse a place that holds anything but a run."""
+        if self.path.is_file():
+            raise ToughenError(f"{self.path} is a file; choose a new folder for --out.")
+        if self.is_run() or not self.path.is_dir():
+            return
+        others = sorted({path.name for path in self.path.iterdir()} - {_LOCK, _METADATA + PARTIAL_SUFFIX})
+        if others:
+            raise ToughenError(
+                f"{self.path} already holds other files, such as {others[0]}; choose a new folder for --out."
+            )
 
     def config(self) -> dict[str, Any]:
-        with reading(path := self.path / _CONFIG):
-            config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            require_known_format(config.pop("format"), path)
-            return config
+        """Return the run's settings, as nested tables."""
+        path = self.path / _CONFIG
+        with reading(path):
+            return _without_format(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
 
-    def facts(self) -> RunMetadata:
-        with reading(path := self.path / _FACTS):
-            facts = json.loads(path.read_bytes())
-            require_known_format(facts.pop("format"), path)
-            return RunMetadata(**facts)
+    def metadata(self) -> RunMetadata:
+        """Return the content of run.json."""
+        path = self.path / _METADATA
+        with reading(path):
+            return RunMetadata(**_read_json(path))
 
-    def membership(self) -> SplitRecord:
-        with reading(path := self.path / _SPLIT):
-            stored = json.loads(path.read_bytes())
-            require_known_format(stored["format"], path)
-            held_out = {name: int(_identities(text)[0]) for name, text in stored["test"].items()}
-            return SplitRecord(_identities(stored["seen"]), held_out)
+    def identity(self) -> RunIdentity | None:
+        """Return the content of identity.json, or None for a run of toughen 0.1."""
+        path = self.path / _IDENTITY
+        if not path.exists():
+            return None
+        with reading(path):
+            return RunIdentity(**_read_json(path))
 
-    def metrics(self) -> list[dict[str, float]]:
-        with reading(path := self.path / _METRICS):
-            lines = [json.loads(line) for line in path.read_bytes().splitlines()]
-            for line in lines:
-                require_known_format(line.pop("format"), path)
-            return lines
+    def split_record(self) -> SplitRecord:
+        """Return the images that the run has seen, and those that it held out."""
+        path = self.path / _SPLIT
+        with reading(path):
+            stored = _read_json(path)
+            held_out = {name: int(_from_hexadecimal(text)[0]) for name, text in stored["test"].items()}
+            return SplitRecord(_from_hexadecimal(stored["seen"]), held_out)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Return a line of figures for each epoch. An unfinished run may have none yet."""
+        path = self.path / _METRICS
+        if not path.exists() and not self.metadata().finished:
+            return []
+        with reading(path):
+            return [_without_format(json.loads(line), path) for line in path.read_bytes().splitlines()]
+
+    def weights_path(self, checkpoint: str) -> Path:
+        """Return the file for the weights of the "best" or the "last" epoch."""
+        if checkpoint not in CHECKPOINT_FILES:
+            raise unknown("checkpoint", checkpoint, CHECKPOINT_FILES)
+        return self.path / CHECKPOINT_FILES[checkpoint]
 
     def weights(self, checkpoint: str = "best") -> Weights:
-        if checkpoint not in _CHECKPOINTS:
-            raise unknown("checkpoint", checkpoint, _CHECKPOINTS)
-        with reading(path := self.path / _CHECKPOINTS[checkpoint]), safe_open(path, "pt") as file:
+        """Return the state dict of the "best" or the "last" epoch."""
+        path = self.weights_path(checkpoint)
+        with reading(path), safe_open(path, "pt") as file:
             require_known_format(file.metadata()["toughen_format"], path)
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
-    def state(self) -> dict[str, Any] | None:
-        """What resuming needs: the latest checkpoint that is whole."""
+    def resume_state(self) -> dict[str, Any] | None:
+        """Return the latest checkpoint that is whole, or None if none has been written."""
         damaged = []
-        for path in (it for it in (self.path / _STATE, self.path / _EARLIER_STATE) if it.exists()):
+        for path in (self.path / _STATE, self.path / _EARLIER_STATE):
+            if not path.exists():
+                continue
             if not _is_whole(path):
                 damaged.append(path)
                 continue
             with reading(path):
-                state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-                require_known_format(state.pop("format"), path)
-            for other in damaged:
-                log.warning("Warning: %s is damaged, so the checkpoint before it is used.", other)
-                other.unlink()
+                state = _without_format(torch.load(path, map_location="cpu", weights_only=True), path)
+            for damaged_path in damaged:
+                log.warning("Warning: %s is damaged, so the checkpoint before it is used.", damaged_path)
+                damaged_path.unlink()
             return state
         if damaged:
             raise ToughenError(
@@ -160,94 +158,85 @@ class RunFolder:
             )
         return None
 
-    def write_facts(self, facts: RunMetadata) -> None:
-        write_text(self.path / _FACTS, json.dumps({"format": FORMAT, **asdict(facts)}, indent=2) + "\n")
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from training here."""
+        with locked(self.path / _LOCK, "Another process is training"):
+            yield
 
-    def write_membership(self, membership: SplitRecord) -> None:
-        test = {name: _hexadecimal([identity]) for name, identity in membership.held_out.items()}
-        stored = {"format": FORMAT, "test": test, "seen": _hexadecimal(membership.seen.numpy())}
-        write_text(self.path / _SPLIT, json.dumps(stored, indent=2) + "\n")
+    def begin(
+        self, config: Mapping[str, Any], metadata: RunMetadata, identity: RunIdentity, record: SplitRecord
+    ) -> None:
+        """Write all that is known of a run before it trains."""
+        self.write_metadata(metadata)
+        _write_json(self.path / _IDENTITY, asdict(identity))
+        write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
+        held_out = {name: _to_hexadecimal([image]) for name, image in record.held_out.items()}
+        _write_json(self.path / _SPLIT, {"test": held_out, "seen": _to_hexadecimal(record.seen.numpy())})
 
-    def write_metrics(self, lines: list[dict[str, float]]) -> None:
-        write_text(self.path / _METRICS, "".join(json.dumps(line | {"format": FORMAT}) + "\n" for line in lines))
+    def write_metadata(self, metadata: RunMetadata) -> None:
+        """Write run.json."""
+        _write_json(self.path / _METADATA, asdict(metadata))
+
+    def write_metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Write the lines of all epochs so far."""
+        write_text(self.path / _METRICS, "".join(json.dumps({**line, "format": FORMAT}) + "\n" for line in lines))
 
     def write_weights(self, checkpoint: str, weights: Weights) -> None:
-        with storing(self.path / _CHECKPOINTS[checkpoint]) as partial:
+        """Write the state dict of the "best" or the "last" epoch."""
+        with storing(self.weights_path(checkpoint)) as partial:
             save_file(weights, partial, {"format": "pt", "toughen_format": str(FORMAT)})
-            partial.chmod((self.path / _FACTS).stat().st_mode)  # safetensors may ignore the umask
+            partial.chmod((self.path / _METADATA).stat().st_mode)  # safetensors may ignore the umask
 
-    def write_state(self, state: dict[str, Any]) -> None:
-        """The one before is kept, in case this one is damaged later."""
+    def write_resume_state(self, state: dict[str, Any]) -> None:
+        """Write a checkpoint. The one before is kept, in case this one is damaged later."""
         with storing(self.path / _STATE) as partial, partial.open("wb") as file:
             with suppress(FileNotFoundError):
                 (self.path / _STATE).replace(self.path / _EARLIER_STATE)
             torch.save(state | {"format": FORMAT}, file)
 
-    def finish(self, facts: RunMetadata) -> None:
-        facts.finished = True
-        self.write_facts(facts)
+    def remove_resume_state(self) -> None:
+        """Remove the checkpoints, which a finished run does not need."""
         for name in (_STATE, _EARLIER_STATE, _STATE + PARTIAL_SUFFIX):
             (self.path / name).unlink(missing_ok=True)
 
-    def stored_config(self) -> dict[str, Any]:
-        """By dotted name, and empty before a run has begun here."""
-        return flatten(self.config()) if self.is_run() and (self.path / _CONFIG).exists() else {}
-
-    def require_usable(self) -> None:
-        """Refuse a place that holds anything but a run."""
-        if self.path.is_file():
-            raise ToughenError(f"{self.path} is a file; choose a new folder for --out.")
-        if self.path.is_dir() and not self.is_run():
-            ours = {_LOCK, _FACTS + PARTIAL_SUFFIX}
-            if other := next((p.name for p in sorted(self.path.iterdir()) if p.name not in ours), None):
-                raise ToughenError(
-                    f"{self.path} already holds other files, such as {other}; choose a new folder for --out."
-                )
-
-    def has_finished(self, config: Mapping[str, Any], facts: RunMetadata, defaults: Mapping[str, Any]) -> bool:
-        """Whether this very run is here and finished. Any other run here is refused.
-
-        `defaults` stand in for settings that are newer than the stored run.
-        """
-        self.require_usable()
-        if not self.is_run():
-            return False
-        stored, differences = self.facts(), []
-        if (self.path / _CONFIG).exists() or stored.finished:
-            new = flatten(config)
-            old = {key: value for key, value in defaults.items() if key in new} | flatten(self.config())
-            differences = [
-                f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
-                for key in old | new
-                if old.get(key) != new.get(key) and key not in _MAY_DIFFER
-            ]
-        differences += ["its data differs"] * (stored.data_fingerprint != facts.data_fingerprint)
-        differences += ["its model differs"] * (stored.model_fingerprint != facts.model_fingerprint)
-        if differences:
-            shown = ", ".join(differences[:8]) + f", and {len(differences) - 8} more" * (len(differences) > 8)
-            raise ToughenError(f"{self.path} holds another run ({shown}); choose a new folder for --out.")
-        return stored.finished
-
-    @contextmanager
-    def claimed(self, config: Mapping[str, Any], facts: RunMetadata, defaults: Mapping[str, Any]) -> Iterator[None]:
-        """Hold the folder for training. A run that fails before it has stored any weights leaves nothing."""
-        created = not self.path.exists()
-        with locked(self.path / _LOCK, "Another process is training"):
-            if self.has_finished(config, facts, defaults):  # asked again, now that nobody else can write
-                raise ToughenError(f"Another process has just finished {self.path}; nothing is left to do.")
-            try:
-                facts.best_epoch = self.facts().best_epoch if self.is_run() else None
-                self.write_facts(facts)
-                write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
-                yield
-            except BaseException:
-                if not any((self.path / name).exists() for name in _WITH_WEIGHTS):
-                    self._remove(created)
-                raise
-
-    def _remove(self, whole: bool) -> None:
+    def remove_if_untrained(self, remove_folder: bool) -> None:
+        """Remove all that a run has written if it has stored no weights, so that the folder is free again."""
+        if any((self.path / name).exists() for name in _FILES_WITH_WEIGHTS):
+            return
+        shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
         with suppress(OSError):
-            for name in (_CONFIG, _FACTS, _METRICS, _SPLIT, _LOCK):
+            for name in (*_FILES_WITHOUT_WEIGHTS, _LOCK):
                 (self.path / name).unlink(missing_ok=True)
-            if whole:
+            if remove_folder:
                 self.path.rmdir()
+
+
+def _without_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    require_known_format(content.pop("format"), path)
+    return content
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return _without_format(json.loads(path.read_bytes()), path)
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def _is_whole(path: Path) -> bool:
+    """Return whether a checkpoint matches its checksums, which torch writes but does not read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged archive fails in many ways
+        return False
+
+
+def _to_hexadecimal(image_hashes: ArrayLike) -> str:
+    return np.asarray(image_hashes, ">i8").tobytes().hex()
+
+
+def _from_hexadecimal(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytes.fromhex(text), ">i8").astype(np.int64))

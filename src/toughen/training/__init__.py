@@ -1,7 +1,6 @@
-"""The training loop, its settings and its recipes."""
+"""The training loop, and the way from a request to a finished run."""
 
-from toughen.config.recipes import recipe_names, recipe_summary
-from toughen.config.schema import setting_names
-from toughen.training.run import Run, train
+from toughen.training.run import Run
+from toughen.training.setup import Objects, train
 
-__all__ = ["Run", "recipe_names", "recipe_summary", "setting_names", "train"]
+__all__ = ["Objects", "Run", "train"]

@@ -3,107 +3,102 @@
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-from toughen.runs import Board, RunFolder, RunMetadata, Weights
-from toughen.training.budget import Budget
-from toughen.training.trainer import Trainer
+from torch import nn
+
+from toughen.runs import RunFolder, RunMetadata
+from toughen.training.history import History
+from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import snapshot
 
 log = logging.getLogger("toughen")
 
-_MOST_SHARE = 0.01  # of the time, for writing
+MOST_SHARE_OF_TIME = 0.01
 
 
-@dataclass
-class Record:
-    history: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int = 0
-    best_weights: Weights = field(default_factory=dict)
-    seconds: float = 0.0  # of the present epoch
+class Checkpointer:
+    """Every rank has one and makes the same calls, but only the leader's touches the folder.
 
+    Args:
+        folder: The run's folder, which this process has locked.
+        metadata: The content of run.json, which is kept up to date.
+        interval: The least seconds between two checkpoints within an epoch.
+        ranks: The training processes.
+    """
 
-class Keeper:
-    """Every rank has one, and makes the same calls. Only the leader's touches the folder."""
+    def __init__(self, folder: RunFolder, metadata: RunMetadata, interval: float, ranks: Ranks) -> None:
+        self.folder = folder
+        self._metadata = metadata
+        self._interval = interval
+        self._ranks = ranks
+        self._last_saved_at = time.monotonic()
+        self._save_seconds = 0.0
+        self._stored_best_epoch = 0
+        self._has_warned = False
 
-    def __init__(
-        self, trainer: Trainer, folder: RunFolder | None, facts: RunMetadata, budget: Budget | None
-    ) -> None:
-        self.record, self._trainer, self._folder, self._facts, self._budget = (
-            Record(),
-            trainer,
-            folder,
-            facts,
-            budget,
-        )
-        self._written, self._cost, self._stored_best, self._warned = time.monotonic(), 0.0, 0, False
-        self._board: Board | None = None
+    def load(self) -> dict[str, Any] | None:
+        """Return the latest checkpoint, or None if the run has not got that far."""
+        return self._ranks.on_leader(self.folder.resume_state)
 
-    def resume(self) -> bool:
-        folder, trainer = self._folder, self._trainer
-        if state := folder and trainer.ranks.on_leader(folder.state):
-            self.record = Record(**state["record"])
-            trainer.load_state_dict(state)
-            if self._budget:
-                self._budget.earlier = state["seconds_used"]
-        if folder and trainer.ranks.leads and trainer.config.tensorboard:
-            self._board = Board(folder.path, self.record.history)
-        return bool(state)
+    def is_due(self, epoch_ended: bool) -> bool:
+        """Return whether to save now: after the interval or an epoch, unless that would cost too much time."""
+        wait = self._save_seconds / MOST_SHARE_OF_TIME
+        if not epoch_ended:
+            wait = max(wait, self._interval)
+        return time.monotonic() - self._last_saved_at >= wait
 
-    def is_due(self, epoch_ended: bool = False) -> bool:
-        """By the clock, and at the end of an epoch if writing is cheap enough."""
-        wait = max(self._cost / _MOST_SHARE, 0 if epoch_ended else self._trainer.config.checkpoint.seconds)
-        return self._folder is not None and time.monotonic() - self._written >= wait
+    def save(self, state: dict[str, Any], history: History, last_model: nn.Module | None, split: int) -> bool:
+        """Write a checkpoint, and return whether that worked. If not, the last one stands and training can go on.
 
-    def log_epoch(self, line: dict[str, Any]) -> None:
-        self.record.history.append(line)
-        self.record.seconds = 0.0
-        if self._board:
-            self._board.add(line)
-
-    def checkpoint(self, epoch_ended: bool = False) -> bool:
-        """Whether it was written. If not, the last one stands, and training can go on."""
-        started, folder = time.monotonic(), self._folder
-        state = self._trainer.state_dict() | {"record": vars(self.record)}
-        state["seconds_used"] = self._budget.used if self._budget else 0.0
-        written = True
-        if folder and self._trainer.ranks.leads:
+        Args:
+            state: All that resuming needs.
+            history: The epochs so far, with the best one's weights.
+            last_model: The model, if an epoch has just ended.
+            split: The micro-batches of each batch, which a resumed run must keep.
+        """
+        started = time.monotonic()
+        is_saved = True
+        if self._ranks.leads:
             try:
-                folder.write_state(state)  # first, as every other file can be written again from it
-                self._write_results(folder, epoch_ended)
+                self.folder.write_resume_state(state)  # first, as every other file can be written again from it
+                self._write_results(history, last_model, split)
             except ToughenError as error:
-                if not self._warned:
+                is_saved = False
+                if not self._has_warned:
                     log.warning("Warning: %s Until then, the last checkpoint stands.", error)
-                written, self._warned = False, True
-        self._written = time.monotonic()
-        self._cost = self._written - started
-        self._facts.checkpoint_seconds += self._cost
-        return written
+                self._has_warned = True
+        self._last_saved_at = time.monotonic()
+        self._save_seconds = self._last_saved_at - started
+        total_seconds = self._metadata.checkpoint_seconds + self._save_seconds
+        self._metadata = replace(self._metadata, checkpoint_seconds=total_seconds)
+        return is_saved
 
-    def show_history(self) -> None:
-        if self._folder and self._trainer.ranks.leads:
+    def save_metrics(self, history: History) -> None:
+        """Bring metrics.jsonl up to date, for those who watch it."""
+        if self._ranks.leads:
             with suppress(ToughenError):  # the next checkpoint says so
-                self._folder.write_metrics(self.record.history)
+                self.folder.write_metrics(history.lines)
 
-    def finish(self) -> None:
-        if folder := self._folder:
-            self._trainer.ranks.on_leader(lambda: self._finish(folder))
+    def finish(self, history: History, last_model: nn.Module, split: int) -> None:
+        """Write the run's results, and mark it as finished."""
 
-    def _finish(self, folder: RunFolder) -> None:
-        self._write_results(folder, epoch_ended=True)
-        folder.finish(self._facts)
-        if self._board:
-            self._board.close()
+        def write() -> None:
+            self._write_results(history, last_model, split)
+            self.folder.write_metadata(replace(self._metadata, finished=True))
+            self.folder.remove_resume_state()
 
-    def _write_results(self, folder: RunFolder, epoch_ended: bool) -> None:
-        record = self.record
-        if self._stored_best != record.best_epoch:
-            folder.write_weights("best", record.best_weights)
-            self._facts.best_epoch = self._stored_best = record.best_epoch
-        if epoch_ended:
-            folder.write_weights("last", snapshot(self._trainer.kept))
-        folder.write_metrics(record.history)
-        self._facts.split = self._trainer.engine.split
-        folder.write_facts(self._facts)
+        self._ranks.on_leader(write)
+
+    def _write_results(self, history: History, last_model: nn.Module | None, split: int) -> None:
+        if history.best_epoch != self._stored_best_epoch:
+            self.folder.write_weights("best", history.best_weights)
+            self._stored_best_epoch = history.best_epoch
+            self._metadata = replace(self._metadata, best_epoch=history.best_epoch)
+        if last_model is not None:
+            self.folder.write_weights("last", snapshot(last_model))
+        self.folder.write_metrics(history.lines)
+        self._metadata = replace(self._metadata, split=split)
+        self.folder.write_metadata(self._metadata)

@@ -1,10 +1,11 @@
-"""Watch for the two ways in which adversarial training fails without an error."""
+"""Watch for the two ways in which training fails without an error: collapse and catastrophic overfitting."""
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,40 +13,51 @@ from torch import Tensor, nn
 from toughen.attacks import ascend, log_odds, step_size
 from toughen.data import ImageSet
 from toughen.engine import Engine
+from toughen.evaluation import (
+    ResultWarning,
+    collapse_warning,
+    is_constant,
+    overfitting_warning,
+    stored_warning,
+    warning_to_store,
+)
 from toughen.methods import Step
+from toughen.runs import Weights
 from toughen.threats import Threat
 from toughen.utils.distributed import Ranks
 from toughen.utils.modules import snapshot
 
-INTERVAL = 100  # updates
-IMAGES, _STEPS = 128, 10
+CHECK_INTERVAL = 100  # updates
+CHECKED_IMAGES = 128
+_PGD_STEPS = 10
 _PATIENCE = 3  # failed checks in a row, since both failures sometimes heal
-_COLLAPSE = "The model collapsed: it gives nearly every image one class"
-_COLLAPSE_FIX = "lower the learning rate or the radius, or lengthen eps_warmup"
-_OVERFITTING = "Catastrophic overfitting: the model resists its training attack ({:.0%}) but not PGD ({:.0%})"
-_OVERFITTING_FIX = "use nfgsm or more attack steps, or lower the learning rate"
 
 
 @dataclass
-class _Findings:
-    weights: list[dict[str, Tensor]] = field(default_factory=list)  # the last good ones
-    weights_update: int = 0
-    best: float = 0.0  # accuracy under PGD at the full radius
-    failures: int = 0
+class _LastGood:
+    """The fields are keys of a checkpoint."""
+
+    weights: list[Weights] = field(default_factory=list)  # of each model
+    weights_update: int = 0  # the update that they are from
+    best: float = 0.0  # the highest accuracy under PGD at the full radius
+    failures: int = 0  # failed checks since
 
 
-def is_collapsed(predicted: Tensor, labels: Tensor) -> bool:
-    """Whether nearly all images get one class, though their labels differ."""
-    favourite = predicted.mode().values
-    others = int((labels != favourite).sum())
-    return others > 0 and int((predicted != favourite).sum()) <= others / 25
+class _Verdict(NamedTuple):
+    under_pgd: float  # the accuracy, or 1 where it is not measured
+    failure: Callable[[str], ResultWarning] | None = None  # makes the warning, given what became of the run
 
 
-class Guard:
-    """Checks every `INTERVAL` updates, and at the last.
+class CollapseGuard:
+    """Checks the model every `CHECK_INTERVAL` updates and at the last, and restores good weights if it has failed.
 
-    `models` are the live model, then any that follow from it. They are taken back together. `sample` has all
-    classes evenly, as a rare one may be missing from many batches.
+    Args:
+        engine: Serves the live model.
+        models: The live model, then any that follow from it. They are taken back together.
+        sample: Training images with all classes evenly, as a rare one may be missing from many batches.
+        threat: At the full radius.
+        has_weak_attack: Whether the training attack is short enough for catastrophic overfitting.
+        ranks: The leader checks for all.
     """
 
     def __init__(
@@ -54,77 +66,91 @@ class Guard:
         models: list[nn.Module],
         sample: ImageSet,
         threat: Threat,
-        weak_attack: bool,
+        has_weak_attack: bool,
         ranks: Ranks,
     ) -> None:
-        self._engine, self._models, self._sample = engine, models, sample
-        self._threat, self._weak_attack, self._ranks = threat, weak_attack, ranks
+        self.warning: ResultWarning | None = None  # once it is set, training must end
+        self.check_seconds = 0.0  # of the latest check
+        self._engine = engine
+        self._models = models
+        self._sample = sample
+        self._full_threat = threat
+        self._has_weak_attack = has_weak_attack
+        self._ranks = ranks
+        self._last_good = _LastGood()
+        # The clean images, labels and verdicts under the training attack of the latest batches.
         self._recent: deque[tuple[Tensor, Tensor, Tensor]] = deque()
-        self._found = _Findings()
-        self.warning: str | None = None  # once it is set, training must end
-        self.seconds = 0.0  # that the latest check took
 
-    def watch(self, step: Step, right: Tensor, threat: Threat, updates: int, last: bool) -> None:
-        """`right` tells which of the step's adversarial images the model got right."""
-        if step.adversarial_images is step.batch.clean or not self._weak_attack:
-            self._recent.clear()
-        else:
-            if self._recent and self._recent[-1][0] is step.batch.clean:  # a replay
-                self._recent.pop()
-            self._recent.append((step.batch.clean, step.batch.y, right))
-            while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= IMAGES:
-                self._recent.popleft()
-        if updates < INTERVAL or (updates % INTERVAL and not last):
+    def watch(self, step: Step, is_right: Tensor, threat: Threat, updates_done: int, is_last: bool) -> None:
+        """Note an update, in which the model got the adversarial images `is_right`, and check if that is due."""
+        self._remember(step, is_right)
+        if updates_done < CHECK_INTERVAL or (updates_done % CHECK_INTERVAL and not is_last):
             return
-        if self._found.weights_update == updates - 1:  # one update, at the schedule's end, after a good check
+        last_good = self._last_good
+        if last_good.weights_update == updates_done - 1:  # one update, at the schedule's end, after a good check
             return
         started = time.monotonic()
-        found, problem = self._found, self._check(threat, updates)
-        self.seconds = time.monotonic() - started
-        found.failures = found.failures + 1 if problem and updates > INTERVAL else 0
-        if problem and found.failures and (last or (found.weights and found.failures >= _PATIENCE)):
-            outcome = "No check found better weights"
-            if found.weights:
-                outcome = (
-                    f"At update {updates:,}, training ended with the weights of update {found.weights_update:,}"
-                )
-                for model, weights in zip(self._models, found.weights, strict=True):
-                    model.load_state_dict(weights)
-            self.warning = f"{problem[0]}. {outcome}; {problem[1]}."
+        verdict = self._ranks.on_leader(partial(self._examine, threat))
+        if verdict.failure is None:
+            self._keep_if_good(verdict.under_pgd, threat, updates_done)
+        self.check_seconds = time.monotonic() - started
 
-    def _check(self, threat: Threat, updates: int) -> tuple[str, str] | None:
-        """The problem and its fix, if there is one."""
-        found, (problem, robust) = self._found, self._ranks.on_leader(partial(self._examine, threat))
-        if problem:
-            return problem
-        if robust >= found.best - 0.1:  # or the slide may already have begun
-            found.weights, found.weights_update = (
-                [snapshot(it, self._engine.device) for it in self._models],
-                updates,
-            )
-        found.best = max(found.best, robust) if threat == self._threat else 0.0
-        return None
+        if verdict.failure is None or updates_done <= CHECK_INTERVAL:
+            last_good.failures = 0
+            return
+        last_good.failures += 1
+        if is_last or (last_good.weights and last_good.failures >= _PATIENCE):
+            self.warning = verdict.failure(self._restore(updates_done))
 
-    def _examine(self, threat: Threat) -> tuple[tuple[str, str] | None, float]:
-        """Also the accuracy under PGD, if that is measured."""
-        engine, found, robust = self._engine, self._found, 1.0
+    def _remember(self, step: Step, is_right: Tensor) -> None:
+        clean = step.batch.clean
+        if step.adversarial_images is clean or not self._has_weak_attack:
+            self._recent.clear()
+            return
+        if self._recent and self._recent[-1][0] is clean:  # a replay of the same batch
+            self._recent.pop()
+        self._recent.append((clean, step.batch.y, is_right))
+        while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= CHECKED_IMAGES:
+            self._recent.popleft()
+
+    def _examine(self, threat: Threat) -> _Verdict:
+        engine = self._engine
         with engine.pinned():
-            if is_collapsed(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
-                return (_COLLAPSE, _COLLAPSE_FIX), 0.0
-            if self._recent:
-                x, y, right = (torch.cat(column)[-IMAGES:] for column in zip(*self._recent, strict=True))
-                points = ascend(
-                    engine, x, x, log_odds, y, threat, steps=_STEPS, step=step_size(None, _STEPS, threat)
-                ).points
-                own, robust = (float(it.double().mean()) for it in (right, engine.scores(points).argmax(1) == y))
-                if own - robust > 0.25 and robust < max(own / 4, found.best - 0.2):
-                    return (_OVERFITTING.format(own, robust), _OVERFITTING_FIX), robust
-        return None, robust
+            if is_constant(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
+                return _Verdict(0.0, collapse_warning)
+            if not self._recent:
+                return _Verdict(1.0)
+            x, y, is_right = (torch.cat(column)[-CHECKED_IMAGES:] for column in zip(*self._recent, strict=True))
+            step = step_size(None, _PGD_STEPS, threat)
+            adversarial = ascend(engine, x, x, log_odds, y, threat, steps=_PGD_STEPS, step=step).points
+            under_pgd = float((engine.scores(adversarial).argmax(1) == y).double().mean())
+        under_own_attack = float(is_right.double().mean())
+        has_fallen = under_pgd < max(under_own_attack / 4, self._last_good.best - 0.2)
+        if under_own_attack - under_pgd > 0.25 and has_fallen:
+            return _Verdict(under_pgd, partial(overfitting_warning, under_own_attack, under_pgd))
+        return _Verdict(under_pgd)
+
+    def _keep_if_good(self, under_pgd: float, threat: Threat, updates_done: int) -> None:
+        last_good = self._last_good
+        if under_pgd >= last_good.best - 0.1:  # or the slide may already have begun
+            last_good.weights = [snapshot(model, self._engine.device) for model in self._models]
+            last_good.weights_update = updates_done
+        last_good.best = max(last_good.best, under_pgd) if threat == self._full_threat else 0.0
+
+    def _restore(self, updates_done: int) -> str:
+        """Go back to the last good weights, and return a phrase that says so."""
+        last_good = self._last_good
+        if not last_good.weights:
+            return "No check found better weights"
+        for model, weights in zip(self._models, last_good.weights, strict=True):
+            model.load_state_dict(weights)
+        return f"At update {updates_done:,}, training ended with the weights of update {last_good.weights_update:,}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"found": vars(self._found), "recent": list(self._recent), "warning": self.warning}
+        return {"found": vars(self._last_good), "recent": list(self._recent), **warning_to_store(self.warning)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._found, self.warning = _Findings(**state["found"]), state["warning"]
         device = self._engine.device
+        self._last_good = _LastGood(**state["found"])
         self._recent = deque((x.to(device), y.to(device), right.to(device)) for x, y, right in state["recent"])
+        self.warning = stored_warning(state)

@@ -1,61 +1,61 @@
-"""The optimiser, its schedule and the moving average of the weights."""
+"""The optimiser, and the exponential moving average (EMA) of the weights."""
 
-import math
+from itertools import chain
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from toughen.config.schema import Config, ScheduleSettings
+from toughen.config import Config
 from toughen.training.muon import Muon
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import copy_module
 
 
-def make_optimizer(model: nn.Module, more: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, part_parameters: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
+    """Return the optimiser of the model's parameters, and of those that the method's parts add."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ToughenError("The model has no parameter that requires a gradient; unfreeze some to train it.")
-    parameters += [parameter for parameter in more if parameter.requires_grad]
+    parameters += [parameter for parameter in part_parameters if parameter.requires_grad]
     settings = config.optimizer
-    momentum, decay = settings.momentum, settings.weight_decay
     if settings.name == "adamw":
-        return torch.optim.AdamW(parameters, config.lr, (momentum, 0.999), weight_decay=decay, fused=True)
+        betas = (settings.momentum, 0.999)
+        return torch.optim.AdamW(parameters, config.lr, betas, weight_decay=settings.weight_decay, fused=True)
     if settings.name == "muon":
-        return Muon(parameters, config.lr, momentum, decay)
-    nesterov = settings.nesterov and momentum > 0
+        return Muon(parameters, config.lr, settings.momentum, settings.weight_decay)
     # Fused SGD fails if a parameter gets its first gradient later than the others, as under stochastic depth.
-    return torch.optim.SGD(parameters, config.lr, momentum, weight_decay=decay, nesterov=nesterov, foreach=True)
-
-
-def rate_factor(schedule: ScheduleSettings, update: int, updates: int) -> float:
-    """The share of the learning rate for update number `update`, counted from 0."""
-    warmup = int(schedule.warmup * updates)
-    if update < warmup:
-        return (update + 1) / (warmup + 1)
-    if schedule.name == "cosine":
-        return (1 + math.cos(math.pi * (update - warmup) / (updates - warmup))) / 2
-    if schedule.name == "linear":
-        return (updates - update) / (updates - warmup)
-    drops = sum(update / updates >= drop for drop in schedule.drops)
-    return math.prod((schedule.factors + schedule.factors[-1:] * drops)[:drops])
+    return torch.optim.SGD(
+        parameters,
+        config.lr,
+        settings.momentum,
+        weight_decay=settings.weight_decay,
+        nesterov=settings.nesterov and settings.momentum > 0,
+        foreach=True,
+    )
 
 
 class WeightAverage:
-    """An exponential moving average of parameters and BatchNorm statistics."""
+    """An exponential moving average of a model's parameters and BatchNorm statistics, kept in `model`."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self._live, self._decay = copy_module(model), model, decay
+    def __init__(self, live_model: nn.Module, decay: float) -> None:
+        self.model = copy_module(live_model)
+        self._live_model = live_model
+        self._decay = decay
 
     @torch.no_grad()
     def update(self, updates_done: int) -> None:
+        """Move the average towards the live model."""
         # The decay starts low, so that a short run is not dragged back to its random start.
         decay = min(self._decay, (1 + updates_done) / (10 + updates_done))
-        averages, values = ([*model.parameters(), *model.buffers()] for model in (self.model, self._live))
-        floats = []
-        for average, value in zip(averages, values, strict=True):
+        all_averages = chain(self.model.parameters(), self.model.buffers())
+        all_values = chain(self._live_model.parameters(), self._live_model.buffers())
+        averages = []
+        values = []
+        for average, value in zip(all_averages, all_values, strict=True):
             if value.is_floating_point():
-                floats.append((average, value))
+                averages.append(average)
+                values.append(value)
             else:
                 average.copy_(value)
-        get_ema_multi_avg_fn(decay)(*map(list, zip(*floats, strict=True)), updates_done)
+        get_ema_multi_avg_fn(decay)(averages, values, updates_done)

@@ -1,38 +1,106 @@
-"""What a run says of its choices before it starts."""
+"""What a run says of its choices before it starts, and of each epoch."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from toughen.config import FINETUNE, Config, Resolution
 from toughen.data import Splits
-from toughen.training.trainer import Trainer
 
 _SHOWN_CLASSES = 10
 _FEW_PHOTOS = 5000
+_EPOCH_FIGURES = {
+    "loss": "loss {:.3f}",
+    "train_accuracy": "train accuracy {:.1%}",
+    "backward_passes": "{:.1f} backward passes",
+    "validation_clean": "validation clean {:.1%}",
+    "validation_robust": "robust {:.1%}",
+    "seconds": "{:.1f} s",
+}
 
 
-def describe(trainer: Trainer, splits: Splits, validation: int, fine_tuning: bool) -> str:
-    config, parameters = trainer.config, sum(parameter.numel() for parameter in trainer.model.parameters())
-    images, names = splits.train, splits.train.class_names or ()
-    listed = ", ".join(names[:_SHOWN_CLASSES]) + ", ..." * (len(names) > _SHOWN_CLASSES)
-    uses = [f"{len(trainer.data):,} to train"]
-    if validation:
-        uses.append(f"{validation:,} to choose the best epoch" + " (the data's own)" * bool(splits.validation))
-    if splits.test:
-        uses.append(f"{len(splits.test):,} {'held out ' * bool(splits.record.held_out)}to test")
-    if splits.extra:
-        uses.append(f"{len(splits.extra):,} extra as {config.extra.share:.0%} of each batch")
-    length = config.minutes or config.epochs
+def describe_epoch(line: Mapping[str, Any], config: Config, fraction_done: float) -> str:
+    """Return the line to print for an epoch's metrics."""
+    figures = ", ".join(form.format(line[name]) for name, form in _EPOCH_FIGURES.items() if name in line)
+    if config.epochs is None:
+        return f"Epoch {line['epoch']} ({fraction_done:.0%} of the time): {figures}"
+    return f"Epoch {line['epoch']}/{config.epochs}: {figures}"
+
+
+def describe_run(
+    resolution: Resolution,
+    model: nn.Module,
+    splits: Splits,
+    image_counts: tuple[int, int],
+    place: str,
+) -> str:
+    """Return the lines to print before training.
+
+    Args:
+        resolution: The settings, and the presets behind them.
+        model: The model as it starts.
+        splits: The data.
+        image_counts: The images to train on, and those that choose the best epoch.
+        place: From `describe_place`.
+    """
+    config = resolution.config
+    is_fine_tuning = any(preset.name == FINETUNE for preset in resolution.presets)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    reasons = [f"{preset.name}, as {preset.reason}" for preset in resolution.presets]
     lines = [
-        f"{'Fine-tuning' if fine_tuning else 'Training'} {config.model or type(trainer.model).__name__} "
+        f"{'Fine-tuning' if is_fine_tuning else 'Training'} {config.model or type(model).__name__} "
         f"({parameters:,} parameters) with {config.method} against {config.threat}.",
-        f"{images.classes:,} classes{': ' * bool(names)}{listed}.",
-        f"Images {'resized to' if splits.image_size else 'of'} {'x'.join(map(str, images.shape))}: "
-        f"{', '.join(uses)}; "
-        f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}.",
-        f"{length:g} {'minute' if config.minutes else 'epoch'}{'s' * (length != 1)}"
-        f"{'' if validation else ' (the last epoch is kept)'}, batch {config.batch_size}, "
-        f"{config.optimizer.name} at {config.lr:g} ({config.schedule.name}), on {trainer.engine.device}"
-        + f" and {trainer.ranks.count - 1} more" * (trainer.ranks.count > 1)
-        + f", each batch in {trainer.engine.split} pieces" * (trainer.engine.split > 1)
-        + ".",
+        f"Preset {'; and '.join(reasons)}. --preset overrides it.",
+        _describe_classes(splits),
+        _describe_images(splits, config, *image_counts),
+        f"{_describe_length(config)}, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
+        f"({config.schedule.name}), on {place}.",
     ]
-    if not fine_tuning and images.mapped and min(images.shape[1:]) >= 64 and len(images) < _FEW_PHOTOS:
+    images = splits.train
+    if not is_fine_tuning and images.mapped and min(images.shape[1:]) >= 64 and len(images) < _FEW_PHOTOS:
         lines.append("On so few photos, a pretrained model usually does better: --model timm:resnet18.a1_in1k.")
     return "\n".join(lines)
+
+
+def describe_place(device: torch.device, processes: int, micro_batches: int) -> str:
+    """Return where and how the batches run."""
+    place = str(device)
+    if processes > 1:
+        place += f" and {processes - 1} more"
+    if micro_batches > 1:
+        place += f", each batch in {micro_batches} pieces"
+    return place
+
+
+def _describe_classes(splits: Splits) -> str:
+    names = list(splits.train.class_names or ())
+    if not names:
+        return f"{splits.train.classes:,} classes."
+    if len(names) > _SHOWN_CLASSES:
+        names = [*names[:_SHOWN_CLASSES], "..."]
+    return f"{splits.train.classes:,} classes: {', '.join(names)}."
+
+
+def _describe_images(splits: Splits, config: Config, training_images: int, validation_images: int) -> str:
+    uses = [f"{training_images:,} to train"]
+    if validation_images:
+        origin = " (the data's own)" if splits.validation else ""
+        uses.append(f"{validation_images:,} to choose the best epoch{origin}")
+    if splits.test:
+        uses.append(f"{len(splits.test):,} {'held out to test' if splits.record.held_out else 'to test'}")
+    if splits.extra:
+        uses.append(f"{len(splits.extra):,} extra as {config.extra.share:.0%} of each batch")
+    shape = "x".join(map(str, splits.train.shape))
+    return (
+        f"Images {'resized to' if splits.image_size else 'of'} {shape}: {', '.join(uses)}; "
+        f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}."
+    )
+
+
+def _describe_length(config: Config) -> str:
+    count = config.minutes or config.epochs
+    unit = "minute" if config.minutes else "epoch"
+    length = f"{count:g} {unit}" if count == 1 else f"{count:g} {unit}s"
+    return length if config.validation else f"{length} (the last epoch is kept)"

@@ -1,285 +1,305 @@
-"""The one training loop. It knows no part by name."""
+"""The one training loop: epochs of batches, then validation, with checkpoints and signals between batches."""
 
 import io
-import logging
 import math
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from functools import partial
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from toughen.config.schema import Config
-from toughen.data import BatchLoader, CropAndFlip, RawBatch, to_pixels
-from toughen.engine import Engine, TrainingForward, recordable
-from toughen.methods import Batch, Context, EpochEnd, Meter, Method, Part, Step
-from toughen.threats import Threat
-from toughen.training.collapse import IMAGES, Guard
-from toughen.training.optimizers import WeightAverage, make_optimizer, rate_factor
+from toughen.config import Config
+from toughen.data import BatchLoader, ImageSet
+from toughen.engine import Engine, recordable
+from toughen.evaluation import short_run_warning, warning_to_store
+from toughen.methods import Batch, EpochEnd, Meter, Method
+from toughen.runs import TENSORBOARD_FOLDER
+from toughen.training.checkpointer import Checkpointer
+from toughen.training.collapse import CHECKED_IMAGES, CollapseGuard
+from toughen.training.history import History
+from toughen.training.optimizers import WeightAverage
+from toughen.training.schedule import ClockSchedule, EpochSchedule, Schedule, batch_sizes
+from toughen.training.signals import DeferredSignals, Interrupted
+from toughen.training.summary import describe_epoch
+from toughen.training.tensorboard import TensorBoardLogger
+from toughen.training.update import Updater
+from toughen.training.validation import Validator
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import start_training
-from toughen.utils.random import derive_seed, generator, seeded
+from toughen.utils.progress import progress_bar, say
+from toughen.utils.random import generator, seeded
 
-log = logging.getLogger("toughen")
-
-_UPDATES_BETWEEN_CHECKS = 50  # reading the loss makes the host wait for a GPU
-_CLOCK_TICKS = 10**6
-_COUNTERS = ("epochs_done", "batches_done", "updates_done", "clock", "finished")
-
-
-def batch_sizes(count: int, size: int) -> list[int]:
-    """Full batches, then the rest. A short rest is evened out with the one before, for BatchNorm's sake."""
-    full, rest = divmod(count, size)
-    if full and rest == 1 and size == 2:
-        return [2] * (full - 1) + [3]
-    if full and 0 < rest < size / 2:
-        return [size] * (full - 1) + [(size + rest + 1) // 2, (size + rest) // 2]
-    return [size] * full + [rest] * (rest > 0)
-
-
-def _total(parts: Iterable[Part[Any]], step: Step) -> Tensor:
-    terms = {part.name: term for part in parts if (term := part.loss(step)) is not None}
-    for name, term in terms.items():
-        if not isinstance(term, Tensor) or term.dim():
-            raise ToughenError(f"The loss of {name} is not a tensor of one number; return its mean over the batch.")
-    if not any(term.requires_grad for term in terms.values()):
-        raise ToughenError("The method has no loss to learn from; give its objective a `loss` of the logits.")
-    return torch.stack(list(terms.values())).sum()
+_UPDATES_BETWEEN_NAN_CHECKS = 50  # reading the loss makes the host wait for a GPU
+_FEWEST_USEFUL_UPDATES = 50
+_MOST_STEPS_OF_WEAK_ATTACKS = 2
 
 
 class Trainer:
-    """Trains `model` in place. It is already on the data's device. Each rank takes its share of every batch."""
+    """Trains a model in place.
+
+    Args:
+        model: Already on the loader's device.
+        method: The adversary, the objective and the add-ons.
+        loader: The training data.
+        validation: The images that choose the best epoch, on the device. Without them the last epoch is kept.
+        config: Every setting, resolved.
+        ranks: The training processes.
+        started: When the command began, by `time.monotonic`. A time budget counts from there.
+    """
 
     def __init__(
-        self, model: nn.Module, method: Method, data: BatchLoader, config: Config, ranks: Ranks | None = None
+        self,
+        model: nn.Module,
+        method: Method,
+        loader: BatchLoader,
+        validation: ImageSet | None,
+        config: Config,
+        ranks: Ranks,
+        started: float,
     ) -> None:
-        self.model, self.method, self.data, self.config = start_training(model), method, data, config
-        self.sizes, adversary, self.ranks = (
-            batch_sizes(len(data), config.batch_size),
-            method.adversary,
-            ranks or Ranks(),
-        )
-        if self.ranks.count > 1 and min(self.sizes) < 2 * self.ranks.count:
+        self.model = start_training(model)
+        self.method = method
+        self.loader = loader
+        self.config = config
+        self.ranks = ranks
+        self.batch_sizes = batch_sizes(len(loader), config.batch_size)
+        if ranks.count > 1 and min(self.batch_sizes) < 2 * ranks.count:
             raise ToughenError(
-                f"A batch of {min(self.sizes)} is too small for {self.ranks.count} processes; the batch size "
-                f"counts all of them, so raise it to {4 * self.ranks.count} or more."
+                f"A batch of {min(self.batch_sizes)} is too small for {ranks.count} processes; the batch size "
+                f"counts all of them, so raise it to {4 * ranks.count} or more."
             )
-        self.updates = config.epochs * len(self.sizes) * adversary.replays if config.epochs else _CLOCK_TICKS
-        self.clock = None if config.epochs else 0.0  # under a time budget: the share of it that is used
-        self.epochs_done = self.batches_done = self.updates_done = 0
-        self.finished, self.meter = False, Meter()
-        self.ranks.follow_leader(model.state_dict().values())
-        self.engine = self._engine(model, adversary.gradient_steps + 1)
-        data.require_outputs(self.engine.classes)
-        self._passes: list[TrainingForward] = []
-        self.update_pass = self._tuned(self.engine, method.needs.features)
-        self.average = WeightAverage(model, config.average) if config.average else None
-        self.kept = self.average.model if self.average else model  # what the run delivers
-        models, weak = list(dict.fromkeys([model, self.kept])), adversary.gradient_steps <= 2
-        self.guard = Guard(self.engine, models, data.first(IMAGES), config.threat, weak, self.ranks)
-        # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
-        streams = ["views", "adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
-        self._generators = {name: generator(self.engine.device, config.seed, name) for name in streams}
-        for part, stream in zip(method.parts, streams[1:], strict=True):
-            part.context = self._context(self._generators[stream])
-            part.setup(part.context)
-        self.optimizer = make_optimizer(model, [it for part in method.parts for it in part.parameters()], config)
+        self.schedule = self._make_schedule(started)
+        self.history = History()
+        self.epochs_done = 0
+        self.batches_done = 0  # of the present epoch
+        self._meter = Meter()
 
-    def _engine(self, model: nn.Module, passes_an_update: int) -> Engine:
-        config, views = self.config, self.method.needs.views
-        images = self.data.first(-(-config.batch_size // self.ranks.count)).pixels().repeat(views, 1, 1, 1)
-        return Engine(
-            model, images, config.engine, self.updates * len(images) * passes_an_update * bool(config.epochs)
-        )
+        ranks.follow_leader(model.state_dict().values())
+        self.updater = Updater(model, method, loader, config, ranks, self.schedule.total_updates)
+        self.engine = self.updater.engine
+        self._average = WeightAverage(model, config.average) if config.average else None
+        self.final_model = self._average.model if self._average else model  # what the run delivers
+        guarded = [model, self.final_model] if self._average else [model]
+        has_weak_attack = method.adversary.gradient_steps <= _MOST_STEPS_OF_WEAK_ATTACKS
+        sample = loader.first(CHECKED_IMAGES)
+        self._guard = CollapseGuard(self.engine, guarded, sample, config.threat, has_weak_attack, ranks)
 
-    def _tuned(self, engine: Engine, layer: str | None) -> TrainingForward:
-        self._passes.append(TrainingForward(engine, layer, any_derivative=self.method.needs.higher_order))
-        return self._passes[-1]
+        self.validator = Validator(validation, config, method.adversary.attacks, ranks) if validation else None
+        self._final_engine = self.engine
+        if validation and self._average:
+            self._final_engine = Engine(self.final_model, validation[: config.batch_size].pixels(), config.engine)
+        self._signals = DeferredSignals()
+        self._checkpointer: Checkpointer | None = None
 
-    def _context(self, source: torch.Generator) -> Context:
-        me = weakref.proxy(self)  # a cycle would hold the graphs' GPU memory after the run
-        return Context(
-            self.model,
-            self.engine.classes,
-            self.config.threat,
-            example=self.engine.probe,
-            features=self.update_pass.features,
-            images=self.data.distinct,
-            padding=self.config.augment.crop,
-            tune=lambda module: me._tuned(me._engine(module, 1), None),
-            generator=source,
-            ranks=self.ranks,
-        )
+    def _make_schedule(self, started: float) -> Schedule:
+        if self.config.epochs is None:
+            assert self.config.minutes is not None
+            return ClockSchedule(60 * self.config.minutes, started)
+        return EpochSchedule(self.config.epochs * len(self.batch_sizes) * self.method.adversary.replays)
 
-    @property
-    def progress(self) -> float:
-        """The share of the run that is done."""
-        return self.updates_done / self.updates if self.clock is None else self.clock
+    def train(self, checkpointer: Checkpointer | None = None, progress: bool = False) -> History:
+        """Train to the end of the schedule. With a checkpointer, resume from it and store the run."""
+        if checkpointer is None:
+            self._train_epochs(progress, log_epoch=None)
+            return self.history
+        self._checkpointer = checkpointer
+        state = checkpointer.load()
+        if state is not None:
+            self.load_state_dict(state)
+            say(
+                f"Resuming in epoch {self.epochs_done + 1}, after {self.schedule.updates_done:,} updates.", progress
+            )
+        with self._signals.deferring(), self._open_tensorboard(checkpointer) as tensorboard:
+            try:
+                self._train_epochs(progress, tensorboard.log_epoch if tensorboard else None)
+            except Interrupted:
+                if self._save(checkpointer, epoch_ended=False):
+                    say(
+                        f"Stopped after {self.schedule.updates_done:,} updates; the same command resumes.", progress
+                    )
+                raise
+            checkpointer.finish(self.history, self.final_model, self.engine.split)
+        return self.history
 
-    @property
-    def _position(self) -> int:
-        """Of the present update in the schedule, which has `updates` places."""
-        return self.updates_done if self.clock is None else min(int(self.clock * self.updates), self.updates - 1)
+    def _open_tensorboard(self, checkpointer: Checkpointer) -> AbstractContextManager[TensorBoardLogger | None]:
+        if not (self.config.tensorboard and self.ranks.leads):
+            return nullcontext()
+        return closing(TensorBoardLogger(checkpointer.folder.path / TENSORBOARD_FOLDER, self.history.lines))
 
-    def _reseed(self, *key: object) -> None:
-        # So generators have no state to store, and a run resumes on any device.
-        for name, source in self._generators.items():
-            source.manual_seed(derive_seed(self.config.seed, name, self.updates_done, *key))
+    def _train_epochs(self, progress: bool, log_epoch: Callable[[dict[str, Any]], None] | None) -> None:
+        with progress_bar("Training", 1 - self.schedule.fraction, progress) as advance:
+            while True:
+                self._train_rest_of_epoch(advance)
+                means = self._checked_means(self.model.parameters())
+                means["lr"] = self.updater.optimizer.param_groups[0]["lr"]
+                line = self._validate_and_record(means)
+                say(describe_epoch(line, self.config, self.schedule.fraction), progress)
+                if log_epoch is not None:
+                    log_epoch(line)
+                if self.schedule.done:
+                    return
+                self._begin_next_epoch(means)
+                self._between_batches(epoch_ended=True)
 
-    def rest_of_epoch(self) -> Iterator[None]:
-        """Yields after each batch, when `state_dict` is whole. It ends early if the run does."""
-        order, ranks = generator("cpu", self.config.seed, "order", self.epochs_done), self.ranks
-        for raw in () if self.finished else self.data.epoch(self.sizes, order, self.batches_done, ranks):
-            self._reseed(ranks.rank)
-            ranks.share = len(raw.labels) / self.sizes[self.batches_done]
-            batch = self.batch(raw, self.meter)
+    def _train_rest_of_epoch(self, advance: Callable[[float], None]) -> None:
+        if self.schedule.done:  # the run was stopped between its last update and its last validation
+            return
+        started = time.perf_counter() - self.history.epoch_seconds
+        shown = self.schedule.fraction
+        order = generator("cpu", self.config.seed, "order", self.epochs_done)
+        for raw in self.loader.epoch(self.batch_sizes, order, self.batches_done, self.ranks):
+            self.updater.reseed(self.schedule.updates_done, self.ranks.rank)
+            self.ranks.share = len(raw.labels) / self.batch_sizes[self.batches_done]
+            batch = self.updater.make_batch(raw, self.schedule.fraction, self._meter)
             for _ in range(self.method.adversary.replays):
-                if not self.finished:
+                if not self.schedule.done:
                     self.update(batch)
             self.batches_done += 1
-            yield
-            if self.finished:
+            self.history.epoch_seconds = time.perf_counter() - started
+            self._between_batches(epoch_ended=False)
+            advance(self.schedule.fraction - shown)
+            shown = self.schedule.fraction
+            if self.schedule.done:
                 return
 
-    def means(self) -> dict[str, float]:
-        """Over the epoch so far, of what the loop and the parts have logged."""
-        return self._finite_means(self.meter, *self.model.parameters()) | {
-            "lr": self.optimizer.param_groups[0]["lr"]
-        }
-
-    def end_epoch(self, means: dict[str, float], accuracy: Callable[[str], float]) -> None:
-        self.epochs_done, self.batches_done, self.meter = self.epochs_done + 1, 0, Meter()
-        self._reseed("all ranks")
-        for part in self.method.parts:
-            part.end_epoch(EpochEnd(self.epochs_done, means, accuracy))
-
-    def batch(self, raw: RawBatch, meter: Meter) -> Batch:
-        views = self.method.needs.views
-        index, images, y = (tensor.repeat_interleave(views, 0) for tensor in raw) if views > 1 else raw
-        view = CropAndFlip.draw(self.config.augment, len(index), self._generators["views"])
-        clean = to_pixels(view.apply(images), self.engine.dtype)
-        batch = Batch(index, view, clean, y, self.progress, meter, views)
-        for part in self.method.parts:
-            batch.clean = part.augment(batch)
-        return batch
-
     def update(self, batch: Batch) -> None:
-        config, key = self.config, (self.config.seed, self.updates_done, self.ranks.rank)
-        threat = config.threat.scaled(min(1, (self._position + 1) / (config.eps_warmup * self.updates or 1)))
+        """Update the weights and their average on one batch, and watch for failure."""
+        config = self.config
+        schedule = self.schedule
+        updates_before = schedule.updates_done
+        threat = config.threat.scaled(schedule.radius_factor(config.eps_warmup))
+        learning_rate = config.lr * schedule.learning_rate_factor(config.schedule)
         with recordable(self.engine.device):
-            step, loss = self._within_memory(partial(self._learn, batch, threat, key), len(batch.y))
-            for part in self.method.parts:
-                part.after_update(step)
-            self.ranks.follow_leader(buffer for it in self._passes for buffer in it.module.buffers())
-            if self.average:
-                self.average.update(self.updates_done)
-            last = self._position + 1 == self.updates
-            self.updates_done += 1
+            step, loss = self.updater.update(batch, threat, learning_rate, updates_before)
+            if self._average:
+                self._average.update(updates_before)
+            schedule.step()
 
-            right = step.adversarial.logits.argmax(1) == batch.y
+            is_right = step.adversarial.logits.argmax(1) == batch.y
             batch.log("loss", loss)
-            batch.log("train_accuracy", right.float().mean())
-            if last or self.updates_done % _UPDATES_BETWEEN_CHECKS == 0:
-                self._finite_means(batch.meter)
-            with seeded(self.engine.device, *key, "guard"):
-                self.guard.watch(step, right, threat, self.updates_done, last)
-            self.finished = last or self.guard.warning is not None
+            batch.log("train_accuracy", is_right.float().mean())
+            if schedule.done or schedule.updates_done % _UPDATES_BETWEEN_NAN_CHECKS == 0:
+                self._checked_means()
+            with seeded(self.engine.device, config.seed, updates_before, self.ranks.rank, "guard"):
+                self._guard.watch(step, is_right, threat, schedule.updates_done, schedule.done)
+        if self._guard.warning is not None:
+            schedule.stop()
 
-    def _within_memory(self, work: Callable[[], tuple[Step, Tensor]], images: int) -> tuple[Step, Tensor]:
-        while True:
-            exchanges = self.ranks.exchanges
-            try:
-                return work()
-            except torch.OutOfMemoryError:
-                if self.ranks.exchanges > exchanges:  # the others have gone on, so it cannot be done again
-                    raise ToughenError(
-                        f"The device ran out of memory; resume with --set engine.split={2 * self.engine.split}."
-                    ) from None
-                if images < 4 * self.engine.split:
-                    raise ToughenError(
-                        "The device runs out of memory even on two images; use a smaller model or image size."
-                    ) from None
-            self.optimizer.zero_grad()
-            self._reseed(self.ranks.rank)
-            for it in self._passes:
-                it.split_further()
-            log.warning("The device ran out of memory, so each batch now runs in %d pieces.", self.engine.split)
-
-    def _learn(self, batch: Batch, threat: Threat, key: tuple[object, ...]) -> tuple[Step, Tensor]:
-        method, groups = self.method, self.optimizer.param_groups
-        with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):
-            adversarial = self._perturb(batch, threat)
-
-        def new_step(tracks: bool) -> Step:
-            for passes in self._passes:
-                passes.begin()
-            return Step(batch, adversarial, self.update_pass, method.needs, (*key, tracks), tracks)
-
-        with ExitStack() as stack:
-            for part in method.parts:
-                stack.enter_context(part.around_update(batch, lambda: _total([method.objective], new_step(False))))
-            step = new_step(True)
-            for part in method.parts:
-                part.prepare(step)
-            loss = _total(method.parts, step)
-            loss.backward()
-            self.ranks.average_gradients(it for group in groups for it in group["params"])
-            for group in groups:
-                group["lr"] = self.config.lr * rate_factor(self.config.schedule, self._position, self.updates)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        return step, loss
-
-    def _perturb(self, batch: Batch, threat: Threat) -> Tensor:
-        adversary, before = self.method.adversary, self.engine.passes.backward
-        images = adversary.perturb(batch, self.engine, self.method.objective, threat)
-        if not adversary.counts_steps:
-            batch.log("backward_passes", (self.engine.passes.backward - before) / len(batch.y))
-        fits = isinstance(images, Tensor) and images.shape == batch.clean.shape
-        if not fits or (self.updates_done == 0 and bool(((images < 0) | (images > 1)).any())):
-            raise ToughenError(
-                f"{adversary.name} must return images in [0, 1] with the batch's shape; "
-                "end it with threat.project(batch.clean, images)."
-            )
-        return images
-
-    def _finite_means(self, meter: Meter, *weights: Tensor) -> dict[str, float]:
-        means = Meter(self.ranks.gathered(meter.totals())).means()
+    def _checked_means(self, weights: Iterable[Tensor] = ()) -> dict[str, float]:
+        """Return the epoch's means of what has been logged, once they and the weights are known to be finite."""
+        means = Meter(self.ranks.gathered(self._meter.totals())).means()
         broken = [name for name, mean in means.items() if not math.isfinite(mean)]
-        if broken or not all(weight.isfinite().all() for weight in weights):
+        if not broken and not all(weight.isfinite().all() for weight in weights):
+            broken = ["loss"]
+        if broken:
             raise ToughenError(
-                f"The {(broken or ['loss'])[0].replace('_', ' ')} became NaN or infinite within "
-                f"{self.updates_done} updates; lower the learning rate (now {self.config.lr:g}), or look "
-                "for a division by zero in the model."
+                f"The {broken[0].replace('_', ' ')} became NaN or infinite within {self.schedule.updates_done} "
+                f"updates; lower the learning rate (now {self.config.lr:g}), or look for a division by zero in "
+                "the model."
             )
         return means
 
-    def _stateful(self) -> dict[str, Any]:
-        average = {"average": self.average.model} if self.average else {}
-        parts = {f"part.{part.name}": part for part in self.method.parts if not part.per_rank}
-        return {"model": self.model, "optimizer": self.optimizer, "guard": self.guard, **average, **parts}
+    def _validate_and_record(self, means: dict[str, float]) -> dict[str, Any]:
+        """Add the epoch that has just ended to the history, and return its line."""
+        schedule = self.schedule
+        line: dict[str, Any] = {"epoch": self.epochs_done + 1, **means, "seconds": self.history.epoch_seconds}
+        if self.validator:
+            # Ranks must leave together, so only a single process may leave in the middle.
+            with self._signals.interruptible() if self.ranks.count == 1 else nullcontext():
+                line |= self.validator.figures(self._final_engine)
+            if isinstance(schedule, ClockSchedule) and self.ranks.gathered(schedule.seconds_left)[0] < 0:
+                schedule.stop()  # there is no time for another validation
+        warning = self._guard.warning
+        is_too_short = schedule.done and schedule.updates_done < _FEWEST_USEFUL_UPDATES
+        if warning is None and isinstance(schedule, ClockSchedule) and is_too_short:
+            warning = short_run_warning(schedule.updates_done)
+        line |= warning_to_store(warning)
+        self.history.add_epoch(line, self.final_model)
+        return line
+
+    def _begin_next_epoch(self, means: dict[str, float]) -> None:
+        self.epochs_done += 1
+        self.batches_done = 0
+        self._meter = Meter()
+        self.updater.reseed(self.schedule.updates_done, "all ranks")
+        for part in self.method.parts:
+            part.end_epoch(EpochEnd(self.epochs_done, means, self._live_accuracy))
+
+    def _live_accuracy(self, attacks: str) -> float:
+        if self.validator is None:
+            raise ToughenError("A part asks for the validation accuracy; give it Needs(validation=True).")
+        return self.validator.accuracy(self.engine, attacks)
+
+    def _between_batches(self, epoch_ended: bool) -> None:
+        """Let the ranks agree on the time, and on whether to store the run or to stop it."""
+        schedule = self.schedule
+        checkpointer = self._checkpointer
+        share_done = 0.0
+        if isinstance(schedule, ClockSchedule):
+            share_done = schedule.read_clock(self._seconds_to_end_run(schedule), after_batch=not epoch_ended)
+        is_due = checkpointer is not None and checkpointer.is_due(epoch_ended)
+
+        views = self.ranks.gathered((share_done, is_due, self._signals.received))
+        share_done, is_due, _ = views[0]  # the leader's
+        if isinstance(schedule, ClockSchedule):
+            schedule.move_to(share_done)
+        self._signals.stop_on(max(received for _, _, received in views))
+        if checkpointer is not None and is_due:
+            self._save(checkpointer, epoch_ended)
+        elif checkpointer is not None and epoch_ended:
+            checkpointer.save_metrics(self.history)
+
+    def _seconds_to_end_run(self, schedule: ClockSchedule) -> float:
+        """Return the time of the last check and validation. Until one has been timed, its passes are counted."""
+        seconds = self._guard.check_seconds
+        if self.validator:
+            passes_a_batch = self.method.forward_passes * self.batch_sizes[0]
+            estimate = schedule.batch_seconds * self.validator.forward_passes / passes_a_batch
+            seconds += self.validator.seconds or estimate
+        return seconds
+
+    def _save(self, checkpointer: Checkpointer, epoch_ended: bool) -> bool:
+        last_model = self.final_model if epoch_ended else None
+        return checkpointer.save(self.state_dict(), self.history, last_model, self.engine.split)
+
+    def _stateful_objects(self) -> dict[str, Any]:
+        """Return all that has a `state_dict` which is the same on every rank, by its key in a checkpoint."""
+        objects: dict[str, Any] = {
+            "model": self.model,
+            "optimizer": self.updater.optimizer,
+            "guard": self._guard,
+            "record": self.history,
+        }
+        if self._average:
+            objects["average"] = self._average.model
+        return objects | {f"part.{part.name}": part for part in self.method.parts if not part.per_rank}
 
     def state_dict(self) -> dict[str, Any]:
-        """Between batches. Every rank must call it."""
-        own = io.BytesIO()  # as bytes, so that no rank opens another's GPU
-        torch.save({part.name: part.state_dict() for part in self.method.parts if part.per_rank}, own)
-        state = {name: getattr(self, name) for name in _COUNTERS}
-        state |= {"meters": self.ranks.gathered(self.meter.totals())}
-        state["ranks"] = [
-            torch.load(it, "cpu", weights_only=True) for it in map(io.BytesIO, self.ranks.gathered(own.getvalue()))
-        ]
-        return state | {name: it.state_dict() for name, it in self._stateful().items()}
+        """Return all that resuming needs. Every rank must call it, between two batches."""
+        own_state = io.BytesIO()  # as bytes, so that no rank opens another's GPU
+        torch.save({part.name: part.state_dict() for part in self.method.parts if part.per_rank}, own_state)
+        rank_states = self.ranks.gathered(own_state.getvalue())
+        return {
+            "epochs_done": self.epochs_done,
+            "batches_done": self.batches_done,
+            "meters": self.ranks.gathered(self._meter.totals()),
+            "ranks": [torch.load(io.BytesIO(state), "cpu", weights_only=True) for state in rank_states],
+            **self.schedule.state_dict(),
+            **{key: holder.state_dict() for key, holder in self._stateful_objects().items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in _COUNTERS:
-            setattr(self, name, state[name])
-        for name, holder in self._stateful().items():
-            holder.load_state_dict(state[name])
-        self.meter = Meter(state["meters"][self.ranks.rank :: self.ranks.count])
+        """Go on from a checkpoint, which another number of ranks may have written."""
+        self.epochs_done = state["epochs_done"]
+        self.batches_done = state["batches_done"]
+        self._meter = Meter(state["meters"][self.ranks.rank :: self.ranks.count])
+        self.schedule.load_state_dict(state)
+        for key, holder in self._stateful_objects().items():
+            holder.load_state_dict(state[key])
+        rank_state = state["ranks"][self.ranks.rank % len(state["ranks"])]
         for part in self.method.parts:
             if part.per_rank:
-                part.load_state_dict(state["ranks"][self.ranks.rank % len(state["ranks"])][part.name])
+                part.load_state_dict(rank_state[part.name])

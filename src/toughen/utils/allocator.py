@@ -1,31 +1,22 @@
-"""Keep freed memory for the next pass.
+"""Make the C allocator keep freed memory for the next pass.
 
-glibc gives a pass's activations back to the system as they are freed, and the next pass faults every
-page in again. That takes up to a quarter of a pass on a CPU.
+glibc gives a pass's activations back to the system as they are freed, and the next pass faults every page in again.
+That takes up to a quarter of a pass on a CPU.
 """
 
 import ctypes
+import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_DEFAULT_MMAP_MAX = 65536
-_LARGEST_HEAP_BLOCK = 32 << 20  # where glibc's own sliding threshold ends up too
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
-        yield
+def keep_freed_memory() -> None:
+    """Change glibc's settings for the rest of the process, unless the user has set any. It cannot be undone."""
+    is_set_by_user = any(name.startswith("MALLOC_") for name in os.environ) or "GLIBC_TUNABLES" in os.environ
+    if platform.libc_ver()[0] != "glibc" or is_set_by_user:
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
-        libc.malloc_trim(ctypes.c_size_t(2 * _LARGEST_HEAP_BLOCK))

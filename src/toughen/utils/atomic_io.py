@@ -1,9 +1,8 @@
-"""Files that are either whole or absent, and that say which format they are in."""
+"""Files that are either whole or absent."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,19 +10,7 @@ from safetensors import SafetensorError
 
 from toughen.utils.errors import ToughenError, brief
 
-FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
-
-
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("toughen", "torch")}
-
-
-def require_known_format(stored: object, path: Path) -> None:
-    if str(stored) != str(FORMAT):
-        raise ToughenError(
-            f"{path} is in format {stored}, but this toughen reads format {FORMAT}; upgrade toughen."
-        )
 
 
 @contextmanager
@@ -41,7 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def storing(path: Path) -> Iterator[Path]:
-    """`replacing`, with a sentence for a full disk, which each library reports in its own way."""
+    """Work like `replacing`, but with a sentence for a full disk, which each library reports in its own way."""
     try:
         with replacing(path) as partial:
             yield partial
@@ -51,6 +38,7 @@ def storing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a whole text file, or leave the old one."""
     with storing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
@@ -58,7 +46,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def locked(path: Path, occupied: str) -> Iterator[None]:
     """Hold the lock file `path`, in a folder that is made if need be. `occupied` says who else may hold it."""
-    folder, lock = path.parent, FileLock(path, timeout=0)
+    folder = path.parent
+    lock = FileLock(path, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

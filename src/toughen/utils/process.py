@@ -4,8 +4,11 @@ import logging
 import os
 import sysconfig
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from toughen.utils.allocator import keep_freed_memory
 
 _LIBRARY_FOLDERS = (
     str(Path(__file__).parents[1]) + os.sep,  # toughen itself
@@ -27,7 +30,15 @@ class _QuietLogger(logging.Logger):
             super().handle(record)
 
 
-def hide_library_warnings() -> None:
+def take_over_process(debug: bool = False) -> None:
+    """Set up a process that toughen owns: the command line's, or a study's worker."""
+    keep_freed_memory()
+    if not debug:
+        _hide_library_warnings()
+
+
+@cache
+def _hide_library_warnings() -> None:
     """Hide the warnings of libraries, which a user cannot act on. Those about the user's own code still show.
 
     Call it before the libraries are imported, because that is when they make their loggers.

@@ -9,56 +9,66 @@ from typing import Any
 
 from toughen.runs import require_known_format
 from toughen.utils.errors import ToughenError, brief, unknown
-from toughen.utils.settings import flatten
 
-_SHARED = "_"  # starts the name of a table that only others extend
 DESCRIBING_KEYS = ("extends", "summary", "published")
+_BASE_PREFIX = "_"  # starts the name of a table that only others extend
 
 
 @cache
 def _built_in() -> dict[str, dict[str, Any]]:
-    files = sorted(Path(__file__).parent.glob("*.toml"))
-    return {name: table for file in files for name, table in tomllib.loads(file.read_text("utf-8")).items()}
+    recipes: dict[str, dict[str, Any]] = {}
+    for file in sorted(Path(__file__).parent.glob("*.toml")):
+        recipes |= tomllib.loads(file.read_text("utf-8"))
+    return recipes
 
 
 def recipe_names() -> list[str]:
-    return [name for name in _built_in() if not name.startswith(_SHARED)]
+    """Return the names of the built-in recipes."""
+    return [name for name in _built_in() if not name.startswith(_BASE_PREFIX)]
 
 
-def published(name: str) -> dict[str, float]:
-    """The accuracies in percent that the recipe's paper reports."""
+def published_figures(name: str) -> dict[str, float]:
+    """Return the accuracies in percent that the recipe's paper reports."""
     return dict(_built_in()[name].get("published", {}))
 
 
 def recipe_summary(name: str) -> str:
-    figures = ", ".join(f"{key} {value:.2f}" for key, value in list(published(name).items())[:2])
-    return f"{_built_in()[name]['summary']}" + f" (published: {figures})" * bool(figures)
+    """Return one line on a built-in recipe, with its first published figures."""
+    summary: str = _built_in()[name]["summary"]
+    figures = [f"{key} {value:.2f}" for key, value in published_figures(name).items()]
+    if figures:
+        summary += f" (published: {', '.join(figures[:2])})"
+    return summary
 
 
-def _resolved(table: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted name. Later bases win over earlier ones, and the table over them all."""
-    bases = table.get("extends", [])
-    settings: dict[str, Any] = {}
-    for base in map(str, bases if isinstance(bases, list) else [bases]):
-        if base.lower() not in _built_in():
-            raise unknown("recipe", base, recipe_names())
-        settings |= _resolved(_built_in()[base.lower()])
-    own = flatten({key: value for key, value in table.items() if key not in DESCRIBING_KEYS})
-    return settings | own
-
-
-def read_recipe(recipe: str | PathLike[str] | None) -> dict[str, Any]:
+def read_recipe(recipe: str | PathLike[str] | None) -> list[dict[str, Any]]:
+    """Return the recipe's layers of settings: those of the recipes that it extends, then its own."""
     if recipe is None:
-        return {}
+        return []
     path = Path(recipe).expanduser()
-    if str(recipe).lower() in _built_in() or not (path.is_file() or path.suffix or len(path.parts) > 1):
-        return _resolved({"extends": str(recipe)})
+    looks_like_a_file = path.is_file() or path.suffix or len(path.parts) > 1
+    if str(recipe).lower() in _built_in() or not looks_like_a_file:
+        return _built_in_layers(str(recipe))
     if not path.is_file():
         raise ToughenError(f"The recipe file {recipe} does not exist; check the path.")
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ToughenError(f"The recipe {recipe} is not TOML in UTF-8 ({brief(error)}); correct it.") from None
-    if "format" in tables:
-        require_known_format(tables["format"], path)
-    return _resolved(tables)
+    if "format" in table:
+        require_known_format(table["format"], path)
+    return _layers(table)
+
+
+def _built_in_layers(name: str) -> list[dict[str, Any]]:
+    if name.lower() not in _built_in():
+        raise unknown("recipe", name, recipe_names())
+    return _layers(_built_in()[name.lower()])
+
+
+def _layers(table: Mapping[str, Any]) -> list[dict[str, Any]]:
+    bases = table.get("extends", [])
+    layers = []
+    for base in bases if isinstance(bases, list) else [bases]:
+        layers += _built_in_layers(str(base))
+    return [*layers, {key: value for key, value in table.items() if key not in DESCRIBING_KEYS}]

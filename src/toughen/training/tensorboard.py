@@ -9,23 +9,25 @@ from toughen.utils.errors import ToughenError
 
 
 def require_tensorboard() -> None:
+    """Refuse to go on without the package."""
     if find_spec("tensorboard") is None:
-        raise ToughenError("TensorBoard is not installed; run pip install 'toughen[tensorboard]'.")
+        raise ToughenError("TensorBoard is not installed; add it with `pip install tensorboard`.")
 
 
-class Board:
-    """Starts afresh from `history`, so that a resumed run shows no epoch twice."""
+class TensorBoardLogger:
+    """Writes into `folder`. It starts afresh from `history`, so that a resumed run shows no epoch twice."""
 
-    def __init__(self, run: Path, history: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, folder: Path, history: Iterable[Mapping[str, Any]]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        for events in run.glob("tensorboard/events.out.tfevents.*"):
+        for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
-        self._writer = SummaryWriter(run / "tensorboard")
+        self._writer = SummaryWriter(folder)
         for line in history:
-            self.add(line)
+            self.log_epoch(line)
 
-    def add(self, line: Mapping[str, Any]) -> None:
+    def log_epoch(self, line: Mapping[str, Any]) -> None:
+        """Write the numbers of one line of metrics.jsonl."""
         for name, value in line.items():
             if name != "epoch" and not isinstance(value, str):
                 self._writer.add_scalar(name, value, line["epoch"])

@@ -1,0 +1,41 @@
+"""`toughen demo`: natural training, FAT and FAAT on scikit-learn's digits, and their report."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from typer import Option
+
+import toughen
+
+_METHODS = ("natural", "fat", "faat")
+_SETTINGS = {"eps": 0.15, "epochs": 12, "batch_size": 64, "lr": 0.004, "validation": 0}
+_ATTACKS = "pgd-20,cw-20"
+_REPORT = "report.html"
+
+
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three runs and the report here.")] = None,
+) -> None:
+    """Train natural, FAT and FAAT models on small digits, attack them and compare. Needs no network."""
+    from toughen.cli import output
+    from toughen.runs import RunFolder
+    from toughen.utils.progress import say
+
+    holds_only_a_demo = (
+        out is not None and out.is_dir() and {path.name for path in out.iterdir()} <= {*_METHODS, _REPORT}
+    )
+    if out is not None and not holds_only_a_demo:
+        RunFolder(out).require_usable()
+    page = out / _REPORT if out else Path(f"toughen-demo-{_REPORT}")
+    runs = {}
+    with TemporaryDirectory() as scratch:
+        for method in _METHODS:
+            say(f"Training {method} ...")
+            folder = (out or Path(scratch)) / method
+            runs[method] = toughen.train(
+                "smallcnn", "digits", method=method, settings=_SETTINGS, out=folder, progress=False
+            )
+        toughen.report(runs, page, attacks=_ATTACKS, title="Natural training, FAT and FAAT on small digits")
+    results = {method: toughen.evaluate(run, attacks=_ATTACKS, progress=False) for method, run in runs.items()}
+    output.print_demo(runs, results, page)

@@ -1,0 +1,55 @@
+"""`toughen evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import toughen
+from toughen.cli import options
+
+
+def evaluate(
+    subject: options.Subject,
+    data: options.Data = None,
+    attacks: options.Attacks = "cascade",
+    norm: options.Norm = None,
+    eps: options.Eps = None,
+    limit: options.Limit = None,
+    image_size: options.ImageSize = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    sources: options.Sources = None,
+    save: Annotated[Path | None, Option(metavar="DIR", help="Write the adversarial images here, as PNG.")] = None,
+    seed: int = 0,
+    device: options.Device = None,
+    model: options.OwnModel = None,
+    checkpoint: options.Checkpoint = "best",
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
+    from toughen.cli import output
+
+    result = toughen.evaluate(
+        subject,
+        data,
+        norm=norm,
+        eps=eps,
+        save=save,
+        attacks=attacks,
+        seed=seed,
+        limit=limit,
+        image_size=image_size,
+        weights=weights,
+        mean=options.parse_channels(mean),
+        std=options.parse_channels(std),
+        sources=sources,
+        device=device,
+        model=model,
+        checkpoint=checkpoint,
+        engine=options.parse_engine_settings(assignments),
+        distributed=True,
+    )
+    output.print_result(result, as_json)

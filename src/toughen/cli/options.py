@@ -1,0 +1,65 @@
+"""The options that several commands share, and how their text becomes values."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from toughen.utils.errors import ToughenError
+
+Run = Annotated[str, Argument(metavar="RUN", help="The --out folder of a train command.")]
+Subject = Annotated[str, Argument(metavar="RUN|MODEL", help="A run's folder, an architecture, or file.py:factory.")]
+Data = Annotated[
+    str | None,
+    Option(
+        metavar="SOURCE", help="A folder for each class, a CSV, Parquet or .npz file, or a name such as cifar10."
+    ),
+]
+Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
+Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
+ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
+]
+Attacks = Annotated[str, Option(help="Names joined by commas; `toughen list` has them.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a MODEL.")]
+Mean = Annotated[str | None, Option(help="The normalisation that a MODEL expects, such as 0.49,0.48,0.45.")]
+Std = Annotated[str | None, Option(help="Like --mean.")]
+Sources = Annotated[
+    list[str] | None, Option("--source", metavar="RUN", help="Craft on this run or file.py:factory. May repeat.")
+]
+OwnModel = Annotated[str | None, Option(help="file.py:factory, for a run of your own module.")]
+Checkpoint = Annotated[str, Option(help="best or last.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    """Return the settings of `--set KEY=VALUE`. Single values stay text, as each setting knows its own type."""
+    settings: dict[str, Any] = {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ToughenError(f"--set {assignment} has no value; write it like --set faat.weight=0.003.")
+        text = text.strip()
+        try:
+            settings[key.strip()] = tomllib.loads(f"value = {text}")["value"] if text.startswith("[") else text
+        except tomllib.TOMLDecodeError:
+            raise ToughenError(f"--set {assignment} is not a list; write it like [0.5, 0.75].") from None
+    return settings
+
+
+def parse_engine_settings(assignments: list[str] | None) -> dict[str, Any]:
+    """Return the settings of `--set engine.KEY=VALUE`, without their prefix."""
+    return {key.removeprefix("engine."): value for key, value in parse_assignments(assignments).items()}
+
+
+def parse_channels(text: str | None) -> list[float] | None:
+    """Return the numbers of `--mean` or `--std`."""
+    from toughen.utils.settings import parse_number
+
+    if text is None:
+        return None
+    return [parse_number(value) for value in text.strip("[]() ").replace(",", " ").split()]

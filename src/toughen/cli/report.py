@@ -1,0 +1,42 @@
+"""`toughen report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import toughen
+from toughen.cli import options
+
+
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The --out folders of train commands.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    data: options.Data = None,
+    attacks: options.Attacks = "cascade",
+    norm: options.Norm = None,
+    eps: options.Eps = None,
+    limit: options.Limit = None,
+    seed: int = 0,
+    device: options.Device = None,
+    model: options.OwnModel = None,
+    checkpoint: options.Checkpoint = "best",
+    title: str = "Robustness report",
+) -> None:
+    """Write one HTML page: the finding, a comparison, figures and settings. What it measures is kept."""
+    page = toughen.report(
+        runs,
+        out,
+        data=data,
+        attacks=attacks,
+        norm=norm,
+        eps=eps,
+        limit=limit,
+        seed=seed,
+        device=device,
+        model=model,
+        checkpoint=checkpoint,
+        title=title,
+    )
+    print(f"Wrote {typer.format_filename(page)}.")

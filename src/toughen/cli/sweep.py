@@ -1,0 +1,52 @@
+"""`toughen sweep`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import toughen
+from toughen.cli import options
+
+
+def sweep(
+    subject: options.Subject,
+    threats: Annotated[
+        str | None, Option(help="Such as linf:4/255,16/255,l2:0.5. By default, eight radii up to twice the run's.")
+    ] = None,
+    data: options.Data = None,
+    attacks: options.Attacks = "cascade",
+    limit: options.Limit = None,
+    image_size: options.ImageSize = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    sources: options.Sources = None,
+    seed: int = 0,
+    device: options.Device = None,
+    model: options.OwnModel = None,
+    checkpoint: options.Checkpoint = "best",
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure robust accuracy over several norms and radii."""
+    from toughen.cli import output
+
+    results = toughen.sweep(
+        subject,
+        data,
+        threats=threats,
+        attacks=attacks,
+        seed=seed,
+        limit=limit,
+        image_size=image_size,
+        weights=weights,
+        mean=options.parse_channels(mean),
+        std=options.parse_channels(std),
+        sources=sources,
+        device=device,
+        model=model,
+        checkpoint=checkpoint,
+        engine=options.parse_engine_settings(assignments),
+        distributed=True,
+    )
+    output.print_sweep(results, as_json)

@@ -1,0 +1,145 @@
+"""One attack on one block of images, with all that can go around it: a target, a source model, ILA."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
+from toughen.data import ImageSet
+from toughen.engine import Engine
+from toughen.threats import Threat
+from toughen.utils.distributed import Ranks
+from toughen.utils.errors import ToughenError
+from toughen.utils.random import seeded
+
+_BLOCK_VALUES = 512 * 3 * 32 * 32
+_LEAST_BLOCK_IMAGES = 64
+_MOST_BLOCK_IMAGES = 1024
+_GPU_BLOCK_FACTOR = 10  # the last few images of a block keep a GPU busy as long as many do
+
+
+class Block(NamedTuple):
+    """Images that are attacked together, on the device. Blocks keep memory from growing with the data."""
+
+    rows: slice
+    x: Tensor
+    y: Tensor
+
+
+def block_size(images: ImageSet, device: torch.device) -> int:
+    """Return how many of these images make a block."""
+    size = min(max(_BLOCK_VALUES // math.prod(images.shape), _LEAST_BLOCK_IMAGES), _MOST_BLOCK_IMAGES)
+    return size * _GPU_BLOCK_FACTOR if device.type == "cuda" else size
+
+
+def blocks_of(images: ImageSet, device: torch.device, ranks: Ranks | None = None) -> Iterator[Block]:
+    """Yield this rank's blocks. Each rank gets as many, so that all finish at about the same time."""
+    ranks = ranks or Ranks()
+    size = block_size(images, device)
+    if ranks.count > 1:
+        blocks_a_rank = math.ceil(len(images) / (size * ranks.count))
+        size = math.ceil(len(images) / (blocks_a_rank * ranks.count))
+    for start in range(0, len(images), size)[ranks.rank :: ranks.count]:
+        block = images[start : start + size].to(device)
+        yield Block(slice(start, start + len(block)), block.pixels(), block.labels)
+
+
+@dataclass(frozen=True)
+class BlockAttacker:
+    """Runs attacks on a model, or on a source model in its place."""
+
+    engine: Engine  # gives the verdicts
+    source: Engine | None  # if set, the attack sees this model alone
+    threat: Threat
+    seed: int
+
+    def scores(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the model's scores.
+
+        A random model makes the same draw whenever a block with these labels comes. Otherwise each further attack
+        would be another chance to lose by luck.
+        """
+        with seeded(x.device, self.seed, "verdict", y.tolist()):
+            return self.engine.scores(x)
+
+    def passes(self) -> tuple[int, int]:
+        """Return the forward and the backward passes so far, counted for each image, through both models."""
+        engines = [self.engine, self.source] if self.source else [self.engine]
+        return sum(engine.passes.forward for engine in engines), sum(engine.passes.backward for engine in engines)
+
+    def gradient_signs(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the signs of the gradient on a few images, which show a change to the backward pass."""
+        with seeded(x.device, self.seed, "signature"):
+            return (self.source or self.engine).gradient(x[:4], log_odds, y[:4]).gradient.sign()
+
+    def run(
+        self,
+        attack: Attack,
+        x: Tensor,
+        y: Tensor,
+        generator: torch.Generator,
+        *,
+        skipped: Tensor | None = None,
+        target: Tensor | None = None,
+        stop_early: bool = True,
+    ) -> AttackState:
+        """Attack the images `x` with the labels `y`, and return the attack's final state.
+
+        Args:
+            attack: It must suit the threat.
+            x: Clean images.
+            y: Their true classes.
+            generator: For the attack's random draws.
+            skipped: Marks the images that count as broken already.
+            target: A class for each image, which is then the only one that counts as success.
+            stop_early: False when the adversarial images are wanted, and not just the verdicts.
+        """
+        attack.require_fit(self.threat, target is not None)
+        if target is None and attack.target:
+            target = self._targets(attack.target, x, y, generator)
+        is_targeted = target is not None
+        goal = y if target is None else target
+        state = AttackState(
+            self.engine, x, goal, self.threat, generator, is_targeted, stop_early, stage=attack.name
+        )
+        if skipped is not None:
+            state.broken |= skipped
+        # An image of the target class has nowhere to go, and is not broken by staying where it is.
+        exempt = ~state.broken & (goal == y) & is_targeted
+        state.broken |= exempt
+        if self.source is None and attack.ila is None:
+            attack(state)
+        else:
+            self._craft_then_judge(attack, state)
+        state.conclude(partial(self.scores, y=y))
+        state.broken &= ~exempt
+        return state
+
+    def _craft_then_judge(self, attack: Attack, state: AttackState) -> None:
+        """Run the attack to its end without asking the model under test, which then judges only the outcome."""
+        index = state.standing()
+        if len(index) == 0:
+            return
+        crafting = replace(state, engine=self.source or self.engine, stop_early=False)
+        crafting.broken |= state.broken
+        attack(crafting)
+        candidates = crafting.found[index]
+        if attack.ila is not None:
+            candidates = intermediate_level(crafting, index, candidates, attack.ila)
+        state.judge(index, candidates)
+
+    def _targets(self, rule: str, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        classes = self.engine.classes
+        if rule == "random":
+            return (y + torch.randint(1, classes, y.shape, generator=generator, device=y.device)) % classes
+        if rule == "least-likely":
+            logits = (self.source or self.engine).logits(x)
+            return logits.scatter(1, y[:, None], torch.inf).argmin(1)
+        if int(rule) >= classes:
+            raise ToughenError(f"The target {rule} is out of range; the model's classes are 0 to {classes - 1}.")
+        return torch.full_like(y, int(rule))

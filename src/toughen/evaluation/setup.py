@@ -1,0 +1,140 @@
+"""From what a caller names to an `Evaluator`: the model, its test images and its engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+
+from toughen.attacks import Ensemble
+from toughen.data import Data, ImageSet, Sizing, TestImages, open_source, open_test, source_name
+from toughen.engine import Engine, EngineSettings, resolve_device
+from toughen.evaluation.block_attack import block_size
+from toughen.evaluation.evaluator import Evaluator
+from toughen.models import Channels, LoadedModel, Model, TrainedModel, WeightSource, load_model
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.modules import copy_module
+
+_MOST_IMAGE_SIZE = 4096
+_EXPECTED_PASSES_AN_IMAGE = 200
+
+
+class EvaluationOptions(TypedDict, total=False):
+    """The keywords that `evaluate`, `sweep` and `analyze` share. `toughen.evaluate` documents them."""
+
+    limit: int | None
+    image_size: int | None
+    device: str | None
+    model: nn.Module | str | None
+    checkpoint: str
+    weights: WeightSource | None
+    mean: Channels
+    std: Channels
+    sources: Model | Sequence[Model] | None
+    engine: Mapping[str, Any] | None
+    distributed: bool
+
+
+def open_evaluator(
+    subject: Model, data: Data | None, options: EvaluationOptions, seed: int = 0, progress: bool = False
+) -> Evaluator:
+    """Load a model and its test images, and put them on the device. The evaluator resumes if it is interrupted."""
+    unknown_keys = options.keys() - EvaluationOptions.__optional_keys__
+    if unknown_keys:
+        valid = sorted(EvaluationOptions.__optional_keys__ | {"attacks", "threat", "seed"})
+        raise unknown("argument", min(unknown_keys), valid)
+    loaded = load_model(
+        subject,
+        own_module=options.get("model"),
+        checkpoint=options.get("checkpoint", "best"),
+        weights=options.get("weights"),
+        mean=options.get("mean"),
+        std=options.get("std"),
+    )
+    test = load_test_images(loaded, data, options.get("limit"), options.get("image_size"), progress)
+    device = options.get("device")
+    if device is None and not isinstance(subject, nn.Module | TrainedModel):  # those stay where they are
+        device = "auto"
+    engine = build_engine(loaded.module(test.images.shape), test.images, device, options.get("engine"))
+    test.images.require_outputs(engine.classes)
+    source = _source_engine(options.get("sources"), loaded, engine, test.images, options.get("engine"))
+    return Evaluator(engine, test, loaded.info, seed, source, progress=progress, resumable=True)
+
+
+def load_test_images(
+    loaded: LoadedModel, data: Data | None, limit: int | None, image_size: int | None, progress: bool
+) -> TestImages:
+    """Return the images to test a model on: in its own format, with its own labels, and new to it."""
+    info = loaded.info
+    if limit is not None and limit < 1:
+        raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
+    if image_size is not None and (loaded.is_run or not 1 <= image_size <= _MOST_IMAGE_SIZE):
+        raise ToughenError(
+            f"An image size runs from 1 to {_MOST_IMAGE_SIZE}, and a run has its own; drop or change --image-size."
+        )
+    own_data = info.config.get("data")
+    if data is None and own_data is None:
+        raise ToughenError("The model does not know where its test images are; name them with --data.")
+    source = open_source(str(own_data) if data is None else data, progress)
+    is_own_source = data is None or (own_data is not None and source_name(data) == own_data)
+
+    # Arrays are the model's input as it is, unless they are for a run that resizes its images.
+    is_resized = not source.in_memory or (loaded.is_run and "image_size" in info.config)
+    sizing = Sizing(image_size, loaded.usual_image_size, info.image_format if is_resized else None)
+    test = open_test(source, sizing, limit, info.record, is_own_source, progress)
+    if loaded.is_run and info.image_format and test.images.shape != info.image_format.shape:
+        trained = "x".join(map(str, info.image_format.shape))
+        given = "x".join(map(str, test.images.shape))
+        raise ToughenError(
+            f"The run was trained on {trained} images, but these are {given}; pass data like its own."
+        )
+    return replace(test, images=test.images.relabelled(info.class_names))
+
+
+def build_engine(
+    module: nn.Module, images: ImageSet, device: str | torch.device | None, settings: Mapping[str, Any] | None
+) -> Engine:
+    """Return an engine for attacking these images: on `device`, or else where the module is."""
+    place = resolve_device(device or _device_of(module) or images.device)
+    example = images[: block_size(images, place)].to(place).pixels()
+    parsed = EngineSettings.parse(settings or {}, "engine.")
+    return Engine(on_device(module, place), example, parsed, _EXPECTED_PASSES_AN_IMAGE * len(images))
+
+
+def on_device(module: nn.Module, device: torch.device) -> nn.Module:
+    """Return the module if it is on the device, or else a copy there. The caller's module is never moved."""
+    if _device_of(module) in (None, device):
+        return module
+    return copy_module(module).to(device)
+
+
+def _device_of(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
+
+
+def _source_engine(
+    sources: Model | Sequence[Model] | None,
+    target: LoadedModel,
+    engine: Engine,
+    images: ImageSet,
+    settings: Mapping[str, Any] | None,
+) -> Engine | None:
+    """Return one engine for the models that a transfer attack is crafted on."""
+    if sources is None:
+        return None
+    listed: Any = sources if isinstance(sources, list | tuple) else [sources]
+    members = []
+    for source in listed:
+        loaded = load_model(source)
+        names = loaded.info.class_names
+        if names and target.info.class_names and names != target.info.class_names:
+            raise ToughenError(
+                "A source was trained on other classes than the model; use sources of the same task."
+            )
+        members.append(on_device(loaded.module(images.shape), engine.device))
+    if not members:
+        return None
+    module = members[0] if len(members) == 1 else Ensemble(members, engine.probe)
+    return build_engine(module, images, engine.device, settings)

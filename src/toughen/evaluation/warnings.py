@@ -1,0 +1,308 @@
+"""Can this figure be trusted? Every warning about a model or its figures is made here.
+
+The console, JSON, reports, studies and exports only display them. To add one, write a function with
+`@_check(code)`, and list it in docs/evaluation.md. A code never changes, so that programs can rely on it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from toughen.attacks import Attack
+from toughen.data import TestImages
+from toughen.evaluation.diagnose import RANDOM_DRAWS, Diagnosis
+from toughen.models import ModelInfo
+
+_LEAST_IMAGES_TO_JUDGE_CHANCE = 20
+_LEAST_LEAD_OVER_CHANCE = 0.05
+_USELESS_MODEL_CODES = ("constant-model", "near-chance")
+
+
+class ResultWarning(str):
+    """A warning's sentence, with a stable `code`."""
+
+    code: str
+
+    def __new__(cls, message: str, code: str) -> Self:
+        warning = super().__new__(cls, message)
+        warning.code = code
+        return warning
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return str(self), self.code
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that an evaluation has found out."""
+
+    model: ModelInfo
+    test: TestImages
+    attacks: Sequence[Attack]
+    diagnosis: Diagnosis
+    predicted: Tensor  # the class of each clean image
+    robust_images: int
+    source_predicted: Tensor | None = None  # the same for the first images, by the source of a transfer attack
+    gradients_misled: bool = False
+    unsaved_images: int = 0
+
+    @property
+    def labels(self) -> Tensor:
+        return self.test.images.labels.cpu()
+
+
+type _Check = Callable[[Evidence], str | None]
+_CHECKS: dict[str, _Check] = {}
+
+
+def _check(code: str) -> Callable[[_Check], _Check]:
+    """Register a function that returns the warning's sentence, or None if all is well."""
+
+    def register(check: _Check) -> _Check:
+        _CHECKS[code] = check
+        return check
+
+    return register
+
+
+def evaluation_warnings(evidence: Evidence) -> list[ResultWarning]:
+    """Return every reason why an evaluation's figures may mislead."""
+    warnings = run_warnings(evidence.model)
+    for code, check in _CHECKS.items():
+        message = check(evidence)
+        if message is not None:
+            warnings.append(ResultWarning(message, code))
+    return warnings
+
+
+def run_warnings(model: ModelInfo) -> list[ResultWarning]:
+    """Return how the model's training failed or fell short, if it did."""
+    warnings = []
+    if not model.finished:
+        message = "Training has not finished, so this is not the final model; run its train command again."
+        warnings.append(ResultWarning(message, "unfinished-run"))
+    for line in model.history:
+        warning = stored_warning(line)
+        if warning is not None:
+            warnings.append(warning)
+    return warnings
+
+
+def warning_to_store(warning: ResultWarning | None) -> dict[str, str]:
+    """Return a warning of training as the plain keys that metrics.jsonl and checkpoints hold."""
+    return {} if warning is None else {"warning": str(warning), "warning_code": warning.code}
+
+
+def stored_warning(stored: Mapping[str, Any]) -> ResultWarning | None:
+    """Read back what `warning_to_store` gave. toughen 0.1 stored no code."""
+    if not stored.get("warning"):
+        return None
+    return ResultWarning(stored["warning"], stored.get("warning_code", "training-failed"))
+
+
+def has_learned(warnings: Sequence[ResultWarning]) -> bool:
+    """Return whether the model is better than a constant or random answer, whose robustness is worthless."""
+    return not any(warning.code in _USELESS_MODEL_CODES for warning in warnings)
+
+
+def is_constant(predicted: Tensor, labels: Tensor) -> bool:
+    """Return whether nearly all images get one class, although their labels differ."""
+    favourite = predicted.mode().values
+    other_labels = int((labels != favourite).sum())
+    other_answers = int((predicted != favourite).sum())
+    return len(labels.unique()) > 1 and other_answers <= other_labels / 20
+
+
+def _is_near_chance(predicted: Tensor, labels: Tensor) -> bool:
+    """Return whether the answers are hardly better than the same answers shuffled. Every class counts equally."""
+    classes, positions, counts = labels.unique(return_inverse=True, return_counts=True)
+    if len(classes) < 2 or len(labels) < _LEAST_IMAGES_TO_JUDGE_CHANCE:
+        return False
+    recalls = positions.bincount((predicted == labels).double()) / counts
+    shuffled_recall = torch.isin(predicted, classes).double().mean() / len(classes)
+    return float(recalls.mean() - shuffled_recall) < _LEAST_LEAD_OVER_CHANCE
+
+
+# The test images
+
+
+@_check("tested-on-training-images")
+def _tested_on_training_images(evidence: Evidence) -> str | None:
+    if not evidence.test.all_seen:
+        return None
+    return "The model was trained on these very images, so this figure overstates its accuracy."
+
+
+@_check("training-images-left-out")
+def _training_images_left_out(evidence: Evidence) -> str | None:
+    if not evidence.test.left_out:
+        return None
+    return f"{evidence.test.left_out} images were left out, as the model was trained on them."
+
+
+@_check("no-test-split")
+def _no_test_split(evidence: Evidence) -> str | None:
+    if not evidence.test.taken_whole:
+        return None
+    return (
+        "The data has no test split, so all of it was used. If the model was trained on some of it, this figure is "
+        "too high; if not, call the folder or file `test`."
+    )
+
+
+# The model's clean answers
+
+
+@_check("constant-model")
+def _constant_model(evidence: Evidence) -> str | None:
+    if not is_constant(evidence.predicted, evidence.labels):
+        return None
+    return "The model is constant: it gives nearly every image one class, so its accuracy is no sign of robustness."
+
+
+@_check("near-chance")
+def _near_chance(evidence: Evidence) -> str | None:
+    if is_constant(evidence.predicted, evidence.labels) or not _is_near_chance(evidence.predicted, evidence.labels):
+        return None
+    return "Clean accuracy is near chance; check the weights, the class order and the normalisation."
+
+
+# What would make attacks fail for the wrong reason
+
+
+@_check("non-finite-outputs")
+def _non_finite_outputs(evidence: Evidence) -> str | None:
+    if not evidence.diagnosis.has_non_finite_outputs:
+        return None
+    return "The model's outputs hold NaN or infinity; an image with NaN counts as misclassified."
+
+
+@_check("saturating-outputs")
+def _saturating_outputs(evidence: Evidence) -> str | None:
+    if evidence.diagnosis.returns_probabilities:
+        return "The model returns probabilities, which flatten gradients, so the attacks undid that."
+    if evidence.diagnosis.can_saturate:
+        return "The model's outputs can saturate, which flattens gradients, so the attacks undid that."
+    if evidence.diagnosis.has_huge_logits:
+        return "The model's logits are huge, which can zero the gradient, so a loss without that flaw was used."
+    return None
+
+
+@_check("random-model")
+def _random_model(evidence: Evidence) -> str | None:
+    if not evidence.diagnosis.is_random:
+        return None
+    return (
+        f"The model is random, so attacks averaged {RANDOM_DRAWS} passes (EOT), and each image's best attempt was "
+        "judged on one pass."
+    )
+
+
+@_check("no-gradient")
+def _no_gradient(evidence: Evidence) -> str | None:
+    return gradient_warning(evidence.diagnosis)
+
+
+def gradient_warning(diagnosis: Diagnosis) -> ResultWarning | None:
+    """Return the warning for a model without any usable gradient, which attacks cannot mend."""
+    if diagnosis.has_gradient:
+        return None
+    message = (
+        "The model's gradients are zero, so only the random search of cascade, autoattack and square can break it, "
+        "and the figure may be too high; evaluate the network without what hides them."
+    )
+    return ResultWarning(message, "no-gradient")
+
+
+@_check("masked-gradients")
+def _masked_gradients(evidence: Evidence) -> str | None:
+    if not evidence.diagnosis.has_masked_gradients:
+        return None
+    return "The model's gradients are zero or masked, as by rounding, so attacks bypassed that step (BPDA)."
+
+
+@_check("misleading-gradients")
+def _misleading_gradients(evidence: Evidence) -> str | None:
+    if not evidence.gradients_misled:
+        return None
+    return "The gradients mislead on some images: a search without them got further, and was run at length."
+
+
+# The choice of attacks
+
+
+@_check("weak-attacks")
+def _weak_attacks(evidence: Evidence) -> str | None:
+    if not evidence.attacks or evidence.robust_images == 0:  # no attack could leave less
+        return None
+    if any(attack.is_thorough for attack in evidence.attacks):
+        return None
+    return "Neither cascade nor autoattack was run. They usually leave less, so this figure may be too high."
+
+
+@_check("targeted-attacks")
+def _targeted_attacks(evidence: Evidence) -> str | None:
+    if not evidence.attacks or not all(attack.target for attack in evidence.attacks):
+        return None
+    return "Only reaching the target class counted, so this figure overstates robustness to an untargeted attack."
+
+
+@_check("transfer-attack")
+def _transfer_attack(evidence: Evidence) -> str | None:
+    if evidence.source_predicted is None:
+        return None
+    return "The images were crafted on other models, so this figure overstates robustness to a direct attack."
+
+
+@_check("poor-source")
+def _poor_source(evidence: Evidence) -> str | None:
+    predicted = evidence.source_predicted
+    if predicted is None:
+        return None
+    labels = evidence.labels[: len(predicted)]
+    if not is_constant(predicted, labels) and not _is_near_chance(predicted, labels):
+        return None
+    return "The source is no better than chance, so its images show little; a factory must load its weights."
+
+
+@_check("images-not-saved")
+def _images_not_saved(evidence: Evidence) -> str | None:
+    if not evidence.unsaved_images:
+        return None
+    return (
+        f"{evidence.unsaved_images} adversarial images were not saved, as no 8-bit form inside the ball fooled "
+        "the model."
+    )
+
+
+# Training. A run stores these in metrics.jsonl, and `run_warnings` reads them back.
+
+
+def collapse_warning(outcome: str) -> ResultWarning:
+    """Return the warning for a model that became constant. `outcome` says which weights the run kept."""
+    message = (
+        f"The model collapsed: it gives nearly every image one class. {outcome}; lower the learning rate or the "
+        "radius, or lengthen eps_warmup."
+    )
+    return ResultWarning(message, "training-collapsed")
+
+
+def overfitting_warning(under_own_attack: float, under_pgd: float, outcome: str) -> ResultWarning:
+    """Return the warning for a model that resists only the attack that it was trained with."""
+    message = (
+        f"Catastrophic overfitting: the model resists its training attack ({under_own_attack:.0%}) but not PGD "
+        f"({under_pgd:.0%}). {outcome}; use nfgsm or more attack steps, or lower the learning rate."
+    )
+    return ResultWarning(message, "catastrophic-overfitting")
+
+
+def short_run_warning(updates: int) -> ResultWarning:
+    """Return the warning for a time budget that allowed hardly any training."""
+    message = (
+        f"The time, start-up included, allowed only {updates} updates, so the model may have learned little; give "
+        "it more minutes, in a new folder."
+    )
+    return ResultWarning(message, "too-few-updates")
