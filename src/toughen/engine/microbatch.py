@@ -5,11 +5,11 @@ import os
 from typing import NamedTuple, Self
 
 import torch
-from psutil import virtual_memory
 from torch import Tensor, nn
 
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import Trace
+from toughen.utils.memory import memory_limit
 
 _MIB = 2**20
 _MAX_CHUNK = 1024
@@ -52,7 +52,7 @@ class ActivationSize(NamedTuple):
 def _total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(virtual_memory().total)
+    return memory_limit()
 
 
 def _floor_power_of_two(number: int) -> int:

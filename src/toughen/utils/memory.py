@@ -1,0 +1,41 @@
+"""How much of the host's memory this process may use."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from psutil import virtual_memory
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """Return the machine's memory in bytes, or less if a control group limits it, as Docker and Slurm do.
+
+    Args:
+        root: The folder that holds `proc` and `sys`.
+    """
+    limit = int(virtual_memory().total)
+    for file in _limit_files(root):
+        with suppress(OSError, ValueError):  # a group without a limit has no such file, or it says "max"
+            limit = min(limit, int(file.read_text()))
+    return limit
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    """Yield the files that may hold a limit: those of the process's own groups, and of every group above them."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:  # not Linux
+        return
+    for membership in memberships:
+        _, controllers, group_path = membership.split(":", 2)
+        if controllers == "":  # cgroup v2
+            mount = root / "sys/fs/cgroup"
+            name = "memory.max"
+        elif "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/memory"
+            name = "memory.limit_in_bytes"
+        else:
+            continue
+        group = PurePosixPath(group_path.lstrip("/"))
+        for folder in (group, *group.parents):
+            yield mount / folder / name
