@@ -9,8 +9,8 @@ from torch import Tensor
 
 from toughen.attacks.apgd_updates import UPDATES, ApgdIterates
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.losses import log_odds, targeted_dlr
-from toughen.attacks.targets import target_batches
+from toughen.attacks.losses import log_odds, logit_difference, targeted_dlr
+from toughen.attacks.targets import near_target_batches, target_batches
 from toughen.engine import Engine, Loss
 from toughen.threats import ApgdRules, Threat
 
@@ -46,6 +46,13 @@ def apgd_targeted(state: AttackState, *, steps: PositiveInt = 100, targets: Posi
     """
     for index, pairs in target_batches(state, targets or state.threat.rules(ApgdRules).targets):
         best = run_apgd_from_random_start(state, state.engine, index, targeted_dlr, pairs, steps)
+        state.judge(index, best.points)
+
+
+def apgd_near_targets(state: AttackState, tried: int, steps: int) -> None:
+    """Run APGD towards the nearest wrong classes outside the `tried` likeliest, and judge the results."""
+    for index, pairs in near_target_batches(state, tried):
+        best = run_apgd_from_random_start(state, state.engine, index, logit_difference, pairs, steps)
         state.judge(index, best.points)
 
 

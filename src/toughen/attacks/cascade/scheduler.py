@@ -15,7 +15,7 @@ from torch import Tensor
 from toughen.attacks.apgd import run_apgd, run_apgd_from_random_start
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import log_odds, logit_difference, margin
-from toughen.attacks.targets import likely_targets
+from toughen.attacks.targets import likely_and_near_targets
 from toughen.engine import Loss
 
 NEARLY_BROKEN = 0.05  # a remaining margin so small that the best point is kept for refining
@@ -106,7 +106,7 @@ class ApgdScheduler(Scheduler):
     def __init__(self, state: AttackState, images: Tensor, attacked_logits: Tensor) -> None:
         y = state.y[images]
         clean_logits = state.engine.using(float32=True).logits(state.x[images])
-        targets = torch.cat([y[:, None], likely_targets(clean_logits, y, _TARGETS)], 1)
+        targets = torch.cat([y[:, None], likely_and_near_targets(state, images, clean_logits, _TARGETS)], 1)
         tasks_per_image = targets.shape[1]
         self.pairs = torch.stack([y[:, None].expand_as(targets), targets], 2).flatten(0, 1)
         clean_margins = _task_margin(clean_logits.repeat_interleave(tasks_per_image, 0), self.pairs)
