@@ -21,7 +21,7 @@ import psutil
 import torch
 
 import toughen
-from toughen.data import CropAndFlip, ImageStatistics
+from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics
 from toughen.models import Normalize, build
 from toughen.runs import RunFolder
 
@@ -48,7 +48,7 @@ def ours(args, data, folder):
             memory.append(process.memory_info().rss >> 20)
     print(f"The command took {time.monotonic() - started:.1f} s.")
     print(f"MiB at each tenth: {memory[len(memory) // 20 :: max(1, len(memory) // 10)]}")
-    print(f"Checkpoints took {RunFolder(folder).facts().checkpoint_seconds:.2f} s.")
+    print(f"Checkpoints took {RunFolder(folder).metadata().checkpoint_seconds:.2f} s.")
     return toughen.load(folder, device=args.device)
 
 
@@ -60,7 +60,8 @@ def art(args, data):
     torch.set_num_threads(args.threads)
     images, source = harness.read_split(data, "train"), torch.Generator().manual_seed(0)
     profile, x, y = ImageStatistics.of(images), images.pixels(), torch.eye(images.classes)[images.labels]
-    augment = profile.augmentation().model_copy(update={"crop": profile.augmentation().crop // 2})
+    is_mnist = profile.looks_like_handwriting
+    augment = AugmentSettings() if is_mnist else AugmentSettings(crop=2, flip=True)
 
     def batches():
         for index in (it for _ in count() for it in torch.randperm(len(x), generator=source).split(BATCH)):
@@ -77,7 +78,7 @@ def art(args, data):
         feed, stream = PyTorchDataGenerator(torch.utils.data.DataLoader([]), size, BATCH), batches()
         feed.get_batch = lambda: [it.numpy() for it in next(stream)]
         started = time.process_time()
-        AdversarialTrainerFBFPyTorch(classifier, profile.threat("linf").eps).fit_generator(feed, epochs)
+        AdversarialTrainerFBFPyTorch(classifier, 0.3 if is_mnist else 8 / 255).fit_generator(feed, epochs)
         return model.eval(), time.process_time() - started
 
     epoch_seconds = min(fit(30 * BATCH, 1)[1] for _ in range(2)) * len(x) / (30 * BATCH)

@@ -12,12 +12,13 @@ from statistics import median
 import harness
 import torch
 
-from toughen.config.schema import parse
+from toughen.config import parse_config
 from toughen.data import BatchLoader
 from toughen.methods import Meter, Method
 from toughen.models import build
 from toughen.training.trainer import Trainer
-from toughen.utils.allocator import reusing_memory
+from toughen.utils.allocator import keep_freed_memory
+from toughen.utils.distributed import Ranks
 
 BATCH = 128
 UNIT = "update pass"
@@ -27,16 +28,17 @@ def one_update(spec, model, steps, feed):
     """A function that runs an update of this method."""
     torch.manual_seed(0)
     warm = {"awp.warmup": 0, "cat.ramp": 0, "ccg.start": 0, "augment.crop": 4, "augment.flip": True}
-    config = parse({"method": "pgd" if spec == UNIT else spec, "lr": 0.01, "pgd.steps": steps, **warm})
+    settings = {"method": "pgd" if spec == UNIT else spec, "lr": 0.01, "epochs": 1000, "pgd.steps": steps}
+    config = parse_config(settings | warm)
     method = Method.build(config.method, config.parts, config.threat)
-    trainer = Trainer(build(model, (3, 32, 32), 10).to(feed.device), method, feed, config)
+    module = build(model, (3, 32, 32), 10).to(feed.device)
+    trainer = Trainer(module, method, feed, None, config, Ranks(), time.monotonic())
     raw = next(feed.epoch([BATCH], torch.Generator(feed.device)))
+    updater = trainer.updater
     if spec == UNIT:
-        batch = trainer.batch(raw, Meter())
-        return lambda: torch.autograd.grad(
-            trainer.update_pass(batch.clean).logits.sum(), trainer.model.parameters()
-        )
-    return lambda: trainer.update(trainer.batch(raw, Meter()))
+        batch = updater.make_batch(raw, 0, Meter())
+        return lambda: torch.autograd.grad(updater.forward(batch.clean).logits.sum(), module.parameters())
+    return lambda: trainer.update(updater.make_batch(raw, 0, Meter()))
 
 
 def main():
@@ -52,14 +54,14 @@ def main():
     )
     updates = {spec: one_update(spec, args.model, args.steps, feed) for spec in (UNIT, "pgd", *args.methods)}
     times = {spec: [] for spec in updates}
-    with reusing_memory():
-        for _ in range(args.rounds + 1):
-            for spec, update in updates.items():
-                started = time.perf_counter()
-                update()
-                if feed.device.type == "cuda":
-                    torch.cuda.synchronize(feed.device)
-                times[spec].append(time.perf_counter() - started)
+    keep_freed_memory()
+    for _ in range(args.rounds + 1):
+        for spec, update in updates.items():
+            started = time.perf_counter()
+            update()
+            if feed.device.type == "cuda":
+                torch.cuda.synchronize(feed.device)
+            times[spec].append(time.perf_counter() - started)
     seconds = {spec: median(values[1:]) for spec, values in times.items()}  # the first round warms up
     unit = seconds.pop(UNIT)
     print(f"{harness.describe_machine(args.device)}; an update pass takes {unit:.3f} s")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import harness
 from scipy.stats import ttest_rel
+from toughen.cli.commands import parse_assignments
 
 import toughen
-from toughen.cli.commands import parse_assignments
 from toughen.tables import as_markdown
 
 PAIRS = {

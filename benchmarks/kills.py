@@ -28,7 +28,7 @@ def train(method, epochs, out):
     from toughen.training import checkpointer
 
     torch.set_num_threads(1)
-    checkpointer._MOST_SHARE = 0.2  # many more checkpoints than usual, for the kills to hit
+    checkpointer.MOST_SHARE_OF_TIME = 0.2  # many more checkpoints than usual, for the kills to hit
     settings = {"checkpoint.seconds": 0, "augment.crop": 1, "average": 0.9, "validation": 0.1, "limit": 300}
     toughen.train(
         "wrn-10-1", "digits", method=method, epochs=epochs, batch_size=32, lr=0.02, device="cpu", out=out,

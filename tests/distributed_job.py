@@ -1,4 +1,4 @@
-"""What `test_ranks.py` runs under torchrun, and again in one process."""
+"""What `training/test_distributed.py` runs under torchrun, and again in one process."""
 
 import os
 import sys
@@ -43,7 +43,8 @@ def evaluation():
 
 def whole_state(method):
     """The live model and all that the parts hold in common, after the last update."""
-    states, update = [], Trainer.update
+    states = []
+    update = Trainer.update
 
     def watched(trainer, batch):
         update(trainer, batch)

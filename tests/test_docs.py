@@ -10,8 +10,7 @@ from PIL import Image
 from typer.main import get_command
 
 from toughen.cli import app
-from toughen.config.recipes import read_recipe
-from toughen.config.schema import merge, parse
+from toughen.config import make_request
 from toughen.studies.plan import Changes, plan_study
 from toughen.studies.spec import read_study
 
@@ -24,7 +23,7 @@ def blocks(page, languages):
     return re.findall(rf"```({languages})\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "sh|python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh|python")], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     if any("onnx" in code for _, code in blocks(page, "sh|python")):
         pytest.importorskip("onnxruntime")
@@ -36,12 +35,13 @@ def test_examples(page, tmp_path, monkeypatch):
             exec(code, {})
         elif code.startswith("toughen"):
             for line in code.splitlines():
-                app(shlex.split(line + f" {OFFLINE}" * ("timm:" in line))[1:], standalone_mode=False)
+                command = f"{line} {OFFLINE}" if "timm:" in line else line
+                app(shlex.split(command)[1:], standalone_mode=False)
     assert list(tmp_path.glob("**/runs/*/model.safetensors"))
 
 
 def test_the_other_commands_have_real_options():
-    commands, text = get_command(app).commands, "".join(code for it in PAGES for _, code in blocks(it, "text"))
+    commands, text = get_command(app).commands, "".join(code for page in PAGES for _, code in blocks(page, "text"))
     lines = re.findall(r"\btoughen (\w+) (.*[^.\n])$", text, re.MULTILINE)
     assert len(lines) > 8
     for name, arguments in lines:
@@ -51,7 +51,7 @@ def test_the_other_commands_have_real_options():
 def test_the_toml_examples_are_valid(tmp_path):
     for name in ("studies", "recipes"):
         (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{name}.md", "toml")[0][1])
-    assert parse(merge(read_recipe(tmp_path / "recipes.toml"), {})).method == "fat+trades+faat"
+    assert make_request(tmp_path / "recipes.toml").config.method == "fat+trades+faat"
     for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
         assert plan_study(read_study(file), Changes()).tables[0].lines
 

@@ -12,7 +12,7 @@ import toughen
 from toughen import Threat, ToughenError
 from toughen.attacks import ATTACKS, AttackDefinition, AttackState, parse_attack
 from toughen.engine import Engine
-from toughen.evaluation.result import wilson_interval
+from toughen.evaluation import wilson_interval
 
 
 def linear_case(count=12):

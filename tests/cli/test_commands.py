@@ -163,3 +163,30 @@ def test_transfer_sweep_and_a_foreign_model(run):
         == json.loads(run("evaluate a --attacks fgsm --json")[1])["broken_by"]
     )
     assert "twice" in run(foreign + " --mean 0.5,0.5,0.5 --std 0.2")[2]
+
+
+def test_a_bug_in_the_users_file_keeps_its_traceback(run, tmp_path):
+    (tmp_path / "net.py").write_text("def build():\n    return Nett()\n")
+    with pytest.raises(NameError, match="Nett") as raised:
+        run("train --data data --model net.py:build --out a")
+    assert (raised.traceback[-1].path.name, raised.traceback[-1].lineno + 1) == ("net.py", 2)
+
+
+def test_debug_shows_where_a_refusal_comes_from(run, tmp_path):
+    (tmp_path / "recipe.toml").write_text("epochs == 3")
+    command = "train --data data --recipe recipe.toml --out a"
+    assert "Traceback" not in run(command)[2]
+    status, _, error = run(f"--debug {command}")
+    assert status == 2
+    assert "TOMLDecodeError" in error
+    assert error.endswith("correct it.\n")
+
+
+def test_the_preset_is_printed_with_its_reason_and_can_be_overridden(run):
+    command = "train --data digits --limit 40 --epochs 1 --method natural"
+    guessed = run(f"{command} --out a")[2]
+    assert "Preset handwriting, as the images are grey" in guessed
+    assert "linf 0.1" in guessed
+    asked = run(f"{command} --out b --preset photos")[2]
+    assert "Preset photos, as you asked" in asked
+    assert "linf 8/255" in asked

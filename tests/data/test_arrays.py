@@ -5,7 +5,7 @@ from helpers import blobs, png, read_split, write_folder, write_parquet
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from toughen import Threat, ToughenError
+from toughen import ToughenError
 from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays
 
 
@@ -54,21 +54,17 @@ def test_parquet_faults_are_named(tmp_path):
         read_split(tmp_path, "test")
 
 
-def test_real_sets_and_their_defaults(real_data):
+def test_real_sets(real_data):
     mnist, cifar = read_split(real_data / "mnist", "test"), read_split(real_data / "cifar10", "test", 1000)
     assert mnist.labels.bincount().tolist() == [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]
     assert cifar.labels[:6].tolist() == [3, 8, 8, 0, 6, 6]
     assert cifar.images[0, :, 0, 0].tolist() == [158, 112, 49]
-    assert ImageStatistics.of(mnist).threat("linf") == Threat("linf", 0.3)
-    assert ImageStatistics.of(mnist).augmentation() == AugmentSettings(crop=0, flip=False)
-    assert ImageStatistics.of(cifar).threat("linf") == Threat("linf", 8 / 255)
-    assert ImageStatistics.of(cifar).augmentation() == AugmentSettings(crop=4, flip=True)
     assert read_split(real_data / "cifar100-sample", "test").classes == 100
 
 
 @pytest.mark.parametrize("names", [None, ("0", "1", "2"), ("a", "b", "c"), ("One", "Two", "turn left")])
 def test_digits_letters_and_unnamed_classes_are_never_mirrored(names):
-    assert not ImageStatistics.of(from_arrays(*blobs(shape=(3, 32, 32)), names)).augmentation().flip
+    assert not ImageStatistics.of(from_arrays(*blobs(shape=(3, 32, 32)), names)).has_mirrorable_classes
 
 
 def test_limit_takes_the_first_unless_stored_in_class_order():

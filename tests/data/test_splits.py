@@ -13,7 +13,7 @@ from torch import nn
 import toughen
 from toughen import ToughenError
 from toughen.data import BatchLoader, from_arrays
-from toughen.evaluation import Subject
+from toughen.evaluation import open_evaluator
 
 CLASSES = ["cat", "dog", "fox"]
 
@@ -43,7 +43,7 @@ def witnessed(data, **settings):
 
 
 def examined(run, data=None, **module):
-    return Subject.named(run, **module).test_images(data, None)
+    return open_evaluator(run, data, module).images
 
 
 @pytest.mark.parametrize("image_size", [None, 11])

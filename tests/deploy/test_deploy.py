@@ -39,7 +39,7 @@ network.load_state_dict({key: stored.get_tensor(f"network.{key}") for key in net
 normalized = (torch.tensor(x) - stored.get_tensor("normalize.mean")) / stored.get_tensor("normalize.std")
 logits = [session.run(None, {"pixels": x})[0], program(torch.tensor(x)), network(normalized)]
 batch = session.get_inputs()[0].shape[0]
-print(json.dumps({"logits": [it.tolist() for it in logits], "about": about, "batch": batch}))
+print(json.dumps({"logits": [scores.tolist() for scores in logits], "about": about, "batch": batch}))
 """
 
 
@@ -59,9 +59,11 @@ def test_predict_sees_what_training_saw(folder):
     confidences, labels = (
         toughen.load(folder / "run")(read_split(folder / "data", "train", None, 32).pixels()).softmax(1).max(1)
     )
-    assert [it.path for it in found] == sorted(map(str, folder.glob("data/*/*")))
-    assert [(it.label, it.class_name) for it in found] == [(label, CLASSES[label]) for label in labels.tolist()]
-    assert [it.confidence for it in found] == pytest.approx(confidences.tolist(), abs=1e-6)
+    assert [prediction.path for prediction in found] == sorted(map(str, folder.glob("data/*/*")))
+    assert [(prediction.label, prediction.class_name) for prediction in found] == [
+        (label, CLASSES[label]) for label in labels.tolist()
+    ]
+    assert [prediction.confidence for prediction in found] == pytest.approx(confidences.tolist(), abs=1e-6)
     assert toughen.predict(folder / "run", [found[5].path])[0].confidence == pytest.approx(
         found[5].confidence, abs=1e-6
     )

@@ -13,8 +13,8 @@ from helpers import THREAT, THREATS, blobs, quick_train, same_weights, set_up, t
 
 import toughen
 from toughen import ToughenError
-from toughen.cli.commands import app
-from toughen.config.recipes import read_recipe
+from toughen.cli import app
+from toughen.config import make_request
 from toughen.methods import PARTS, Addon, Adversary, Meter, Method, Needs, Objective, with_own_parts
 from toughen.training.trainer import Trainer
 
@@ -82,7 +82,7 @@ class Scale(Addon):
     "method", [Scale, "atta+ikl+faat+awp", "free+lbgat+dial", "cat+mart+afd+ccg", "fat+trades+faat", "dat+alp"]
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
-    monkeypatch.setattr("toughen.training.collapse.INTERVAL", 7)
+    monkeypatch.setattr("toughen.training.collapse.CHECK_INTERVAL", 7)
     settings = {"method": method, "epochs": 4, "average": 0.9, "validation": 0.25, "augment": {"crop": 1}}
     unbroken = quick_train(tiny_net(dropout=0.3), **settings)
     update = Trainer.update
@@ -245,7 +245,7 @@ def test_mistakes_in_own_parts_are_named(part, message):
 def test_a_recipe_extends_others_but_runs_no_part(tmp_path):
     recipe = tmp_path / "mine.toml"
     recipe.write_text('extends = "fat-trades1-cifar10"\n[fat]\nrho = 1')
-    settings = read_recipe(recipe)
+    settings = make_request(recipe).chosen
     assert [settings[key] for key in ("fat.rho", "fat.step", "trades.beta", "model")] == [1, 0.007, 1, "wrn-34-10"]
     recipe.write_text(f"method = '{EXAMPLE}:Pull'")
     with pytest.raises(ToughenError, match="never makes toughen run code"):

@@ -11,7 +11,7 @@ from torch import nn
 import toughen
 from toughen import ToughenError
 from toughen.methods.addons.discriminator import Discriminator
-from toughen.models import call_factory
+from toughen.models import load_model
 from toughen.models.architectures import (
     ARCHITECTURE_SUMMARIES,
     build_architecture,
@@ -118,7 +118,7 @@ def test_a_new_family_takes_one_registry_line(tmp_path):
 def test_factory(tmp_path):
     (tmp_path / "sizes.py").write_text("WIDTH = 5")
     (tmp_path / "net.py").write_text("import torch, sizes\ndef make(): return torch.nn.Linear(sizes.WIDTH, 2)")
-    assert call_factory(f"{tmp_path}/net.py:make").in_features == 5
+    assert load_model(f"{tmp_path}/net.py:make").network.in_features == 5
     for name, message in [("net.py:mak", "make"), ("net.py", "Name the function"), ("no.py:make", "not exist")]:
         with pytest.raises(ToughenError, match=message):
-            call_factory(f"{tmp_path}/{name}")
+            load_model(f"{tmp_path}/{name}")

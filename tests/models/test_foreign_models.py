@@ -4,14 +4,13 @@ import os
 
 import pytest
 import torch
-from helpers import blobs, same_weights, tiny_net
+from helpers import blobs, read_split, same_weights, tiny_net
 from networks import FOREIGN
 from safetensors.torch import save_file
 
 import toughen
 from toughen import Threat, ToughenError
-from toughen.evaluation import Subject
-from toughen.models import build
+from toughen.models import build, load_model
 
 SHAPE = (3, 8, 8)
 
@@ -33,7 +32,7 @@ def trained_like():
 def test_usual_packings_load(pack, tmp_path):
     model, blank = trained_like(), tiny_net()
     torch.save(pack(model.state_dict()), tmp_path / "w.pt")
-    assert same_weights(Subject(blank).module(SHAPE, tmp_path / "w.pt"), model)
+    assert same_weights(load_model(blank, weights=tmp_path / "w.pt").module(SHAPE), model)
     assert same_weights(blank, tiny_net())
 
 
@@ -41,7 +40,7 @@ def test_a_file_saved_on_a_gpu_loads(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
         torch.save((model := trained_like()).state_dict(), tmp_path / "w.pt")
-    assert same_weights(Subject(tiny_net()).module(SHAPE, tmp_path / "w.pt"), model)
+    assert same_weights(load_model(tiny_net(), weights=tmp_path / "w.pt").module(SHAPE), model)
 
 
 def test_a_wide_resnet_with_the_names_of_trades_loads(tmp_path):
@@ -52,7 +51,7 @@ def test_a_wide_resnet_with_the_names_of_trades_loads(tmp_path):
         first, rest = key.split(".", 1)
         state[f"{names.get(first, first)}.{rest}".replace("shortcut.0", "convShortcut")] = value
     save_file(state, tmp_path / "w.safetensors")
-    assert same_weights(Subject.named("wrn-16-2").module(SHAPE, tmp_path / "w.safetensors"), model)
+    assert same_weights(load_model("wrn-16-2", weights=tmp_path / "w.safetensors").module(SHAPE), model)
 
 
 class Payload:
@@ -111,19 +110,21 @@ def test_resnet2b_has_its_published_figures(real_data):
 
 def test_a_wrong_normalisation_is_flagged(real_data):
     right, wrong = (
-        score("resnet20", real_data, attacks="fgsm", limit=200, **it) for it in ({}, {"mean": 1, "std": 0.01})
+        score("resnet20", real_data, attacks="fgsm", limit=200, **change)
+        for change in ({}, {"mean": 1, "std": 0.01})
     )
     assert right.clean_accuracy > 0.88
-    assert wrong.warnings
+    assert {"constant-model", "near-chance"} & set(wrong.warning_codes)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 2 / 255), ("l2", 0.25), ("l1", 2)])
 def test_as_strong_as_the_reference_apgd(real_data, norm, eps):
     pyautoattack = pytest.importorskip("pyautoattack")
     model, file, data, normalization = FOREIGN["resnet2b"]
-    subject = Subject.named(model())
-    images = subject.test_images(real_data / data, 60)
-    model = subject.module(images.shape, real_data / "checkpoints" / file, **normalization).eval()
+    images = read_split(real_data / data, "test", 60)
+    model = (
+        load_model(model(), weights=real_data / "checkpoints" / file, **normalization).module(images.shape).eval()
+    )
     x, y = images.pixels(), images.labels
     reference = pyautoattack.AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0)
     reference.attacks_to_run = ["apgd-t"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import toughen
+from toughen.runs import FORMAT
 from toughen.training.trainer import Trainer
-from toughen.utils.atomic_io import FORMAT
 
 IMAGES = (torch.arange(24 * 64).view(24, 1, 8, 8) * 37 % 251).to(torch.uint8)
 DATA = (IMAGES, torch.arange(24) % 3)
@@ -22,14 +22,15 @@ def train(out):
 
 
 if __name__ == "__main__":
-    folder, update = Path(__file__).parent / f"format-{FORMAT}", Trainer.update
+    folder = Path(__file__).parent / f"format-{FORMAT}"
+    update = Trainer.update
     if folder.exists():
         sys.exit(f"{folder} exists, and a released format's runs must stay as they are.")
     train(folder / "finished")
 
     def interrupted(trainer, batch):
         update(trainer, batch)
-        if trainer.updates_done == 4:
+        if trainer.schedule.updates_done == 4:
             signal.raise_signal(signal.SIGINT)
 
     Trainer.update = interrupted

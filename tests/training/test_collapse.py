@@ -11,7 +11,8 @@ def saboteur(first, last=10**6):
     class Saboteur(Addon):
         """Makes the model constant during these updates, and keeps the weights of update 200."""
 
-        updates, kept = 0, None
+        updates = 0
+        kept = None
 
         def after_update(self, step):
             self.updates += 1
@@ -29,13 +30,16 @@ def train(*parts, updates, **settings):
 
 @pytest.mark.parametrize(("updates", "epochs"), [(260, 26), (900, 50)])
 def test_a_collapse_is_named_and_the_last_good_weights_are_kept(updates, epochs, tmp_path, notices):
-    run = train("natural", part := saboteur(250), updates=updates, out=tmp_path)
-    assert "collapsed" in run.warnings[0]
+    part = saboteur(250)
+    run = train("natural", part, updates=updates, out=tmp_path)
+    assert run.warnings[0].code == "training-collapsed"
     assert "weights of update 200" in run.warnings[0] in notices()[0]
     assert len(run.history) == epochs
     assert same_weights(run.model, part.kept)
     assert same_weights(toughen.load(tmp_path, tiny_net()), part.kept)
     assert train("natural", part, updates=updates, out=tmp_path).warnings == run.warnings
+    result = toughen.evaluate(tmp_path, blobs(), model=tiny_net(), attacks="fgsm", progress=False)
+    assert (result.warnings[0], result.warning_codes[0]) == (run.warnings[0], "training-collapsed")
 
 
 def test_silence_in_the_first_hundred_updates_and_after_a_recovery():

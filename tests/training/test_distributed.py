@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-import distributed_job as ranked
+import distributed_job
 import psutil
 import pytest
 import torch
@@ -30,34 +30,34 @@ def meeting_place():
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [*TORCHRUN, *meeting_place(), "--nproc-per-node=2", ranked.__file__, folder]
+    command = [*TORCHRUN, *meeting_place(), "--nproc-per-node=2", distributed_job.__file__, folder]
     subprocess.run(command, env=ONE_THREAD, check=True, timeout=300)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_weights_buffers_and_the_parts_state_are_equal_across_ranks(part, found):
-    for first, second in zip(*(tree_leaves(it["parts"][part]) for it in found), strict=True):
+    for first, second in zip(*(tree_leaves(rank["parts"][part]) for rank in found), strict=True):
         assert torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
 
 
-@pytest.mark.parametrize("method", ranked.DETERMINISTIC)
+@pytest.mark.parametrize("method", distributed_job.DETERMINISTIC)
 def test_two_ranks_match_one(method, found):
-    (weights, history), alone = found[0]["deterministic"][method], ranked.deterministic(method)
+    (weights, history), alone = found[0]["deterministic"][method], distributed_job.deterministic(method)
     torch.testing.assert_close(weights, alone.model.state_dict(), atol=1e-9, rtol=0)
     assert history[-1] | {"seconds": 0} == pytest.approx(alone.history[-1] | {"seconds": 0}, rel=1e-6)
 
 
 def test_evaluation_counts_each_image_once(found):
-    alone = ranked.evaluation().to_dict()
+    alone = distributed_job.evaluation().to_dict()
     assert 0 < alone["robust_accuracy"] < alone["clean_accuracy"]
-    for shared in (it["evaluation"] for it in found):
+    for shared in (rank["evaluation"] for rank in found):
         assert shared["broken_by"] == alone["broken_by"]
         assert shared["attacks"]["fgsm"]["backward_passes"] == alone["attacks"]["fgsm"]["backward_passes"]
 
 
 def test_ranks_with_different_settings_are_refused(found):
-    assert all("different settings" in it["refusal"] for it in found)
+    assert all("different settings" in rank["refusal"] for rank in found)
 
 
 def test_two_nodes_finish_after_one_is_killed(tmp_path):

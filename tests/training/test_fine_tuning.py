@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import toughen
 from toughen import ToughenError
-from toughen.models import build_timm
+from toughen.models import parse_model
 
 STILL = {"method": "natural", "epochs": 1, "lr": 1e-12}
 
@@ -21,7 +21,8 @@ def test_pretrained_weights_keep_their_normalisation_and_get_a_new_head():
         pytest.skip(f"{name} cannot be downloaded: {error}")
     mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     for channels in (1, 3):
-        ours, x = build_timm(f"timm:{name}", (channels, 40, 40), 5, True).eval(), torch.rand(2, channels, 40, 40)
+        ours = parse_model(f"timm:{name}").build_pretrained((channels, 40, 40), classes=5).eval()
+        x = torch.rand(2, channels, 40, 40)
         assert torch.allclose(ours(x), ours.network.fc(theirs((x.expand(2, 3, 40, 40) - mean) / std)), atol=1e-5)
         assert ours(x).shape == (2, 5)
 
@@ -45,7 +46,8 @@ def test_a_timm_weight_file_is_fine_tuned_with_defaults_of_its_own(tmp_path, cap
     assert (config.optimizer.name, config.batch_size, config.validation, config.image_size) == ("adamw", 32, 0, 160)
     assert config.augment.crop < 160 // 8
     assert all(
-        it in printed for it in ("Fine-tuning", "cat, dog", "3x160x160", "2 held out", f"adamw at {config.lr}")
+        words in printed
+        for words in ("Fine-tuning", "cat, dog", "3x160x160", "2 held out", f"adamw at {config.lr}")
     )
     assert torch.allclose(run.model.network.conv1[0].weight, theirs.conv1[0].weight, atol=1.01 * config.lr)
     assert run.model.network.fc.out_features == 2
@@ -57,7 +59,7 @@ def test_an_earlier_run_passes_on_its_weights_size_threat_and_shared_classes(tmp
     old = quick_train("smallcnn", tmp_path / "old", out=tmp_path / "a")
     for _ in range(2):  # the second call finds the run finished
         new = toughen.train(tmp_path / "a", tmp_path / "new", out=tmp_path / "b", **STILL)
-    assert (new.config.model, new.threat, new.form) == ("smallcnn", old.threat, old.form)
+    assert (new.config.model, new.threat, new.info.image_format) == ("smallcnn", old.threat, old.info.image_format)
     assert toughen.train(old, tmp_path / "new", norm="l2", **STILL).threat == toughen.Threat("l2", 0.5)
     x = torch.rand(4, 3, 8, 8)
     assert torch.allclose(toughen.load(tmp_path / "b")(x)[:, 1], old.model(x)[:, 2])
@@ -82,3 +84,11 @@ def test_an_earlier_run_of_ones_own_module_needs_that_module(tmp_path):
 def test_bad_timm_models(name, message):
     with pytest.raises(ToughenError, match=message):
         quick_train(name, blobs(shape=(3, 40, 40)), pretrained=False)
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_run_object_serves_as_weights(is_stored, tmp_path):
+    old = quick_train(out=tmp_path if is_stored else None)
+    new = toughen.train(tiny_net(), blobs(), weights=old, progress=False, **STILL)
+    torch.testing.assert_close(new.model[0].weight, old.model[0].weight)
+    assert new.threat == old.threat

@@ -1,4 +1,4 @@
-"""Runs and evaluations that are stopped, damaged, or short of disk or memory."""
+"""Runs that are stopped, damaged, or short of disk or memory."""
 
 import errno
 import json
@@ -6,7 +6,6 @@ import random
 import runpy
 import shutil
 import signal
-from contextlib import contextmanager
 from pathlib import Path
 
 import kills
@@ -17,7 +16,7 @@ from torch import nn
 
 import toughen
 from toughen import ToughenError
-from toughen.evaluation.crafting import Attacker
+from toughen.methods import Addon
 from toughen.training.trainer import Trainer
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -28,14 +27,16 @@ def updates(monkeypatch):
     """The numbers of the updates that have run. `updates.signal` comes during those in `updates.stops`."""
 
     class Updates(list):
-        stops, signal = (), signal.SIGINT
+        stops = ()
+        signal = signal.SIGINT
 
-    done, update = Updates(), Trainer.update
+    done = Updates()
+    update = Trainer.update
 
     def watched(trainer, batch):
         update(trainer, batch)
-        done.append(trainer.updates_done)
-        if trainer.updates_done in done.stops:
+        done.append(trainer.schedule.updates_done)
+        if trainer.schedule.updates_done in done.stops:
             signal.raise_signal(done.signal)
 
     monkeypatch.setattr(Trainer, "update", watched)
@@ -57,12 +58,16 @@ def test_ctrl_c_loses_no_update(updates, tmp_path):
     assert updates == list(range(1, 10))
     unbroken = quick_train(**settings)
     assert same_weights(resumed.model, unbroken.model)
-    assert [it | {"seconds": 0} for it in resumed.history] == [it | {"seconds": 0} for it in unbroken.history]
+    assert [line | {"seconds": 0} for line in resumed.history] == [
+        line | {"seconds": 0} for line in unbroken.history
+    ]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_the_callers_own_handler_gets_the_signal_once_the_run_is_stored(updates, tmp_path):
-    seen, updates.stops, updates.signal = [], [2], signal.SIGTERM
+    seen = []
+    updates.stops = [2]
+    updates.signal = signal.SIGTERM
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append((tmp_path / "resume.pt").exists()))
     try:
         with pytest.raises(SystemExit, match="143"):
@@ -80,8 +85,8 @@ def test_a_run_resumes_with_its_own_threads_and_split(updates, tmp_path):
         resumed = quick_train(out=tmp_path)
     finally:
         torch.set_num_threads(threads)
-    facts = json.loads((tmp_path / "run.json").read_text())
-    assert (facts["threads"], facts["split"]) == (threads, 2)
+    metadata = json.loads((tmp_path / "run.json").read_text())
+    assert (metadata["threads"], metadata["split"]) == (threads, 2)
     assert same_weights(resumed.model, quick_train(engine={"split": 2}).model)
 
 
@@ -97,10 +102,14 @@ def test_real_kills(tmp_path):
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
 def test_a_damaged_checkpoint_costs_only_the_work_since_the_one_before(damage, updates, tmp_path):
     stopped_run(updates, tmp_path, 1, 2)
-    content = bytearray((latest := tmp_path / "resume.pt").read_bytes())
+    latest = tmp_path / "resume.pt"
+    content = bytearray(latest.read_bytes())
     weight = torch.load(latest)["model"]["3.weight"].numpy().tobytes()
     content[content.index(weight) + 3] ^= 1
-    latest.unlink() if damage == "gone" else latest.write_bytes(content[: 999 if damage == "cut" else None])
+    if damage == "gone":
+        latest.unlink()
+    else:
+        latest.write_bytes(content[:999] if damage == "cut" else content)
     resumed = quick_train(out=tmp_path)
     assert updates == [1, 2, 2, 3, 4, 5, 6]
     assert same_weights(resumed.model, quick_train().model)
@@ -157,8 +166,8 @@ def test_tensorboard_has_each_epoch_once(updates, tmp_path):
     stopped_run(updates, tmp_path, 4, tensorboard=True, epochs=3)
     run = quick_train(out=tmp_path, tensorboard=True, epochs=3)
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [it.step for it in logged] == [1, 2, 3]
-    assert [it.value for it in logged] == pytest.approx([line["loss"] for line in run.history])
+    assert [event.step for event in logged] == [1, 2, 3]
+    assert [event.value for event in logged] == pytest.approx([line["loss"] for line in run.history])
 
 
 class Small(nn.Module):
@@ -199,54 +208,22 @@ def test_an_evaluation_finds_a_batch_that_fits():
     assert results[0].broken_by == results[1].broken_by
 
 
-@contextmanager
-def searches(stop_at=None):
-    made, search = [], Attacker.search
+def test_an_update_that_ran_out_of_memory_counts_once():
+    prepared = []
+    failures = [torch.OutOfMemoryError("out of memory")]
 
-    def counted(*args, **kwargs):
-        if len(made) == stop_at:
-            raise KeyboardInterrupt
-        made.append(args[1].name)
-        return search(*args, **kwargs)
+    class Hungry(Addon):
+        def prepare(self, step):
+            prepared.append(step.batch.progress)
+            step.batch.log("progress", step.batch.progress)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Attacker, "search", counted)
-        patch.setitem(toughen.evaluation.evaluator.__globals__, "block_size", lambda *_: 16)
-        yield made
+        def loss(self, step):
+            loss = 0 * step.adversarial.logits.sum()
+            if failures:
+                raise failures.pop()
+            return loss
 
-
-@pytest.mark.parametrize("kind", ["direct", "transfer", "saved"])
-def test_an_evaluation_resumes(kind, tmp_path):
-    model = quick_train(epochs=6).model
-
-    def evaluate(folder):
-        more = {"transfer": {"sources": tiny_net()}, "saved": {"save": tmp_path / folder}}.get(kind, {})
-        return toughen.evaluate(model, blobs(), attacks="pgd-5,mi", eps=0.12, progress=False, **more)
-
-    with searches(stop_at=3), pytest.raises(KeyboardInterrupt):
-        evaluate("resumed")
-    with searches() as rest:
-        resumed = evaluate("resumed")
-    with searches() as whole:
-        unbroken = evaluate("unbroken")
-    assert (len(rest), len(whole)) == (3, 6)
-    assert resumed.broken_by == unbroken.broken_by
-    assert resumed.attacks["mi"].backward_passes == unbroken.attacks["mi"].backward_passes
-    if kind == "saved":
-        names = [sorted(it.name for it in (tmp_path / folder).iterdir()) for folder in ("resumed", "unbroken")]
-        assert names[0] == names[1] != []
-
-
-@pytest.mark.parametrize("change", [lambda x: 1.1 * x, lambda x: 2 * x.detach() - x], ids=["scores", "gradients"])
-def test_a_model_whose_code_has_changed_is_attacked_afresh(change):
-    class Scaled(nn.Module):
-        def forward(self, x):
-            return change(x) if changed else x
-
-    model, changed = nn.Sequential(Scaled(), tiny_net()), False
-    with searches(stop_at=2), pytest.raises(KeyboardInterrupt):
-        toughen.evaluate(model, blobs(), attacks="fgsm", progress=False)
-    changed = True
-    with searches() as made:
-        toughen.evaluate(model, blobs(), attacks="fgsm", progress=False)
-    assert len(made) == 3
+    run = quick_train(method=["fast", Hungry], epochs=1)
+    assert prepared == [0, 1 / 3, 2 / 3]
+    assert run.history[0]["progress"] == pytest.approx(1 / 3)
+    assert run.model[1].num_batches_tracked == 3 * 2  # three updates of two pieces

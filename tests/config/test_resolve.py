@@ -1,0 +1,113 @@
+"""Presets and the plan for a time budget. Resolving is pure, so nothing here trains."""
+
+from dataclasses import replace
+
+import pytest
+import timm
+import torch
+from helpers import read_split, tiny_net
+
+from toughen import Threat, ToughenError
+from toughen.config import ComputeBudget, DataSummary, ModelSummary, choose_model, make_request, resolve_config
+from toughen.data import ImageStatistics
+from toughen.models import build
+
+PHOTOS = ImageStatistics(
+    (3, 32, 32), [0.5] * 3, [0.25] * 3, looks_like_handwriting=False, has_mirrorable_classes=True
+)
+CIFAR = DataSummary(PHOTOS, classes=10, training_images=50_000)
+RESNET = ModelSummary(has_batch_norm=True, typical_weight=0.02, forward_operations=1e8)
+PLAIN = replace(RESNET, has_batch_norm=False)
+PRETRAINED = replace(RESNET, learned_from="it is pretrained")
+
+
+def resolved(data=CIFAR, model=RESNET, operations=None, **settings):
+    if operations is None:
+        return resolve_config(make_request(None, [settings]), data, model).config
+    request = make_request(None, [settings | {"minutes": 1}])
+    return resolve_config(request, data, model, ComputeBudget(operations, "cpu")).config
+
+
+def test_the_real_sets_get_the_threats_and_augmentation_of_their_literature(real_data):
+    mnist, cifar = (
+        resolved(replace(CIFAR, statistics=ImageStatistics.of(read_split(real_data / name, "test", 1000))))
+        for name in ("mnist", "cifar10")
+    )
+    assert (mnist.preset, mnist.threat, mnist.augment.crop) == ("handwriting", Threat("linf", 0.3), 0)
+    assert (cifar.preset, cifar.threat, cifar.augment.crop) == ("photos", Threat("linf", 8 / 255), 4)
+    assert not mnist.augment.flip
+
+
+def test_the_default_for_cifar_is_the_usual_recipe_of_the_papers():
+    config = resolved()
+    assert (config.optimizer.name, config.lr, config.batch_size, config.augment.flip) == ("sgd", 0.1, 128, True)
+    assert choose_model(make_request(), CIFAR) == "preactresnet18"
+
+
+@pytest.mark.parametrize(
+    ("model", "operations", "optimizer"),
+    [(RESNET, None, "sgd"), (PLAIN, None, "adamw"), (PRETRAINED, None, "adamw"), (RESNET, 1e14, "muon")],
+)
+def test_the_learning_rate_changes_nothing_else(model, operations, optimizer):
+    default = resolved(model=model, operations=operations)
+    assert default.optimizer.name == optimizer
+    for lr in (1e-4, 0.009, 0.01, 0.5):
+        assert resolved(model=model, operations=operations, lr=lr) == default.model_copy(update={"lr": lr})
+
+
+def test_a_preset_can_be_asked_for():
+    assert resolved(preset="Handwriting").threat == Threat("linf", 0.3)
+    assert resolved(preset="handwriting", eps=0.2).eps == 0.2
+    assert resolved(preset="finetune") == resolved(model=PRETRAINED)
+    assert resolved(model=PRETRAINED, preset="photos") == resolved()
+    with pytest.raises(ToughenError, match="did you mean photos"):
+        resolved(preset="photo")
+
+
+def test_only_training_makes_a_module_count_as_trained():
+    fresh = tiny_net()
+    fresh(torch.rand(4, 3, 8, 8))  # moves BatchNorm's statistics, but teaches nothing
+    assert ModelSummary.of(fresh, None).learned_from is None
+    transformer = timm.create_model("test_vit")
+    assert ModelSummary.of(transformer, None).learned_from is None
+    transformer(torch.rand(2, 3, 160, 160)).square().sum().backward()
+    torch.optim.SGD(transformer.parameters(), 0.1).step()
+    assert ModelSummary.of(transformer, None).learned_from is not None
+
+
+def planned_model(operations, data=CIFAR):
+    return choose_model(make_request(None, [{"minutes": 1}]), data, ComputeBudget(operations, "cpu"))
+
+
+def test_more_time_buys_a_larger_model_as_far_as_there_are_images():
+    with torch.device("meta"):
+        models = [build(planned_model(10.0**power), PHOTOS.shape, 10) for power in range(13, 20)]
+    sizes = [sum(parameter.numel() for parameter in model.parameters()) for model in models]
+    assert sizes == sorted(sizes)
+    assert sizes[0] < 1e5
+    assert sizes[-1] > 1e7
+    few = replace(CIFAR, training_images=300)
+    assert planned_model(1e19, few).startswith("compact")
+    assert planned_model(1e19, replace(few, extra_images=10**6)).startswith("wrn")
+
+
+def test_the_users_choices_win_over_the_plan():
+    assert resolved(operations=1e14).method == "nfgsm+ce"
+    assert resolved(operations=1e14, eps=16 / 255).parts["pgd"]["steps"] > 1
+    assert resolved(operations=1e14, pgd={"steps": 3}).method == "pgd+ce"
+    assert resolved(operations=1e14, ce={"smoothing": 0.1}).method == "nfgsm+ce"
+    assert resolved(operations=1e14, method="NFGSM").eps_warmup == 0.5
+    assert resolved(operations=1e14, optimizer="sgd").lr == 0.1
+
+
+def test_the_long_method_needs_enough_epochs_of_this_very_model():
+    assert resolved(model=replace(RESNET, forward_operations=1e9), operations=7e16).method == "pgd+trades+awp"
+    assert resolved(model=replace(RESNET, forward_operations=35e9), operations=7e16).method == "nfgsm+ce"
+
+
+def test_few_images_overfit_sooner_unless_the_model_has_learned():
+    few = replace(CIFAR, training_images=2000)
+    small = replace(RESNET, forward_operations=1e6)
+    assert resolved(few, small, 5e13).method == "pgd+trades+awp"
+    assert resolved(few, replace(small, learned_from="it is pretrained"), 5e13).method == "nfgsm+ce"
+    assert resolved(CIFAR, small, 5e13).method == "nfgsm+ce"
