@@ -23,7 +23,7 @@ def searches(stop_at=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BlockAttacker, "run", counted)
-        patch.setitem(toughen.evaluation.evaluator.__globals__, "block_size", lambda *_: 16)
+        patch.setattr("toughen.evaluation.block_attack.block_size", lambda *_: 16)
         yield made
 
 
