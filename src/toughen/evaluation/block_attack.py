@@ -12,6 +12,7 @@ from torch import Tensor
 from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
 from toughen.data import ImageSet
 from toughen.engine import Engine
+from toughen.models import digest
 from toughen.threats import Threat
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
@@ -72,10 +73,11 @@ class BlockAttacker:
         engines = [self.engine, self.source] if self.source else [self.engine]
         return sum(engine.passes.forward for engine in engines), sum(engine.passes.backward for engine in engines)
 
-    def gradient_signs(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return the signs of the gradient on a few images, which show a change to the backward pass."""
+    def signature(self, x: Tensor, y: Tensor) -> str:
+        """Return a hash of how the attacked model is searched: its backend, and its gradient on a few images."""
+        engine = self.source or self.engine
         with seeded(x.device, self.seed, "signature"):
-            return (self.source or self.engine).gradient(x[:4], log_odds, y[:4]).gradient.sign()
+            return digest(engine.describe(), engine.gradient(x[:4], log_odds, y[:4]).gradient.sign())
 
     def run(
         self,

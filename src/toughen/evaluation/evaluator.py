@@ -221,9 +221,7 @@ def _attack_block(
     rows, x, y = block
     scores = attacker.scores(x, y)
     is_right = smaller.clean[rows].to(x.device) if smaller else ~misclassified(scores, y)
-    block_key = (
-        digest(attacker.engine.tuning, rows.start, x, y, scores, attacker.gradient_signs(x, y)) if cache else ""
-    )
+    block_key = digest(attacker.signature(x, y), rows.start, x, y, scores) if cache else ""
     is_robust = is_right
     outcomes = []
     earlier_seconds = 0.0
