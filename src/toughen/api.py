@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from toughen import deploy, training
+from toughen.analysis import Analysis
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.config import make_request, resolve_threat
 from toughen.data import Data, ImageFormat, from_arrays, source_name
@@ -19,12 +20,17 @@ from toughen.engine import resolve_device
 from toughen.evaluation import EvaluationOptions, Evaluator, Result, build_engine, on_device, open_evaluator
 from toughen.methods import MethodSpec
 from toughen.models import Model, ModelInfo, StoredRun, load_model, run_folder
+from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
+from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
 from toughen.training import Run
 from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
-from toughen.utils.errors import ToughenError
+from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.modules import own_autograd
 from toughen.utils.settings import flatten
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 __all__ = [
     "Prediction",
@@ -32,11 +38,14 @@ __all__ = [
     "Run",
     "Threat",
     "ToughenError",
+    "analyze",
     "attack",
     "evaluate",
     "export",
     "load",
+    "plot",
     "predict",
+    "report",
     "sweep",
     "train",
 ]
@@ -316,6 +325,86 @@ def attack(
             target = targeted.labels
         found = Evaluator.of_images(built, images, seed).adversarial_images(chosen, threat, target)
     return found.reshape(getattr(x, "shape", found.shape))
+
+
+def analyze(
+    subject: Model,
+    data: Data | None = None,
+    *,
+    threat: Threat | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **options: Unpack[EvaluationOptions],
+) -> Analysis:
+    """Open a model and its test images, and return an object whose methods are the analyses.
+
+    Args:
+        subject: As in `evaluate`, like `data`, `threat`, `seed`, `progress` and the other keywords but `sources`.
+    """
+    if options.get("sources"):
+        raise ToughenError("The analyses attack the model itself; drop sources.")
+    choice = ThreatChoice.from_arguments(threat)
+    with own_autograd():
+        evaluator = open_evaluator(subject, data, options, seed, progress)
+    return Analysis(evaluator, resolve_threat(choice, evaluator.info.threat, evaluator.images, progress))
+
+
+def plot(data: Plottable, figure: str | None = None) -> Figure:
+    """Return a matplotlib figure of a result's classes, an analysis, a run's training or a study's table.
+
+    Args:
+        data: One of those. A mapping from names to results or runs draws several side by side.
+        figure: "backward-passes" or "discriminator" for runs, and "radar" or "lines" for a table.
+    """
+    return chart_of(data, figure).figure()
+
+
+def report(
+    runs: Runs,
+    out: Location = "report.html",
+    *,
+    data: Data | None = None,
+    attacks: str | Sequence[str] = "cascade",
+    threat: Threat | None = None,
+    norm: str | None = None,
+    eps: float | str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    model: nn.Module | str | None = None,
+    checkpoint: str = "best",
+    title: str = "Robustness report",
+    progress: bool = True,
+) -> Path:
+    """Write one HTML page on stored runs. What is measured for it is kept in each run, and used again.
+
+    Args:
+        runs: A `Run` or its folder, a list of those, or a mapping that gives each a name.
+        out: The HTML file.
+        data: The test images. By default, each run's own.
+        attacks: Those behind the robust accuracy, in a list or joined by commas.
+        threat: By default, the one that each run was trained for.
+        norm: Changes only the threat's norm.
+        eps: Changes only the threat's radius.
+        limit: The most images to test.
+        seed: Fixes the attacks' random draws.
+        device: By default a GPU, if there is one.
+        model: For the runs of your own module, as in `load`.
+        checkpoint: "best" or "last".
+        title: The page's heading.
+        progress: Whether to print.
+
+    Returns:
+        The path of the page.
+    """
+    if checkpoint not in CHECKPOINT_FILES:
+        raise unknown("checkpoint", checkpoint, CHECKPOINT_FILES)
+    resolve_device(device or "auto")  # a wrong device must not pass for a run that cannot be opened
+    headline = Measurement(SCORE, attack_names(attacks), ThreatChoice.from_arguments(threat, norm, eps))
+    protocol = TestProtocol(data, limit, seed, checkpoint)
+    path = Path(out).expanduser()
+    write_report(runs, path, title, headline, protocol, EvaluationOptions(device=device, model=model), progress)
+    return path
 
 
 def _as_text(value: object) -> str | None:

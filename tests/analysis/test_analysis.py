@@ -72,7 +72,7 @@ def test_accuracy_by_radius_and_by_class_on_a_linear_model(linear):
     assert curve.radii == pytest.approx([threat.eps * step / 4 for step in range(9)])
     assert curve.accuracies == [int((margins > radius * reach).sum()) / 200 for radius in curve.radii]
     standing = margins > threat.eps * reach
-    assert [(it.n, it.robust_accuracy) for it in score.classes] == [
+    assert [(row.n, row.robust_accuracy) for row in score.per_class.values()] == [
         (int((y == label).sum()), pytest.approx(float(standing[y == label].double().mean()))) for label in (0, 1)
     ]
 

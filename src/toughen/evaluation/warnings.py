@@ -19,6 +19,13 @@ from toughen.models import ModelInfo
 _LEAST_IMAGES_TO_JUDGE_CHANCE = 20
 _LEAST_LEAD_OVER_CHANCE = 0.05
 _USELESS_MODEL_CODES = ("constant-model", "near-chance")
+_RUN_CODES = (
+    "unfinished-run",
+    "training-collapsed",
+    "catastrophic-overfitting",
+    "too-few-updates",
+    "training-failed",
+)
 
 
 class ResultWarning(str):
@@ -89,6 +96,11 @@ def run_warnings(model: ModelInfo) -> list[ResultWarning]:
         if warning is not None:
             warnings.append(warning)
     return warnings
+
+
+def is_run_warning(warning: ResultWarning) -> bool:
+    """Return whether a warning is about the model's training, and so can change while its weights do not."""
+    return warning.code in _RUN_CODES
 
 
 def warning_to_store(warning: ResultWarning | None) -> dict[str, str]:

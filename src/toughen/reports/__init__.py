@@ -1,6 +1,38 @@
 """What is measured on stored runs, its figures, and the page that shows them."""
 
-from toughen.reports.build import report
-from toughen.reports.figures import plot
+from toughen.reports.build import Runs, write_report
+from toughen.reports.charts.base import Chart
+from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES, Entry, run_chart
+from toughen.reports.measured_run import MeasuredRun
+from toughen.reports.measurement import (
+    SCORE,
+    Measurement,
+    MeasurementResult,
+    TestProtocol,
+    attack_names,
+    data_label,
+)
+from toughen.reports.page import DETAILED_RUNS, Page, Section
+from toughen.reports.plotting import Plottable, chart_of
 
-__all__ = ["plot", "report"]
+__all__ = [
+    "DETAILED_RUNS",
+    "RUN_FIGURES",
+    "SCORE",
+    "TABLE_FIGURES",
+    "Chart",
+    "Entry",
+    "MeasuredRun",
+    "Measurement",
+    "MeasurementResult",
+    "Page",
+    "Plottable",
+    "Runs",
+    "Section",
+    "TestProtocol",
+    "attack_names",
+    "chart_of",
+    "data_label",
+    "run_chart",
+    "write_report",
+]

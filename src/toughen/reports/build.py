@@ -4,114 +4,95 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from torch import nn
-
-from toughen.data import Data
-from toughen.engine import resolve_device
-from toughen.opening import Location, Options, checked_threat, stored_path
+from toughen.evaluation import EvaluationOptions
+from toughen.models import run_folder
 from toughen.reports.figures import Entry
-from toughen.reports.measuring import WEIGHTS, Measured, Protocol, Question, attack_names
+from toughen.reports.measured_run import MeasuredRun
+from toughen.reports.measurement import Measurement, TestProtocol
 from toughen.reports.page import Page
-from toughen.runs import RunFolder
-from toughen.threats import Threat, norm_name
 from toughen.training import Run
-from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
-from toughen.utils.settings import parse_number
 
 _MOST_RUNS = 1000
 
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """Each folder's name, with as many folders above it as set it apart."""
-
-    def tail(path: Path, depth: int) -> str:
-        return "/".join(path.parts[-depth:])
-
-    def name(path: Path) -> str:
-        tails = ((tail(path, depth), depth) for depth in range(1, len(path.parts) + 1))
-        return next(it for it, depth in tails if all(tail(other, depth) != it for other in paths if other != path))
-
-    return list(map(name, paths))
+type _OneRun = Run | str | PathLike[str]
+type Runs = _OneRun | Sequence[_OneRun] | Mapping[str, _OneRun]
 
 
-def _destination(out: Location) -> Path:
-    path = Path(out).expanduser()
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+def write_report(
+    runs: Runs,
+    out: Path,
+    title: str,
+    headline: Measurement,
+    protocol: TestProtocol,
+    options: EvaluationOptions,
+    progress: bool,
+) -> None:
+    """Measure what the runs have not kept, and write their page. `toughen.report` documents the arguments."""
+    entries = []
+    for name, path in _named_paths(runs).items():
+        run = MeasuredRun(path, protocol, options, progress=progress)
+        run.stated_threat(headline)  # refuses a wrong radius before any run is measured
+        entries.append(Entry(name, run, headline))
+    _prepare_destination(out)
+    page = Page(title, entries)
+    for entry in entries:
+        _measure(page, entry, progress)
+    page.write(out)
+
+
+def _named_paths(runs: Runs) -> dict[str, Path]:
+    if isinstance(runs, Run | str | PathLike):
+        runs = [runs]
+    if not 1 <= len(runs) <= _MOST_RUNS:
+        raise ToughenError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(runs):,}; name another number.")
+    if isinstance(runs, Mapping):
+        return {str(name): run_folder(run).path.resolve() for name, run in runs.items()}
+    paths = [run_folder(run).path.resolve() for run in runs]
+    return {_distinct_name(path, paths): path for path in paths}
+
+
+def _distinct_name(path: Path, paths: Sequence[Path]) -> str:
+    """Return the folder's name, with as many folders above it as set it apart from the others."""
+    others = [other for other in paths if other != path]
+    depth = 1
+    while any(other.parts[-depth:] == path.parts[-depth:] for other in others):
+        depth += 1
+    return "/".join(path.parts[-depth:])
+
+
+def _prepare_destination(out: Path) -> None:
+    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise ToughenError(f"{out} is not the name of an HTML file; write it like --out report.html.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ToughenError(f"Cannot write to {path.parent} ({error.strerror}); choose another --out.") from None
-    return path
+        raise ToughenError(f"Cannot write to {out.parent} ({error.strerror}); choose another --out.") from None
 
 
 def _measure(page: Page, entry: Entry, progress: bool) -> None:
-    run, questions = entry.run, page.questions(entry)
+    """Measure what the page shows of a run. If the run cannot be opened, fall back on what it has kept."""
+    run = entry.run
     try:
-        _ = run.analysis  # from here on, a kept answer must be for these very images
+        run.open()
     except ToughenError as error:
-        if not run.kept(entry.headline):
+        run.display_only = True
+        if run.kept(entry.headline) is None:
             raise
         page.notes.append(f"The figures of {entry.name} are kept ones, and were not checked again. {error}")
         return
-    missing = [question for question in questions[1:] if not run.kept(question)]
-    say(f"Measuring {entry.name} ...", progress and bool(missing or not run.kept(entry.headline)))
-    run.answer(entry.headline)
-    with progress_bar(f"Analysing {entry.name}", len(missing), progress and bool(missing)) as advance:
-        for question in missing:
+
+    missing = [measurement for measurement in page.measurements(entry) if run.kept(measurement) is None]
+    if missing:
+        say(f"Measuring {entry.name} ...", progress)
+    run.measure(entry.headline)
+    analyses = [measurement for measurement in missing if measurement != entry.headline]
+    with progress_bar(f"Analysing {entry.name}", len(analyses), progress and bool(analyses)) as advance:
+        for measurement in analyses:
             try:
-                run.answer(question)
+                run.measure(measurement)
             except ToughenError as error:
-                page.notes.append(f"{entry.name} has no {question.kind} figure. {error}")
+                page.notes.append(f"{entry.name} has no {measurement.kind} figure. {error}")
             advance(1)
     run.close()
-
-
-def report(
-    runs: Run | Location | Sequence[Run | Location] | Mapping[str, Run | Location],
-    out: Location = "report.html",
-    *,
-    data: Data | None = None,
-    attacks: str | Sequence[str] = "cascade",
-    threat: Threat | None = None,
-    norm: str | None = None,
-    eps: float | str | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    device: str | None = None,
-    model: nn.Module | str | None = None,
-    checkpoint: str = "best",
-    title: str = "Robustness report",
-    progress: bool = True,
-) -> Path:
-    """Write one HTML page on stored runs. What is measured for it is kept in each run, and used again.
-
-    Each run is tested on its own data and under its own threat, unless those are given. A mapping names the runs.
-    """
-    given = (
-        [runs] if isinstance(runs, Run | str | PathLike) else runs.values() if isinstance(runs, Mapping) else runs
-    )
-    if not 1 <= len(given) <= _MOST_RUNS:
-        raise ToughenError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(given):,}; name another number.")
-    if checkpoint not in WEIGHTS:
-        raise unknown("checkpoint", checkpoint, WEIGHTS)
-    resolve_device(device or "auto")
-    paths = [RunFolder.existing(stored_path(run)).path.resolve() for run in given]
-    if not isinstance(runs, Mapping):
-        paths = list(dict.fromkeys(paths))
-    if threat is not None:
-        norm, eps = norm or checked_threat(threat).norm, threat.eps if eps is None else eps
-    headline = Question("score", attack_names(attacks), norm and norm_name(norm), parse_number(eps))
-    protocol, entries = Protocol(data, limit, seed, checkpoint), []
-    for name, path in zip(map(str, runs) if isinstance(runs, Mapping) else _names(paths), paths, strict=True):
-        run = Measured(path, protocol, Options(device=device), progress=progress)
-        if run.needs_module:
-            run.options["model"] = model
-        run.threat(headline)
-        entries.append(Entry(name, run, headline))
-    page, destination = Page(title, entries), _destination(out)
-    for entry in entries:
-        _measure(page, entry, progress)
-    page.write(destination)
-    return destination

@@ -1,6 +1,7 @@
 """The report: one HTML file that loads nothing."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any
 from toughen.reports.charts.base import Chart
 from toughen.reports.charts.tables import radar_chart
 from toughen.reports.figures import RUN_FIGURES, Entry, run_chart
-from toughen.reports.measuring import Question
-from toughen.reports.summary import Group, alike
-from toughen.runs import versions
+from toughen.reports.measurement import Measurement
+from toughen.reports.summary import Comparison, comparisons_of
+from toughen.runs import FORMAT, versions
 from toughen.tables import Table, Value
-from toughen.utils.atomic_io import FORMAT, write_text
+from toughen.utils.atomic_io import write_text
 from toughen.utils.settings import flatten
 
 DETAILED_RUNS = 8  # more cannot be told apart in a figure, and each adds about 0.3 MB
@@ -30,83 +31,116 @@ class Section:
 
 @dataclass
 class Page:
+    """A report. It shows what its runs have kept, and measures nothing."""
+
     title: str
     entries: Sequence[Entry]
-    scale: str = ""
+    scale: str = ""  # how a study was scaled down
     sections: Sequence[Section] = ()
     notes: list[str] = field(default_factory=list)  # what is missing, and why
 
-    def questions(self, entry: Entry) -> list[Question]:
-        """What the page shows of this run. The score comes first."""
-        detailed = any(entry is it for it in self.entries[:DETAILED_RUNS])
-        kinds = [kind for figure in RUN_FIGURES.values() for kind in figure.kinds if detailed]
-        return list(dict.fromkeys([entry.headline, *map(entry.question, kinds)]))
+    def measurements(self, entry: Entry) -> list[Measurement]:
+        """Return what the page shows of this entry. The score comes first."""
+        measurements = [entry.headline]
+        if any(entry is detailed for detailed in self.entries[:DETAILED_RUNS]):
+            for figure in RUN_FIGURES.values():
+                measurements += [entry.measurement(kind) for kind in figure.kinds]
+        return list(dict.fromkeys(measurements))
 
     def write(self, path: Path) -> None:
+        """Write the HTML file."""
         import jinja2
 
-        groups = alike(self.entries)
-        source = Path(__file__).with_name("page.html").read_text("utf-8")
+        comparisons = comparisons_of(self.entries)
+        template = Path(__file__).with_name("page.html").read_text("utf-8")
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        shared, own = _settings(self.entries)
-        text = environment.from_string(source).render(
+        shared_settings, own_settings = _split_settings(self.entries)
+        text = environment.from_string(template).render(
             page=self,
-            groups=groups,
-            details=[(group, self._charts(group)) for group in groups],
-            notes=self.notes + self._gaps(),
-            shared=shared,
-            own=own,
+            comparisons=comparisons,
+            details=[(comparison, self._charts(comparison)) for comparison in comparisons],
+            notes=self.notes + self._notes_on_gaps() + self._caveats(),
+            shared_settings=shared_settings,
+            own_settings=own_settings,
             versions=versions(),
             format=FORMAT,
         )
         write_text(path, text.encode(errors="replace").decode())  # a file's name need not be Unicode
 
-    def _gaps(self) -> list[str]:
-        lacking = [it.name for it in self.entries if not all(map(it.run.kept, self.questions(it)))]
-        gaps = [f"Some measurements of {', '.join(lacking)} are missing, so they are not shown."] * bool(lacking)
+    def _notes_on_gaps(self) -> list[str]:
+        incomplete = []
+        for entry in self.entries:
+            if any(entry.run.kept(measurement) is None for measurement in self.measurements(entry)):
+                incomplete.append(entry.name)
+        notes = []
+        if incomplete:
+            notes.append(f"Some measurements of {', '.join(incomplete)} are missing, so they are not shown.")
         if len(self.entries) > DETAILED_RUNS:
-            gaps.append(f"The figures of single runs show the first {DETAILED_RUNS} of {len(self.entries)}.")
-        return gaps
+            notes.append(f"The figures of single runs show the first {DETAILED_RUNS} of {len(self.entries)}.")
+        return notes
 
-    def _charts(self, group: Group) -> list[Chart]:
-        detailed = {id(entry.run) for entry in self.entries[:DETAILED_RUNS]}
-        shown = Group([it for it in group.findings if id(it.entry.run) in detailed])
-        if not shown.findings:
+    def _caveats(self) -> list[str]:
+        """Return why the figures that have been read may be out of date, each reason with its entries' names."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for entry in self.entries:
+            caveats = {caveat for run in (entry.run, *entry.other_seeds) for caveat in run.caveats}
+            for caveat in sorted(caveats):
+                names[caveat].append(entry.name)
+        return [f"For {', '.join(affected)}: {caveat}" for caveat, affected in names.items()]
+
+    def _charts(self, comparison: Comparison) -> list[Chart]:
+        detailed_runs = {id(entry.run) for entry in self.entries[:DETAILED_RUNS]}
+        members = [member for member in comparison.members if id(member.entry.run) in detailed_runs]
+        if not members:
             return []
-        above = self.sections[0].figures if len(self.sections) == 1 else []
-        charts = [
-            run_chart(figure, [it.entry for it in shown.findings]) for figure in RUN_FIGURES if figure not in above
-        ]
-        if len(shown.findings) > 1 and "radar" not in above:
-            charts.insert(1, radar_chart(_radar_axes(shown)))
+        entries = [member.entry for member in members]
+        shown_above = self.sections[0].figures if len(self.sections) == 1 else []
+        charts = [run_chart(figure, entries) for figure in RUN_FIGURES if figure not in shown_above]
+        if len(members) > 1 and "radar" not in shown_above:
+            charts.insert(1, radar_chart(_radar_table(Comparison(members))))
         return [chart for chart in charts if chart and chart.panels]
 
 
-def _radar_axes(group: Group) -> Table:
-    """As in FAAT's Fig. 6: clean accuracy, each attack and time. A single attack gets the weakest class too."""
-    table = group.table()
-    kept = [*range(max(3, 1 + len(group.score.attacks))), -1]
-    rows = [
-        replace(row, values=[row.values[column] if finding.has_learned else Value() for column in kept])
-        for row, finding in zip(table.rows, group.findings, strict=True)
-    ]
-    return replace(table, headings=[table.headings[column] for column in kept], rows=rows)
+def _radar_table(comparison: Comparison) -> Table:
+    """Return clean accuracy, each attack and time, as in FAAT's Fig. 6. One attack gets the weakest class too."""
+    table = comparison.table()
+    accuracy_columns = max(3, 1 + len(comparison.first_score.attacks))
+    columns = [*range(accuracy_columns), -1]
+    rows = []
+    for row, member in zip(table.rows, comparison.members, strict=True):
+        values = [row.values[column] if member.has_learned else Value() for column in columns]
+        rows.append(replace(row, values=values))
+    return replace(table, headings=[table.headings[column] for column in columns], rows=rows)
 
 
-def _settings(entries: Sequence[Entry]) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
-    """Those that all runs share, and each one's others."""
+def _split_settings(entries: Sequence[Entry]) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+    """Return the settings that all entries share, and each one's others by its name."""
+    all_settings = [_settings_as_text(entry) for entry in entries]
+    shared = all_settings[0] if all_settings else {}
+    for settings in all_settings[1:]:
+        shared = {key: value for key, value in shared.items() if settings.get(key) == value}
+    own = {}
+    for entry, settings in zip(entries, all_settings, strict=True):
+        others = {key: value for key, value in settings.items() if key not in shared}
+        if others:
+            own[entry.name] = others
+    return shared, own
 
-    def written(entry: Entry) -> dict[str, str]:
-        run = entry.run
-        testing = {key: it for key, it in (vars(run.protocol) | {"data": run.other_data}).items() if it is not None}
-        facts: dict[str, Any] = {
-            "evaluation": testing | {"attacks": entry.headline.attacks, "threat": str(run.threat(entry.headline))},
-            "run": {"folder": run.path.name, "chosen_epoch": run.facts.best_epoch, **run.facts.versions},
-        }
-        values = flatten(run.config | facts)
-        return {key: it if isinstance(it, str) else json.dumps(it, default=str) for key, it in values.items()}
 
-    runs = [written(entry) for entry in entries]
-    shared = {key: it for run in runs[:1] for key, it in run.items() if all(it == other.get(key) for other in runs)}
-    own = [{key: value for key, value in run.items() if key not in shared} for run in runs]
-    return shared, {entry.name: settings for entry, settings in zip(entries, own, strict=True) if settings}
+def _settings_as_text(entry: Entry) -> dict[str, str]:
+    run = entry.run
+    score = run.kept(entry.headline)
+    threat = score.threat if score else run.stated_threat(entry.headline)
+    evaluation = vars(run.protocol) | {
+        "data": run.other_data,
+        "attacks": entry.headline.attacks,
+        "threat": str(threat) if threat else None,
+    }
+    tables: dict[str, Any] = {
+        "evaluation": {key: value for key, value in evaluation.items() if value is not None},
+        "run": {"folder": run.path.name, "chosen_epoch": run.metadata.best_epoch, **run.metadata.versions},
+    }
+    texts = {}
+    for key, value in flatten(run.config | tables).items():
+        texts[key] = value if isinstance(value, str) else json.dumps(value, default=str)
+    return texts

@@ -5,155 +5,186 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from toughen.analysis import CenterDistance, Score
-from toughen.evaluation.result import wilson_interval
+from toughen.analysis import CenterDistance
+from toughen.evaluation import Result, has_learned, wilson_interval
 from toughen.reports.figures import Entry
-from toughen.reports.measuring import data_label
+from toughen.reports.measured_run import MeasuredRun
+from toughen.reports.measurement import data_label
 from toughen.tables import Heading, Row, Table, Value
 
-_THOROUGH = {"cascade", "autoattack"}
+_MOST_NAMED_RIVALS = 4
+_TABLE_NOTE = (
+    "Robust means right when clean and under every attack. The weakest class is the least robust one. "
+    "Backward passes are the training attack's steps for each image. Seconds compare only on one machine."
+)
 
 
 @dataclass
-class Finding:
+class ScoredEntry:
+    """An entry with the run and the score of each of its seeds."""
+
     entry: Entry
-    scores: list[Score]  # one for each seed
+    runs: list[MeasuredRun]
+    scores: list[Result]
 
     @property
     def clean(self) -> float:
+        """The mean clean accuracy."""
         return fmean(score.clean_accuracy for score in self.scores)
 
     @property
     def robust(self) -> float:
+        """The mean robust accuracy."""
         return fmean(score.robust_accuracy for score in self.scores)
 
     @property
     def interval(self) -> tuple[float, float]:
+        """The 95% interval of the mean robust accuracy, for the sampling of the images."""
         return wilson_interval(self.robust, self.scores[0].n)
 
     @property
-    def reach(self) -> tuple[float, float]:
+    def widened_interval(self) -> tuple[float, float]:
         """The interval, widened to take in every seed."""
         figures = [*self.interval, *(score.robust_accuracy for score in self.scores)]
         return min(figures), max(figures)
 
     @property
     def has_learned(self) -> bool:
-        """A constant model is as robust as its class is common, which can be more than any useful one is."""
-        score = self.scores[0]
-        commonest = max(it.n for it in score.classes) / score.n
-        return len(score.classes) == 1 or self.clean > commonest + 0.02 * (1 - commonest)
+        """Whether every seed has learned. A constant one can be more robust than any useful model."""
+        return all(has_learned(score.warnings) for score in self.scores)
 
     @property
     def warnings(self) -> list[str]:
-        runs = [self.entry.run, *self.entry.other_seeds]
-        warnings = [warning for score in self.scores for warning in score.warnings]
-        warnings += [line["warning"] for run in runs for line in run.history if "warning" in line]
-        warnings += ["Training has not finished, so these figures will change."] * (not runs[0].facts.finished)
-        warnings += ["It does no better than always naming the commonest class."] * (not self.has_learned)
-        return list(dict.fromkeys(warnings))
+        """The warnings of all seeds, each once."""
+        return list(dict.fromkeys(warning for score in self.scores for warning in score.warnings))
 
 
 @dataclass
-class Group:
-    """Runs with the same test images, threat and attacks, in the order given."""
+class Comparison:
+    """Entries with the same test images, threat and attacks, in the order given."""
 
-    findings: list[Finding]
-
-    @property
-    def score(self) -> Score:
-        return self.findings[0].scores[0]
+    members: list[ScoredEntry]
 
     @property
-    def data(self) -> str:
-        run = self.findings[0].entry.run
-        return data_label(run.other_data or run.config["data"])
+    def first_score(self) -> Result:
+        """A score that stands for the conditions of all."""
+        return self.members[0].scores[0]
 
     @property
     def title(self) -> str:
-        shape = "x".join(map(str, self.findings[0].entry.run.facts.shape[1:]))
-        attacks = " and ".join(self.score.attacks)
-        return f"{self.data}, {self.score.n:,} test images of {shape}, {attacks} at {self.score.threat}"
+        """The data, the attacks and the threat."""
+        run = self.members[0].entry.run
+        score = self.first_score
+        data = data_label(run.other_data or run.config["data"])
+        size = "x".join(map(str, run.metadata.shape[1:]))
+        attacks = " and ".join(score.attacks)
+        return f"{data}, {score.n:,} test images of {size}, {attacks} at {score.threat}"
 
     @property
-    def ranked(self) -> list[Finding]:
-        return sorted(self.findings, key=lambda it: (it.has_learned, it.robust, it.clean), reverse=True)
+    def ranked(self) -> list[ScoredEntry]:
+        """The members, most robust first. Those that have not learned come last."""
+        return sorted(
+            self.members, key=lambda member: (member.has_learned, member.robust, member.clean), reverse=True
+        )
 
     @property
-    def warnings(self) -> list[str]:
-        if _THOROUGH & self.score.attacks.keys():
-            return []
-        return [
-            "Neither cascade nor autoattack was run. They usually leave less, so these figures may be too high."
-        ]
+    def shared_warnings(self) -> list[str]:
+        """The warnings that every member has, which the page shows once."""
+        first, *others = self.members
+        return [warning for warning in first.warnings if all(warning in other.warnings for other in others)]
 
     def statement(self) -> str:
+        """Return the finding in a few sentences."""
         best, *others = self.ranked
-        seeds = f" These are means of {len(best.scores)} seeds." * (len(best.scores) > 1)
+        score = self.first_score
         low, high = best.interval
         text = (
-            f"The model “{best.entry.name}” gets {best.clean:.1%} of {self.score.n:,} clean test images right, and "
+            f"The model “{best.entry.name}” gets {best.clean:.1%} of {score.n:,} clean test images right, and "
             f"{best.robust:.1%} (95% interval {low:.1%} to {high:.1%}) when an attacker may "
-            f"{self.score.threat.describe()}."
+            f"{score.threat.describe()}."
         )
-        return text + seeds + (_lead(best, others) if others and best.has_learned else "")
+        if len(best.scores) > 1:
+            text += f" These are means of {len(best.scores)} seeds."
+        if others and best.has_learned:
+            text += _describe_lead(best, others)
+        return text
 
     def table(self) -> Table:
-        attacks = list(self.score.attacks)
-        titles = ["Clean", *(attacks if attacks[1:] else []), "Robust", "Weakest class"]
+        """Return a row of accuracies and costs for each member."""
+        titles = ["Clean", *_attacks_with_columns(self.first_score), "Robust", "Weakest class"]
         headings = [Heading(title, 1, percent=True) for title in titles]
-        costs = (("CCD, PGD-20", 2), ("Backward passes", 1), ("Seconds an epoch", 1))
-        headings += [Heading(title, decimals, cost=True) for title, decimals in costs]
-        rows = [Row(it.entry.name, _values(it), len(it.scores), {}) for it in self.findings]
-        notes = [
-            "Robust means right when clean and under every attack. The weakest class is the least robust one. "
-            "Backward passes are the training attack's steps for each image. Seconds compare only on one machine."
+        headings += [
+            Heading("CCD, PGD-20", 2, cost=True),
+            Heading("Backward passes", 1, cost=True),
+            Heading("Seconds an epoch", 1, cost=True),
         ]
-        return Table("Comparison", "", headings, rows, notes)
+        rows = [Row(member.entry.name, _row_values(member), len(member.scores), {}) for member in self.members]
+        return Table("Comparison", "", headings, rows, [_TABLE_NOTE])
 
 
-def _lead(best: Finding, others: Sequence[Finding]) -> str:
-    close = [f"“{it.entry.name}”" for it in others if it.has_learned and it.reach[1] >= best.reach[0]]
-    if not close:
-        return " No other model here comes within its interval." * all(it.has_learned for it in others)
-    named = (
-        " and ".join(filter(None, [", ".join(close[:-1]), close[-1]])) if len(close) < 5 else f"{len(close)} others"
-    )
-    return f" This test cannot separate it from {named}."
-
-
-def _values(finding: Finding) -> list[Value]:
-    entry, columns = finding.entry, []
-    for score, run in zip(finding.scores, [entry.run, *entry.other_seeds], strict=True):
-        each = list(score.attacks.values()) if len(score.attacks) > 1 else []
-        shares = [
-            score.clean_accuracy,
-            *each,
-            score.robust_accuracy,
-            min(it.robust_accuracy for it in score.classes),
-        ]
-        distance = run.kept(entry.question("ccd-adversarial"))
-        columns.append(
-            [
-                *(100 * share for share in shares),
-                distance.mean if isinstance(distance, CenterDistance) else None,
-                fmean(line["backward_passes"] for line in run.history),
-                median(line["seconds"] for line in run.history),
-            ]
-        )
-    return [Value(tuple(it for it in samples if it is not None)) for samples in zip(*columns, strict=True)]
-
-
-def alike(entries: Sequence[Entry]) -> list[Group]:
-    """Those that have a score. Other seeds count if they have one too, on the same images."""
-    groups: dict[object, list[Finding]] = defaultdict(list)
+def comparisons_of(entries: Sequence[Entry]) -> list[Comparison]:
+    """Group the entries that have a score. Another seed counts if it has one too, on the same images."""
+    groups: dict[object, list[ScoredEntry]] = defaultdict(list)
     for entry in entries:
-        first, *others = (run.kept(entry.headline) for run in (entry.run, *entry.other_seeds))
-        if isinstance(first, Score):
-            pairs = zip(entry.other_seeds, others, strict=True)
-            seeds = [(run, it) for run, it in pairs if isinstance(it, Score) and it.images == first.images]
-            scored = Entry(entry.name, entry.run, entry.headline, [run for run, _ in seeds])
-            groups[first.images, first.threat, *first.attacks].append(
-                Finding(scored, [first, *(it for _, it in seeds)])
-            )
-    return [Group(findings) for findings in groups.values()]
+        images = entry.run.images_of(entry.headline)
+        if images is None:
+            continue
+        member = ScoredEntry(entry, runs=[], scores=[])
+        for run in (entry.run, *entry.other_seeds):
+            score = run.kept(entry.headline)
+            if isinstance(score, Result) and run.images_of(entry.headline) == images:
+                member.runs.append(run)
+                member.scores.append(score)
+        first = member.scores[0]
+        groups[images, first.threat, *first.attacks].append(member)
+    return [Comparison(members) for members in groups.values()]
+
+
+def _describe_lead(best: ScoredEntry, others: Sequence[ScoredEntry]) -> str:
+    lowest = best.widened_interval[0]
+    rivals = [
+        f"“{other.entry.name}”" for other in others if other.has_learned and other.widened_interval[1] >= lowest
+    ]
+    if rivals:
+        return f" This test cannot separate it from {_listed(rivals)}."
+    if all(other.has_learned for other in others):
+        return " No other model here comes within its interval."
+    return ""
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MOST_NAMED_RIVALS:
+        return f"{len(names)} others"
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _attacks_with_columns(score: Result) -> list[str]:
+    """Return the attacks to show one by one. A single one would repeat the robust accuracy."""
+    return list(score.attacks) if len(score.attacks) > 1 else []
+
+
+def _row_values(member: ScoredEntry) -> list[Value]:
+    seeds = [_seed_figures(member.entry, run, score) for run, score in zip(member.runs, member.scores, strict=True)]
+    values = []
+    for column in zip(*seeds, strict=True):
+        values.append(Value(tuple(figure for figure in column if figure is not None)))
+    return values
+
+
+def _seed_figures(entry: Entry, run: MeasuredRun, score: Result) -> list[float | None]:
+    """Return one seed's figure for each column of `Comparison.table`."""
+    accuracies = [
+        score.clean_accuracy,
+        *(score.attacks[name].robust_accuracy for name in _attacks_with_columns(score)),
+        score.robust_accuracy,
+        min(figures.robust_accuracy for figures in score.per_class.values()),
+    ]
+    distance = run.kept(entry.measurement("ccd-adversarial"))
+    return [
+        *(100 * accuracy for accuracy in accuracies),
+        distance.mean if isinstance(distance, CenterDistance) else None,
+        fmean(line["backward_passes"] for line in run.history),
+        median(line["seconds"] for line in run.history),
+    ]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from toughen.analysis import CenterDistance, RadiusCurve, RiskBound, Score
+from toughen.analysis import CenterDistance, RadiusCurve, RiskBound
+from toughen.evaluation import Result
 from toughen.reports.charts.base import Chart, Panel
 from toughen.reports.charts.styles import (
     COLOURS,
@@ -49,21 +50,22 @@ def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
     return Chart("Accuracy against radius", caption, [Panel("", draw, height=2.9)], line_legend(curves))
 
 
-def class_chart(runs: Mapping[str, Score | None]) -> Chart:
+def class_chart(runs: Mapping[str, Result | None]) -> Chart:
     """Return a chart of each class's accuracy, under attack and clean."""
     scores = as_series(runs)
     robust = []
     clean = []
     for score in scores:
-        robust.append(Series(score.name, [100 * row.robust_accuracy for row in score.data.classes], score.style))
-        clean.append(Series(score.name, [100 * row.clean_accuracy for row in score.data.classes], score.style))
-    classes = scores[0].data.classes
-    names = [row.name for row in classes]
+        rows = score.data.per_class.values()
+        robust.append(Series(score.name, [100 * row.robust_accuracy for row in rows], score.style))
+        clean.append(Series(score.name, [100 * row.clean_accuracy for row in rows], score.style))
+    classes = scores[0].data.per_class
+    names = list(classes)
     panels = _per_class_panels("Under attack", robust, names, "Accuracy (%)")
     panels += _per_class_panels("Clean", clean, names, "Accuracy (%)")
 
-    fewest = min(row.n for row in classes)
-    most = max(row.n for row in classes)
+    fewest = min(row.n for row in classes.values())
+    most = max(row.n for row in classes.values())
     counts = f"{fewest:,} to {most:,}" if most > fewest else f"{fewest:,}"
     caption = f"A class has {counts} test images, so its figure is less sure than the whole's."
     return Chart("Robustness by class", caption, panels, marker_legend(scores))

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toughen.reports.charts.styles import Legend, shorten
-from toughen.runs import replacing
 from toughen.tables import one_line
+from toughen.utils.atomic_io import replacing
 
 if TYPE_CHECKING:  # matplotlib takes a second to import, which a study's workers and its tables do without
     from matplotlib.axes import Axes

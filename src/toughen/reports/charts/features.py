@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from toughen.analysis import CrossOver, Embedding, Examples
-from toughen.analysis.results import Answer, Point
+from toughen.analysis import Answer, CrossOver, Embedding, Examples, Point
 from toughen.reports.charts.base import Chart, Panel
 from toughen.reports.charts.styles import Legend, as_series, markers_only, nth_style, shorten
 

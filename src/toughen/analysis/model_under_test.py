@@ -1,0 +1,99 @@
+"""What the analyses work from: samples of the test images, their adversarial versions, and features."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
+from toughen.attacks import parse_attack
+from toughen.data import ImageSet, select_limited
+from toughen.engine import Engine
+from toughen.evaluation import BlockAttacker, Evaluator, blocks_of
+from toughen.models import pooled
+from toughen.threats import Threat
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import own_autograd
+from toughen.utils.random import generator, seeded
+
+_ATTACK = "pgd-20"  # as in the FAAT paper
+
+type Variant = Literal["clean", "friendly", "pgd"]
+"""An image as it is, as soon as PGD fools the model, or after all of PGD's steps."""
+
+
+@dataclass(eq=False)
+class ModelUnderTest:
+    """A model with its test images and a threat."""
+
+    evaluator: Evaluator = field(repr=False)
+    threat: Threat
+
+    @property
+    def engine(self) -> Engine:
+        """The frozen model."""
+        return self.evaluator.engine
+
+    @property
+    def images(self) -> ImageSet:
+        """The test images."""
+        return self.evaluator.images
+
+    @property
+    def seed(self) -> int:
+        """The seed of every random draw."""
+        return self.evaluator.seed
+
+    def class_name(self, label: int) -> str:
+        """Return the name of a class, or else its number."""
+        return self.images.class_names[label] if self.images.class_names else str(label)
+
+    def class_names(self, labels: Tensor) -> list[str]:
+        """Return the name of each of these classes."""
+        return [self.class_name(label) for label in labels.tolist()]
+
+    def sample(self, limit: int | None, classes: Tensor | None = None) -> ImageSet:
+        """Return at most `limit` test images, of `classes` if those are given."""
+        if limit is not None and limit < 1:
+            raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
+        images = self.images
+        if classes is not None:
+            images = images[torch.isin(images.labels.cpu(), classes.cpu())]
+        return images[select_limited(images.labels.cpu(), limit)]
+
+    def variants(self, images: ImageSet, variant: Variant) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the clean pixels, their labels and that variant of them, block by block."""
+        for rows, x, y in blocks_of(images, self.engine.device):
+            if variant == "clean":
+                yield x, y, x
+            else:
+                yield x, y, self._attack(x, y, rows.start, stop_early=variant == "friendly")
+
+    def features(self, images: ImageSet, layer: str, variant: Variant, grid: int = 1) -> Tensor:
+        """Return (n, dimensions) on the CPU, from the user's own module. A map is pooled to `grid` cells a side."""
+        tapped = self.engine.using(layer=layer, plain=True)
+        rows = []
+        for _, _, x in self.variants(images, variant):
+            with tapped.pinned():
+                for part in x.split(tapped.chunk):  # whole maps can be far larger than the images
+                    output = tapped.logits(part)
+                    if output.dim() == 4 and grid > 1:
+                        output = adaptive_avg_pool2d(output, min(grid, *output.shape[2:])).flatten(1)
+                    rows.append(pooled(output).cpu())
+        return torch.cat(rows)
+
+    def _attack(self, x: Tensor, y: Tensor, first_row: int, stop_early: bool) -> Tensor:
+        with own_autograd():
+            attacker = self._attacker
+            draws = generator(x.device, self.seed, _ATTACK, first_row)
+            with attacker.engine.pinned(), seeded(x.device, self.seed, "analysis", first_row):
+                return attacker.run(parse_attack(_ATTACK), x, y, draws, stop_early=stop_early).found
+
+    @cached_property
+    def _attacker(self) -> BlockAttacker:
+        """The evaluator's attacker, which gets past masked gradients and randomness."""
+        with self.evaluator.attacking(self.threat) as (attacker, _):
+            return attacker
