@@ -17,7 +17,7 @@ from toughen.data import BatchLoader
 from toughen.methods import Meter, Method
 from toughen.models import build
 from toughen.training.trainer import Trainer
-from toughen.utils.allocator import keep_freed_memory
+from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks
 
 BATCH = 128
@@ -41,6 +41,7 @@ def one_update(spec, model, steps, feed):
     return lambda: trainer.update(updater.make_batch(raw, 0, Meter()))
 
 
+@reusing_memory()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=["faat", "alp", "trades", "ccg"])
@@ -54,7 +55,6 @@ def main():
     )
     updates = {spec: one_update(spec, args.model, args.steps, feed) for spec in (UNIT, "pgd", *args.methods)}
     times = {spec: [] for spec in updates}
-    keep_freed_memory()
     for _ in range(args.rounds + 1):
         for spec, update in updates.items():
             started = time.perf_counter()

@@ -1,13 +1,16 @@
 """A library call leaves the process as it found it."""
 
-import ctypes
 import logging
 import os
+import platform
 import random
 import signal
+import subprocess
+import sys
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from helpers import blobs, quick_train
 
@@ -33,17 +36,30 @@ def use_the_library(folder):
     toughen.export(run, folder / "model.pt2")
 
 
-def test_a_call_changes_no_setting_of_the_process(tmp_path, monkeypatch):
+def test_a_call_changes_no_setting_of_the_process(tmp_path):
     use_the_library(tmp_path / "first")  # libraries make their own changes when they are imported
-    process_wide_calls = []
-
-    class Libc:
-        def __getattr__(self, name):
-            return lambda *arguments: process_wide_calls.append(name)
-
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_: Libc())
-    monkeypatch.setattr(logging, "disable", process_wide_calls.append)
     before = process_state()
     use_the_library(tmp_path / "second")
     assert process_state() == before
-    assert process_wide_calls == []
+
+
+ALLOCATOR_PROBE = """
+import ctypes, torch, toughen
+
+def is_mapped_on_its_own():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    size_field = ctypes.c_size_t.from_address(libc.malloc(16 << 20) - ctypes.sizeof(ctypes.c_size_t))
+    return bool(size_field.value & 2)  # glibc's flag for such a block
+
+assert is_mapped_on_its_own()
+model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
+toughen.attack(model, torch.rand(2, 1, 2, 2), [0, 1], "fgsm")
+assert is_mapped_on_its_own()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_the_users_setting_of_the_allocator_still_holds_after_a_call():
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(1 << 16)}
+    assert subprocess.run([sys.executable, "-c", ALLOCATOR_PROBE], env=environment).returncode == 0

@@ -26,6 +26,7 @@ from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_
 from toughen.models import Fingerprint, ModelInfo, digest
 from toughen.runs import versions
 from toughen.threats import Threat
+from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
@@ -116,7 +117,7 @@ class Evaluator:
             raise ToughenError(
                 f"The source has {self.source.classes} classes but the model {self.engine.classes}; use one task."
             )
-        with ExitStack() as stack:
+        with reusing_memory(), ExitStack() as stack:
             for engine in self._engines:
                 stack.enter_context(engine.pinned())
             stack.enter_context(seeded(self.engine.device, self.seed, "evaluate"))

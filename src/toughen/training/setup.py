@@ -59,6 +59,7 @@ from toughen.training.summary import describe_place, describe_run
 from toughen.training.tensorboard import require_tensorboard
 from toughen.training.trainer import Trainer
 from toughen.training.validation import split_off_validation
+from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks, joining, own_device
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import own_autograd
@@ -116,7 +117,7 @@ def train(
     asked_device = request.config.device
     device = resolve_device(own_device(asked_device) if distributed else asked_device)
 
-    with own_autograd(), joining(device, distributed) as ranks:
+    with own_autograd(), reusing_memory(), joining(device, distributed) as ranks:
         progress = progress and ranks.leads
         prepared = _prepare(request, objects, folder, device, ranks, started, progress)
         stored = ranks.on_leader(partial(_find_stored, prepared.requested, folder)) if folder else None

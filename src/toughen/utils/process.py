@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from toughen.utils.allocator import keep_freed_memory
-
 _LIBRARY_FOLDERS = (
     str(Path(__file__).parents[1]) + os.sep,  # toughen itself
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -32,7 +30,6 @@ class _QuietLogger(logging.Logger):
 
 def take_over_process(debug: bool = False) -> None:
     """Set up a process that toughen owns: the command line's, or a study's worker."""
-    keep_freed_memory()
     if not debug:
         _hide_library_warnings()
 
