@@ -1,8 +1,8 @@
 """Reuse freed memory from one pass to the next, without changing any setting of the allocator.
 
 glibc gives a pass's activations back to the system as they are freed, and the next pass faults every page in again.
-That takes up to a quarter of a pass on a CPU. But glibc can only give back the top of its heap. So we grow the heap,
-keep one block at its top, and free all below it. That room costs no memory until it is used.
+That takes up to a quarter of a pass on a CPU. But glibc can only give back the top of its heap. So we grow the
+heap, keep one block at its top, and free all below it. That room costs no memory until it is used.
 """
 
 import ctypes

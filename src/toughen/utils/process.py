@@ -8,15 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_LIBRARY_FOLDERS = (
-    str(Path(__file__).parents[1]) + os.sep,  # toughen itself
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-)
+_TOUGHEN_AND_PYTHON = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib") + os.sep)
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_library_file(filename: str) -> bool:
     """Return whether the file belongs to Python, to an installed package or to toughen, and not to the user."""
-    return filename.startswith((*_LIBRARY_FOLDERS, "<"))
+    is_generated = filename.startswith("<")
+    is_installed = not _PACKAGE_FOLDERS.isdisjoint(Path(filename).parts)
+    return is_generated or is_installed or filename.startswith(_TOUGHEN_AND_PYTHON)
 
 
 class _QuietLogger(logging.Logger):
