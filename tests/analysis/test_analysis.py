@@ -33,15 +33,11 @@ def test_center_distance_is_of_the_mean_map_that_enters_the_last_batch_norm(devi
         model(x.to(device))
     hook.remove()
     groups = [caught[0][y == label] for label in range(3)]
-    expected = [
-        sum(
-            float((own - own.mean(0)).square().sum(1).mean() / (own.mean(0) - other.mean(0)).square().sum())
-            for other in groups
-            if other is not own
-        )
-        / 2
-        for own in groups
-    ]
+    expected = []
+    for own in groups:
+        spread = (own - own.mean(0)).square().sum(1).mean()
+        distances = [(own.mean(0) - other.mean(0)).square().sum() for other in groups if other is not own]
+        expected.append(sum(float(spread / distance) for distance in distances) / 2)
     found = toughen.analyze(model, (x, y), threat=THREAT).center_distance()
     assert found.values == pytest.approx(expected, rel=2e-2 if device.type == "cuda" else 1e-4)
 
@@ -57,7 +53,8 @@ def test_mixture_is_0_apart_and_1_crossed_over():
 @pytest.fixture
 def linear():
     """A linear model that is right on its images, each one's margin, and what a unit of radius takes from it."""
-    model, x = linear_net(), 0.25 + 0.5 * torch.rand(200, 3, 8, 8, dtype=torch.float64)
+    model = linear_net()
+    x = 0.25 + 0.5 * torch.rand(200, 3, 8, 8, dtype=torch.float64)
     with torch.no_grad():
         logits = model(x)
         reach = float((model[1].weight[0] - model[1].weight[1]).abs().sum())
@@ -68,7 +65,8 @@ def test_accuracy_by_radius_and_by_class_on_a_linear_model(linear):
     model, x, y, margins, reach = linear
     threat = toughen.Threat("linf", float(margins.mean()) / reach)
     analysis = toughen.analyze(model, (x, y), threat=threat)
-    curve, score = analysis.radius_curve(), analysis.score("pgd-20")
+    curve = analysis.radius_curve()
+    score = analysis.score("pgd-20")
     assert curve.radii == pytest.approx([threat.eps * step / 4 for step in range(9)])
     assert curve.accuracies == [int((margins > radius * reach).sum()) / 200 for radius in curve.radii]
     standing = margins > threat.eps * reach
@@ -89,10 +87,9 @@ def test_both_sides_of_the_bound_on_a_linear_model(linear):
     assert found.risk == float((left < 0).double().mean())
     assert found.clean_loss == pytest.approx(float(bits(margins).mean()))
     # The least loss of a misclassified point is 1 bit. A step of a quarter radius can pass the boundary by so much.
-    least, most = (
-        float(torch.where(left < 0, bits(torch.tensor(-past)) + 0.5, bits(left)).mean())
-        for past in (0.0, threat.eps * reach / 4)
-    )
+    overshoot = threat.eps * reach / 4
+    least = float(torch.where(left < 0, 1 + 0.5, bits(left)).mean())
+    most = float(torch.where(left < 0, bits(torch.tensor(-overshoot)) + 0.5, bits(left)).mean())
     assert least - 1e-9 <= found.adversarial_loss <= most
     assert found.risk <= found.bound
 
@@ -101,7 +98,8 @@ def test_examples_show_what_the_model_answers(linear):
     model, x, y, margins, reach = linear
     threat = toughen.Threat("linf", float(margins.mean()) / reach)
     examples = toughen.analyze(model, (x, y), threat=threat).examples(4).examples
-    assert [(it.clean.right, it.adversarial.right) for it in examples] == [(True, False)] * 2 + [(True, True)] * 2
+    assert all(example.clean.right for example in examples)
+    assert [example.adversarial.right for example in examples] == [False, False, True, True]
     first = int((margins < threat.eps * reach).nonzero()[0])
     assert (examples[0].label, examples[0].adversarial.name) == (str(int(y[first])), str(1 - int(y[first])))
     assert examples[0].clean.confidence == pytest.approx(float(margins[first].sigmoid()))
@@ -115,7 +113,8 @@ def test_maps_keep_classes_apart_and_leave_the_model_alone(device):
     model = nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(192, 32), nn.BatchNorm1d(32)), nn.Linear(32, 3))
     analysis = toughen.analyze(model.to(device), (x, y), threat=toughen.Threat("linf", 0.001))
     with torch.no_grad():
-        embedding, cross_over = analysis.embedding(), analysis.cross_over()
+        embedding = analysis.embedding()
+        cross_over = analysis.cross_over()
         apart = analysis.cross_over(["0", 1])
     assert cross_over.classes == ["0", "2"]
     assert apart.mixture == {"clean": 0, "friendly": 0, "pgd": 0}
@@ -140,6 +139,18 @@ def test_plots_hold_the_data_and_refuse_unlike_threats():
     assert list(line.get_ydata()) == [epoch["backward_passes"] for epoch in run.history]
     with pytest.raises(toughen.ToughenError, match="differ in threat"):
         toughen.plot(curves)
+
+
+def test_the_analyses_get_past_masked_gradients(linear):
+    model, x, y, _, _ = linear
+
+    class Rounding(nn.Module):
+        def forward(self, x):
+            return (255 * x).round() / 255
+
+    analysis = toughen.analyze(nn.Sequential(Rounding(), model), (x, y), threat=toughen.Threat("linf", 0.1))
+    assert analysis.risk_bound().risk == 1
+    assert "masked-gradients" in analysis.score("pgd-5").warning_codes
 
 
 def test_a_constant_model_has_no_center_distance():

@@ -10,8 +10,6 @@ import torch
 from helpers import blobs, quick_train, tiny_net, write_folder, write_parquet
 
 import toughen
-from toughen.analysis import Analysis
-from toughen.reports.page import Page
 
 HOSTILE = ('<img src="x" onerror="document.title=1">', r"$\frac{a$ 猫 _x", "</style>&{{ 7 * 7 }}" + "w" * 90)
 QUICK = {"attacks": "pgd-5", "progress": False, "device": "cpu"}
@@ -40,7 +38,7 @@ def reported(tmp_path_factory):
 
 @pytest.fixture
 def without_figures(monkeypatch):
-    monkeypatch.setattr(Page, "_charts", lambda self, group: [])
+    monkeypatch.setattr("toughen.reports.page.DETAILED_RUNS", 0)
 
 
 def test_it_opens_with_what_an_evaluation_finds(reported):
@@ -54,13 +52,20 @@ def test_it_opens_with_what_an_evaluation_finds(reported):
         f"(95% interval {low:.1%} to {high:.1%}) when an attacker may change every pixel by up to 0.12"
     ) in opening
     assert "Neither cascade nor autoattack was run" in opening
+    shown = set(re.findall(r"Warning[^<]*:</b> ([^<]*)", page.read_text("utf-8")))
+    results.append(toughen.evaluate(folder / "other", **QUICK))
+    assert set(map(html.unescape, shown)) == {warning for result in results for warning in result.warnings}
+    assert "pgd-5 at linf 0.12. The dark bar" in opening
 
 
 def test_a_browser_shows_it_on_a_desktop_a_phone_and_paper(reported):
     playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
+    if chromium is None:
         pytest.skip("no Chromium on PATH")
-    page, requests, errors = reported[1], [], []
+    _, page = reported
+    requests = []
+    errors = []
     with playwright.sync_playwright() as driver:
         tab = driver.chromium.launch(executable_path=chromium).new_page()
         tab.on("request", lambda request: requests.append(request.url))
@@ -71,11 +76,11 @@ def test_a_browser_shows_it_on_a_desktop_a_phone_and_paper(reported):
             tab.set_viewport_size({"width": width, "height": 740})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
             assert tab.locator(".statement").first.bounding_box()["y"] < 400
-            panels = tab.eval_on_selector_all(".panels img", "all => all.map(it => it.width)")
+            panels = tab.eval_on_selector_all(".panels img", "all => all.map(image => image.width)")
             assert len(panels) > 30
             assert min(panels) > (150 if media == "print" else 260)
-        assert tab.evaluate("[...document.images].every(it => it.naturalWidth > 0)")
-        rankings = [it.locator("li > b").all_inner_texts() for it in tab.locator(".ranking").all()]
+        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        rankings = [ranking.locator("li > b").all_inner_texts() for ranking in tab.locator(".ranking").all()]
         assert list(map(sorted, rankings)) == [sorted(HOSTILE[:2]), ["other"]]  # unlike threats stand apart
         assert set(HOSTILE) <= set(tab.locator(".legend li").all_inner_texts())
         assert tab.title() == "Robustness report"
@@ -88,17 +93,20 @@ def test_a_browser_shows_it_on_a_desktop_a_phone_and_paper(reported):
     assert errors == []
 
 
-def test_measurements_are_kept_until_weights_or_images_change(reported, tmp_path, monkeypatch, without_figures):
-    run, data, attacked = tmp_path / "run", tmp_path / "data", []
+def test_measurements_are_kept_until_weights_or_images_change(reported, tmp_path, monkeypatch):
+    monkeypatch.setattr("toughen.reports.page.run_chart", lambda name, entries: None)  # drawing is slow
+    run = tmp_path / "run"
+    data = tmp_path / "data"
     x, y = write_folder(data)
     train(run, data, method="natural")
-    real = Analysis._versions
-    monkeypatch.setattr(Analysis, "_versions", lambda *given: attacked.append(1) or real(*given))
+
+    def kept_files():
+        return {(file.name, file.stat().st_ino, file.stat().st_mtime_ns) for file in run.glob("measured/*")}
 
     def measures():
-        attacked.clear()
+        before = kept_files()
         toughen.report(run, tmp_path / "report.html", **QUICK)
-        return bool(attacked)
+        return kept_files() != before
 
     assert [measures(), measures()] == [True, False]
     next(run.glob("measured/tsne-*")).write_text('{"format": 1, "answer"')
@@ -118,7 +126,8 @@ def test_measurements_are_kept_until_weights_or_images_change(reported, tmp_path
 
 def test_a_constant_model_does_not_lead(tmp_path, without_figures):
     x, y = blobs(classes=2)
-    threat, constant = toughen.Threat("linf", 0.4), tiny_net(2)
+    threat = toughen.Threat("linf", 0.4)
+    constant = tiny_net(2)
     torch.nn.init.zeros_(constant[-1].weight).requires_grad_(False)
     quick_train(constant, (x, y), method="natural", threat=threat, out=tmp_path / "a" / "run")
     train(tmp_path / "b" / "run", (x, y), method="natural", threat=threat)
@@ -127,8 +136,16 @@ def test_a_constant_model_does_not_lead(tmp_path, without_figures):
         toughen.report(runs, tmp_path / "report.html", data=(x, y), **QUICK)
     text = words(toughen.report(runs, tmp_path / "report.html", data=(x, y), model=constant, **QUICK))
     assert "The model “b/run” gets 100.0%" in text
-    assert re.search(r"b/run 0.0% robust .* a/run 50.0% robust .* no better than always naming", text)
+    assert re.search(r"b/run 0.0% robust .* a/run 50.0% robust .* The model is constant", text)
     assert "No other model" not in text
+
+
+def test_the_classes_of_any_result_are_plotted():
+    x, y = blobs()
+    result = toughen.evaluate(tiny_net().eval(), (x, y), **QUICK)
+    clean = toughen.plot(result).axes[1].lines[0]
+    expected = [100 * float(result.clean[y == label].double().mean()) for label in range(3)]
+    assert list(clean.get_xdata()[:3]) == pytest.approx(expected)
 
 
 def test_200_classes_stay_legible():
@@ -146,7 +163,7 @@ def test_200_classes_stay_legible():
     ("arguments", "message"),
     [
         ({"out": "model.safetensors"}, "not the name of an HTML file"),
-        ({"norm": "l1"}, "give one for l1"),
+        ({"threat": toughen.Threat("linf", 0.1), "norm": "l1"}, "give an eps together with l1"),
         ({"eps": 8}, "8/255"),
         ({"checkpoint": "final"}, "best"),
         ({"runs": []}, "takes 1 to"),
