@@ -86,7 +86,7 @@ def _most_alike(model: ModelUnderTest) -> Tensor:
     means = torch.stack([thumbnails[labels == label].mean(0) for label in classes])
     nearest = int(torch.cdist(means, means).fill_diagonal_(torch.inf).argmin())
     row, column = divmod(nearest, len(classes))
-    return classes[[row, column]]
+    return torch.stack([classes[row], classes[column]])
 
 
 def _labels_of(model: ModelUnderTest, classes: Sequence[int | str]) -> Tensor:
