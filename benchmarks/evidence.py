@@ -10,9 +10,9 @@ from pathlib import Path
 
 import harness
 from scipy.stats import ttest_rel
-from toughen.cli.commands import parse_assignments
 
 import toughen
+from toughen.cli.options import parse_assignments
 from toughen.tables import as_markdown
 
 PAIRS = {
@@ -34,11 +34,25 @@ PAIRS = {
 
 
 def difference(ours, theirs, decimals):
-    """The mean over seeds and its 95% interval, in bold if that leaves out zero."""
-    gaps = {a - b for a, b in zip(ours, theirs, strict=True)}
-    low, high = ttest_rel(ours, theirs).confidence_interval() if len(gaps) > 1 else 2 * [*gaps]
+    """Return the mean difference over seeds and its 95% interval, in bold if that leaves out zero."""
+    gaps = {our_figure - their_figure for our_figure, their_figure in zip(ours, theirs, strict=True)}
+    if len(gaps) > 1:
+        low, high = ttest_rel(ours, theirs).confidence_interval()
+    else:  # without any spread, the t-test is undefined
+        low = high = gaps.pop()
     text = f"{(low + high) / 2:+.{decimals}f} ± {(high - low) / 2:.{decimals}f}"
     return f"**{text}**" if low * high > 0 else text
+
+
+def print_differences(table, pairs):
+    """Print a Markdown row for each pair of the table's rows."""
+    values = {row.name: row.values for row in table.rows}
+    print("| Difference |", " | ".join(heading.title for heading in table.headings), "|")
+    for first, second in pairs:
+        cells = []
+        for ours, theirs, heading in zip(values[first], values[second], table.headings, strict=True):
+            cells.append(difference(ours.samples, theirs.samples, heading.decimals))
+        print(f"| {first} - {second} |", " | ".join(cells), "|")
 
 
 def main():
@@ -57,12 +71,7 @@ def main():
     ).tables
     print(*map(as_markdown, tables.values()), sep="\n")
     for name, pairs in PAIRS.items():
-        headings, rows = tables[name].headings, {row.name: row.values for row in tables[name].rows}
-        print("| Difference |", " | ".join(heading.title for heading in headings), "|")
-        for ours, theirs in pairs:
-            columns = zip(rows[ours], rows[theirs], headings, strict=True)
-            cells = (difference(a.samples, b.samples, heading.decimals) for a, b, heading in columns)
-            print(f"| {ours} - {theirs} |", " | ".join(cells), "|")
+        print_differences(tables[name], pairs)
 
 
 if __name__ == "__main__":

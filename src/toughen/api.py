@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from toughen import deploy, training
+from toughen import deploy, studies, training
 from toughen.analysis import Analysis
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.config import make_request, resolve_threat
@@ -46,6 +46,7 @@ __all__ = [
     "plot",
     "predict",
     "report",
+    "study",
     "sweep",
     "train",
 ]
@@ -405,6 +406,60 @@ def report(
     path = Path(out).expanduser()
     write_report(runs, path, title, headline, protocol, EvaluationOptions(device=device, model=model), progress)
     return path
+
+
+def study(
+    name: Location,
+    out: Location,
+    *,
+    data: Location | Mapping[str, str] | None = None,
+    scale: str = "full",
+    seeds: int | Sequence[int] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    devices: str | Sequence[str] = "auto",
+    report: bool = True,
+    estimate: bool = True,
+    dry_run: bool = False,
+    rebuild: bool = False,
+    allow_code: bool = False,
+    progress: bool = True,
+) -> studies.StudyResult:
+    """Train and score a grid of runs, and write its tables, figures and report. The same call resumes it.
+
+    Args:
+        name: A built-in study's name, or a TOML file.
+        out: The study's folder. Studies in one folder share their runs.
+        data: Other data for every row, or where each of the study's named sets is.
+        scale: "full", "small" or "tiny".
+        seeds: A count, or a list.
+        settings: Training settings, or those of `evaluation`, for every row.
+        devices: With several, each entry gets a process, so a script needs `if __name__ == "__main__":`.
+        report: Whether the figures and the report follow the tables.
+        estimate: Whether to say first roughly how long it will take.
+        dry_run: Only count the runs and estimate the time.
+        rebuild: Train and measure nothing, and write the files again from what is kept.
+        allow_code: Whether the study may name your own model or part as "file.py:name".
+        progress: Whether to print.
+
+    Returns:
+        The study's `tables`, the `files` that were written, and the `failures` of any runs.
+    """
+    overrides = studies.Overrides(
+        scale=studies.scale_named(scale),
+        data=str(data) if isinstance(data, PathLike) else data,
+        seeds=studies.parse_seeds(seeds),
+        settings=settings or {},
+        allow_code=allow_code,
+    )
+    plan = studies.plan_study(studies.read_study(name, allow_code), overrides)
+    listed = devices.split(",") if isinstance(devices, str) else devices
+    places = [resolve_device(str(device).strip()) for device in listed or ["auto"]]
+    runner = studies.StudyRunner(plan, out, places, report, progress)
+    if dry_run:
+        return runner.dry_run(estimate)
+    if rebuild:
+        return runner.rebuild()
+    return runner.run(estimate)
 
 
 def _as_text(value: object) -> str | None:

@@ -12,13 +12,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from toughen import tables
 from toughen.api import Prediction, Result, Run
 from toughen.attacks import ATTACKS
 from toughen.config import PRESET_SUMMARIES, recipe_names, recipe_summary, setting_names
 from toughen.data import NAMED_SETS
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODEL_SUMMARIES
-from toughen.tables import as_markdown
+from toughen.studies import StudyResult, built_in_studies
 from toughen.utils.distributed import is_leader
 
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -99,17 +100,17 @@ def print_demo(runs: Mapping[str, Run], results: Mapping[str, Result], page: Pat
     print(f"Open the report in a browser: {page}")
 
 
-def print_outcome(outcome: Outcome) -> None:
+def print_study(result: StudyResult) -> None:
     """Print a study's tables, where its files are, and why any runs failed."""
-    for table in outcome.tables.values():
-        print(as_markdown(table))
-    if outcome.files:
-        suffixes = ", ".join(dict.fromkeys(file.suffix for file in outcome.files))
-        print(f"Wrote {len(outcome.files)} files ({suffixes}) to {outcome.files[0].parent}.")
-    if outcome.failures:
-        runs = "1 run" if len(outcome.failures) == 1 else f"{len(outcome.failures)} runs"
+    for table in result.tables.values():
+        _print_study_table(table)
+    if result.files:
+        suffixes = ", ".join(dict.fromkeys(file.suffix for file in result.files))
+        print(f"Wrote {len(result.files)} files ({suffixes}) to {result.files[0].parent}.")
+    if result.failures:
+        runs = "1 run" if len(result.failures) == 1 else f"{len(result.failures)} runs"
         print(f"{runs} failed; the same command tries again.")
-    for run, reason in outcome.failures.items():
+    for run, reason in result.failures.items():
         print(f"{run}: {reason}")
 
 
@@ -156,6 +157,20 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     _console.print(table)
+
+
+def _print_study_table(table: tables.Table) -> None:
+    """Print a table as aligned text. It is never narrowed to the console, which would cut figures off."""
+    grid = [[tables.one_line(cell) for cell in row] for row in table.grid()]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    grid.insert(1, ["-" * width for width in widths])
+    print(f"{table.title}\n{table.scale}".strip(), end="\n\n")
+    for row in grid:
+        cells = []
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            cells.append(cell.ljust(width) if column < table.labels else cell.rjust(width))
+        print("  ".join(cells))
+    print("", *table.footnotes(), "", sep="\n")
 
 
 def _print_names(title: str, summaries: Mapping[str, str]) -> None:

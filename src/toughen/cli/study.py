@@ -26,7 +26,7 @@ def study(
     ] = "auto",
     assignments: options.Assignments = None,
     report: Annotated[bool, Option(help="After the tables, make the figures and the report.")] = True,
-    estimate: Annotated[bool, Option(help="First time a few updates, and say how long it will take.")] = True,
+    estimate: Annotated[bool, Option(help="First time a few passes, and say how long it will take.")] = True,
     dry_run: Annotated[bool, Option("--dry-run", help="Count the runs, estimate the time, and stop.")] = False,
     rebuild: Annotated[bool, Option("--rebuild", help="Only write the files again, from what is kept.")] = False,
     allow_code: Annotated[bool, Option("--allow-code", help="Let the study name file.py:name.")] = False,
@@ -39,7 +39,7 @@ def study(
         return
     if out is None:
         raise ToughenError("The study needs a folder for its runs and tables; add --out DIR.")
-    outcome = toughen.study(
+    result = toughen.study(
         name,
         out,
         data=_parse_data(data or []),
@@ -53,8 +53,8 @@ def study(
         rebuild=rebuild,
         allow_code=allow_code,
     )
-    output.print_outcome(outcome)
-    if outcome.failures:
+    output.print_study(result)
+    if result.failures:
         raise typer.Exit(1)
 
 

@@ -90,7 +90,7 @@ class LoadedModel:
             pretrained: Whether to start from the network's published weights, if it has any.
         """
         if isinstance(self.network, nn.Module):
-            return self._own_module_to_train(self.network, images)
+            return self.own_module_to_train(images)
         if self.weights is not None:
             earlier = self._bare_module(images.shape)
             return with_new_head(self.network, earlier, images.shape, images.classes, self._earlier_labels(images))
@@ -124,7 +124,10 @@ class LoadedModel:
             raise ToughenError(f"{self.name} is an untrained architecture; add --weights FILE, or name a run.")
         return published
 
-    def _own_module_to_train(self, module: nn.Module, images: ImageSet) -> nn.Module:
+    def own_module_to_train(self, images: ImageSet) -> nn.Module:
+        """Return the user's own module as training starts from it. Lazy layers get their size from `images`."""
+        module = self.network
+        assert isinstance(module, nn.Module), "a named network is built by `module_to_train`"
         if self.factory is None:
             try:
                 module = copy_module(module)

@@ -107,6 +107,11 @@ class RunFolder:
         with reading(path):
             return RunIdentity(**_read_json(path))
 
+    def split_version(self) -> int:
+        """Return the version of the rules that divided the run's data. It is 1 if toughen 0.1 began the run."""
+        identity = self.identity()
+        return 1 if identity is None else identity.split_version
+
     def split_record(self) -> SplitRecord:
         """Return the images that the run has seen, and those that it held out."""
         path = self.path / _SPLIT
@@ -169,7 +174,7 @@ class RunFolder:
     ) -> None:
         """Write all that is known of a run before it trains."""
         self.write_metadata(metadata)
-        _write_json(self.path / _IDENTITY, asdict(identity))
+        self.write_identity(identity)
         write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
         held_out = {name: _to_hexadecimal([image]) for name, image in record.held_out.items()}
         _write_json(self.path / _SPLIT, {"test": held_out, "seen": _to_hexadecimal(record.seen.numpy())})
@@ -177,6 +182,10 @@ class RunFolder:
     def write_metadata(self, metadata: RunMetadata) -> None:
         """Write run.json."""
         _write_json(self.path / _METADATA, asdict(metadata))
+
+    def write_identity(self, identity: RunIdentity) -> None:
+        """Write identity.json."""
+        _write_json(self.path / _IDENTITY, asdict(identity))
 
     def write_metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
         """Write the lines of all epochs so far."""

@@ -1,78 +1,84 @@
 """What a table's columns can show, and where each figure comes from."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import mean, median
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, model_validator
 
+from toughen.analysis import ANALYSES
 from toughen.attacks import ATTACKS
-from toughen.reports.measuring import Measured, Question, attack_names
-from toughen.threats import Threat, norm_name
+from toughen.reports import SCORE, MeasuredRun, Measurement, attack_names
+from toughen.threats import Threat, ThreatChoice, norm_name
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.settings import NonNegative, Settings
 
 
-class Measure(NamedTuple):
+class Metric(NamedTuple):
+    """A figure that a column can show."""
+
     title: str
-    kind: str | None  # of the question that answers it; without one, the run's own log does
+    kind: str | None  # of the measurement whose result `read` takes; without one, it takes the `MeasuredRun`
     read: Callable[[Any], float]
     decimals: int = 2
 
 
-def _logged(key: str, summary: Callable[[list[float]], float]) -> Callable[[Measured], float]:
-    return lambda run: summary([line[key] for line in run.history])
+def _over_epochs(summary: Callable[[list[float]], float], key: str, run: MeasuredRun) -> float:
+    return summary([epoch[key] for epoch in run.history])
 
 
-MEASURES = {
-    "clean": Measure("Clean", "score", lambda score: 100 * score.clean_accuracy),
-    "ccd": Measure("CCD, clean", "ccd", lambda record: record.mean, 3),
-    "ccd-adversarial": Measure("CCD, PGD-20", "ccd-adversarial", lambda record: record.mean, 3),
-    "mixture-clean": Measure("Mixture, clean", "cross-over", lambda record: record.mixture["clean"], 3),
-    "mixture-friendly": Measure("Mixture, friendly", "cross-over", lambda record: record.mixture["friendly"], 3),
-    "mixture-pgd": Measure("Mixture, PGD-20", "cross-over", lambda record: record.mixture["pgd"], 3),
-    "risk": Measure("Adversarial risk", "bound", lambda record: record.risk, 3),
-    "bound": Measure("Its bound", "bound", lambda record: record.bound, 3),
-    "backward-passes": Measure("Backward passes", None, _logged("backward_passes", mean)),
-    "seconds": Measure("Training seconds", None, _logged("seconds", sum), 1),
-    "epoch-seconds": Measure("Seconds an epoch", None, _logged("seconds", median)),
-    "epochs": Measure("Epochs", None, lambda run: len(run.history), 1),
-    "best-epoch": Measure("Chosen epoch", None, lambda run: run.facts.best_epoch, 1),
+def _analysis_metrics() -> dict[str, Metric]:
+    metrics = {}
+    for kind, analysis in ANALYSES.items():
+        for name, column in analysis.columns.items():
+            metrics[name] = Metric(column.title, kind, column.read, column.decimals)
+    return metrics
+
+
+METRICS = {
+    "clean": Metric("Clean", SCORE, lambda result: 100 * result.clean_accuracy),
+    **_analysis_metrics(),
+    "backward-passes": Metric("Backward passes", None, partial(_over_epochs, mean, "backward_passes")),
+    "seconds": Metric("Training seconds", None, partial(_over_epochs, sum, "seconds"), decimals=1),
+    "epoch-seconds": Metric("Seconds an epoch", None, partial(_over_epochs, median, "seconds")),
+    "epochs": Metric("Epochs", None, lambda run: len(run.history), decimals=1),
+    "best-epoch": Metric("Chosen epoch", None, lambda run: run.metadata.best_epoch, decimals=1),
 }
-_ROBUST = Measure("", "score", lambda score: 100 * score.robust_accuracy)
+_ROBUST_ACCURACY = Metric("", SCORE, lambda result: 100 * result.robust_accuracy)
 
 
-def _checked_name(name: str) -> str:
-    if (measure := name.strip().lower().replace("_", "-").replace(" ", "-")) in MEASURES:
-        return measure
-    if not name.strip().lower().startswith(tuple(ATTACKS)):
-        raise unknown("column", name, [*MEASURES, "cascade", "autoattack", "pgd-20", "cw-20", "fgsm"])
-    return attack_names(name)
-
-
-class ThreatChoice(Settings):
-    """What is left out is each run's own."""
+class ThreatSettings(Settings):
+    """The keys `norm` and `eps` of a study's file. What is left out is each run's own."""
 
     norm: Annotated[str, AfterValidator(norm_name)] | None = None
     eps: NonNegative | None = None
 
     @model_validator(mode="after")
-    def _is_a_threat(self) -> Self:
-        if self.norm and self.eps is None:
-            raise ToughenError("a norm needs its radius, so add eps")
-        if self.norm and self.eps is not None:
-            Threat(self.norm, self.eps)
+    def _require_valid_threat(self) -> Self:
+        if self.norm is not None:
+            if self.eps is None:
+                raise ToughenError("a norm needs its radius, so add eps")
+            Threat(self.norm, self.eps)  # refuses a radius such as 8
         return self
 
+    @property
+    def threat(self) -> ThreatChoice:
+        """Both keys as one value."""
+        return ThreatChoice(self.norm, self.eps)
 
-class Column(ThreatChoice):
-    show: str  # a measure, or attacks joined by commas
+
+class Column(ThreatSettings):
+    """One entry of `columns`."""
+
+    show: str  # a name in `METRICS`, or attacks joined by commas
     title: str | None = None
     transfer: bool = False  # the attack is crafted on the table's source
     published: str | None = None  # the name of its published figures, if not `show`
 
     @classmethod
     def read(cls, written: Any) -> Column:
+        """Return the column that is written as a name or as a table."""
         column = cls.parse(written if isinstance(written, dict) else {"show": written}, "columns.")
         column = column.model_copy(update={"show": _checked_name(column.show)})
         if column.transfer and not column.is_attack:
@@ -81,25 +87,65 @@ class Column(ThreatChoice):
 
     @property
     def is_attack(self) -> bool:
-        return self.show not in MEASURES
+        """Whether it shows the accuracy under attacks."""
+        return self.show not in METRICS
 
     @property
-    def measure(self) -> Measure:
-        return MEASURES.get(self.show, _ROBUST)
+    def is_accuracy(self) -> bool:
+        """Whether it shows an accuracy, clean or under attack."""
+        return self.metric.kind == SCORE
+
+    @property
+    def uses_tables_threat(self) -> bool:
+        """Whether it is measured under a threat that its heading does not state."""
+        return self.eps is None and self.metric.kind is not None and self.show != "clean"
+
+    @property
+    def metric(self) -> Metric:
+        """The figure that it shows."""
+        return METRICS.get(self.show, _ROBUST_ACCURACY)
 
     @property
     def heading(self) -> str:
-        threat = f" at {Threat(self.norm, self.eps or 0)}" if self.norm else f" at {self.eps:g}" if self.eps else ""
-        return self.title or (self.measure.title or self.show) + threat + ", transferred" * self.transfer
+        """Its title, or else what it shows and under which threat."""
+        if self.title:
+            return self.title
+        heading = self.metric.title or self.show
+        if self.eps is not None:
+            heading += f" at {Threat(self.norm, self.eps)}" if self.norm else f" at {self.eps:g}"
+        if self.transfer:
+            heading += ", transferred"
+        return heading
 
     @property
     def published_as(self) -> str | None:
-        """A figure under another threat is not the published one, unless the column says so."""
-        return self.published or (self.show if self.eps is None and not self.transfer else None)
+        """The name of the published figure to show beside it. Under another threat, it must be stated."""
+        if self.published:
+            return self.published
+        return self.show if self.eps is None and not self.transfer else None
 
-    def question(self, usual: ThreatChoice, source: str | None) -> Question | None:
-        if self.measure.kind is None:
+    def measurement(self, tables_threat: ThreatChoice, source: str | None) -> Measurement | None:
+        """Return what it needs measured, or None if it is read from the run's log.
+
+        Args:
+            tables_threat: The threat of all columns that state none.
+            source: The name of the run that transfer attacks are crafted on.
+        """
+        if self.metric.kind is None:
             return None
-        norm, eps = (usual.norm, usual.eps) if self.eps is None else (self.norm or usual.norm, self.eps)
-        attacks = self.show if self.is_attack else ""
-        return Question(self.measure.kind, attacks, norm, eps, source if self.transfer else None)
+        return Measurement(
+            kind=self.metric.kind,
+            attacks=self.show if self.is_attack else "",
+            threat=ThreatChoice.combine([tables_threat, self.threat]),
+            source=source if self.transfer else None,
+        )
+
+
+def _checked_name(written: str) -> str:
+    name = written.strip().lower()
+    metric = name.replace("_", "-").replace(" ", "-")
+    if metric in METRICS:
+        return metric
+    if not name.startswith(tuple(ATTACKS)):
+        raise unknown("column", written, [*METRICS, "cascade", "autoattack", "pgd-20", "cw-20", "fgsm"])
+    return attack_names(written)

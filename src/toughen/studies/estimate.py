@@ -1,98 +1,122 @@
-"""Roughly how long a study's jobs take: a few real updates give the time of a pass, and the passes are counted."""
+"""Roughly how long a study takes: the passes that are left, times the measured time of one."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from toughen import api
-from toughen.attacks import parse_attacks
-from toughen.config.schema import Config
-from toughen.data import open_source
-from toughen.methods import Method, PartRegistry
-from toughen.reports.measuring import Question
-from toughen.runs import RunFolder
-from toughen.studies.run_spec import Cell
-from toughen.studies.workers import Job
+from toughen.analysis import ANALYSES
+from toughen.attacks import Attack, margin, parse_attacks
+from toughen.config import DataSummary, ModelSummary, choose_model, resolve_config
+from toughen.data import Sizing, open_source, open_training
+from toughen.evaluation import build_engine
+from toughen.methods import Method
+from toughen.models import BuiltInNetwork, Normalize, load_model, parse_model
+from toughen.reports import Measurement
+from toughen.studies.run_spec import RunSpec
+from toughen.studies.workers import Task
+from toughen.utils.modules import own_autograd
+from toughen.utils.random import seeded
 
-_PROBE = {"method": "pgd", "pgd.steps": 5, "epochs": 3, "validation": 0, "engine.compile": False}
-_SMALL_BATCH, _TELLING_SECONDS = 16, 0.3  # a shorter probe times little but Python
-_SURVIVING = 0.5  # the share of the images that an attack works on to its end
-_PASSES = {"cascade": 150, "autoattack": 4500, "fgsm": 2}  # for each of those
-_ANALYSES = {"ccd": 1, "ccd-adversarial": 21, "tsne": 22, "cross-over": 20, "bound": 15, "gallery": 2, "radius": 50}
-_SHAPING = ("data", "model", "image_size", "pretrained", "weights")
+_TIMED_IMAGES = {"cpu": 16, "cuda": 128}
+_TIMINGS = 3
+_PASSES_A_GRADIENT = 2  # one forward and one back
+# Attacks stop at each image that they break, so their cost depends on the model. These are guesses.
+_ROBUST_SHARE = 0.5
+_STEPS_OF_ENSEMBLES = {"cascade": 150, "autoattack": 4500}
 
 
-class _Speed(NamedTuple):
-    pass_seconds: float  # forward and back, for one image
-    images: int
+@dataclass(frozen=True)
+class _Workload:
+    """A model on a data set."""
+
+    pass_seconds: float  # of one image's forward or backward pass
+    data: DataSummary
+    model: ModelSummary
     test_images: int
 
 
-def _question_passes(question: Question, images: int) -> float:
-    if question.kind in _ANALYSES:
-        return _ANALYSES[question.kind] * (images if question.kind.startswith("ccd") else min(images, 1000))
-    passes = 1.0
-    for attack in parse_attacks(question.attacks) if question.attacks else ():
-        counts = (getattr(attack.options, key, None) or 1 for key in ("steps", "rounds", "restarts", "targets"))
-        passes += _SURVIVING * _PASSES.get(attack.name, int(torch.tensor(list(counts)).prod()))
-    return passes * images
-
-
-def _training_passes(config: Config, catalog: PartRegistry) -> float:
-    """For one image in one epoch. The radius does not change them."""
-    return Method.build(config.method, config.parts, api.Threat(config.norm, 0), catalog).forward_passes / 2
-
-
-@dataclass
-class Estimator:
-    device: torch.device
-    _speeds: dict[str, _Speed] = field(default_factory=dict)
-
-    def seconds(self, cell: Cell, job: Job) -> float:
-        speed, config, folder = self._speed(cell), cell.config, RunFolder(job.run)
-        passes = sum(_question_passes(it, min(how.limit or 10**9, speed.test_images)) for how, it in job.questions)
-        if not job.trains or (folder.is_run() and folder.facts().finished):
-            return passes * speed.pass_seconds
-        if config.minutes:
-            return 60 * config.minutes + passes * speed.pass_seconds
-        images = (config.epochs or 0) * min(config.limit or 10**9, speed.images)
-        return (passes + images * _training_passes(config, cell.catalog)) * speed.pass_seconds
-
-    def _speed(self, cell: Cell) -> _Speed:
-        shaping = {key: cell.settings[key] for key in _SHAPING if key in cell.settings}
-        if repr(shaping) not in self._speeds:
-            splits = {name: len(listing.labels) for name, listing in open_source(cell.data, True).splits.items()}
-            for batch in [_SMALL_BATCH] * (self.device.type == "cpu") + [cell.config.batch_size]:
-                images = min(2 * batch, splits["train"])
-                run = self._probe(shaping | {"batch_size": batch, "limit": images})
-                # The first epoch also sets up, and the last one also runs the guards.
-                if (seconds := min(line["seconds"] for line in run.history)) > _TELLING_SECONDS:
-                    break
-            seconds /= images * _training_passes(run.config, cell.catalog)
-            self._speeds[repr(shaping)] = _Speed(seconds, splits["train"], splits.get("test", splits["train"] // 5))
-        return self._speeds[repr(shaping)]
-
-    def _probe(self, settings: Mapping[str, Any]) -> api.Run:
-        logging.disable(logging.WARNING)  # so short a run may well be told that it has collapsed
-        try:
-            return api.train(settings={**settings, **_PROBE}, device=self.device, progress=False)
-        finally:
-            logging.disable(logging.NOTSET)
-
-
-def estimate(jobs: Sequence[Job], cells: Mapping[str, Cell], devices: Sequence[torch.device]) -> float:
-    """Seconds. Workers that share a device are taken to share its speed, unless their runs go by the clock."""
-    estimator = Estimator(devices[0])
-    timed = all("minutes" in job.settings for job in jobs)
-    seconds = [estimator.seconds(cells[job.run.name], job) for job in jobs]
-    return max(sum(seconds) / len(devices if timed else set(devices)), max(seconds, default=0))
+def estimate_seconds(tasks: Sequence[Task], devices: Sequence[torch.device]) -> float:
+    """Return the time for all tasks. Workers on one device share its speed, unless their runs go by the clock."""
+    workloads: dict[object, _Workload] = {}
+    seconds = []
+    for task in tasks:
+        config = task.run.config
+        key = (config.data, config.model, config.image_size)
+        if key not in workloads:
+            workloads[key] = _measure_workload(task.run, devices[0])
+        seconds.append(_task_seconds(task, workloads[key]))
+    all_go_by_clock = all(task.run.config.minutes for task in tasks)
+    at_once = len(devices) if all_go_by_clock else len(set(devices))
+    return max([sum(seconds) / at_once, *seconds])
 
 
 def in_words(seconds: float) -> str:
+    """Return a duration in the largest unit of which it has at least two."""
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"
     return f"{max(seconds, 2):.0f} seconds"
+
+
+def _task_seconds(task: Task, workload: _Workload) -> float:
+    seconds = 0.0
+    for protocol, measurement in task.tests:
+        images = min(protocol.limit or workload.test_images, workload.test_images)
+        seconds += _measurement_passes(measurement, images) * workload.pass_seconds
+    if not task.needs_training:
+        return seconds
+    request = task.run.request
+    if request.config.minutes:
+        return seconds + 60 * request.config.minutes
+    available = workload.data.training_images
+    images = min(request.config.limit or available, available)
+    config = resolve_config(request, workload.data, workload.model).config
+    method = Method.build(config.method, config.parts, config.threat, request.registry)
+    return seconds + (config.epochs or 0) * images * method.forward_passes * workload.pass_seconds
+
+
+def _measurement_passes(measurement: Measurement, images: int) -> float:
+    if measurement.kind in ANALYSES:
+        return ANALYSES[measurement.kind].passes(images)
+    attacks = parse_attacks(measurement.attacks) if measurement.attacks else []
+    steps = sum(map(_attack_steps, attacks))
+    return images * (1 + _ROBUST_SHARE * steps * _PASSES_A_GRADIENT)
+
+
+def _attack_steps(attack: Attack) -> int:
+    """Return the gradient steps that an attack spends on an image that withstands it."""
+    ensemble = attack.name.partition(":")[0]
+    if ensemble in _STEPS_OF_ENSEMBLES:
+        return _STEPS_OF_ENSEMBLES[ensemble]
+    options = attack.options.model_dump()
+    return math.prod(options.get(repeats) or 1 for repeats in ("steps", "rounds", "restarts", "targets"))
+
+
+def _measure_workload(run: RunSpec, device: torch.device) -> _Workload:
+    """Build the run's model for a few of its images, and time their gradient."""
+    config = run.config
+    source = open_source(run.data, progress=True)
+    sizes = {name: len(split.labels) for name, split in source.splits.items()}
+    with own_autograd(), seeded(device, config.seed, "model"):
+        loaded = load_model(parse_model(config.model, prefer_run=False)) if config.model else None
+        sizing = Sizing(config.image_size, loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size)
+        splits = open_training(source, sizing, config.holdout, limit=_TIMED_IMAGES[device.type])
+        data = replace(DataSummary.of(splits), training_images=sizes["train"])
+        loaded = loaded or load_model(BuiltInNetwork(choose_model(run.request, data)))
+        normalize = Normalize(data.statistics.mean, data.statistics.std)
+        module = loaded.module_to_train(splits.train, normalize, pretrained=False)
+        engine = build_engine(module, splits.train, device, {"compile": False})
+
+        images = splits.train.to(device)
+        fastest = math.inf
+        for _ in range(_TIMINGS):
+            started = time.perf_counter()
+            _, _, gradient = engine.gradient(images.pixels(), margin, images.labels)
+            gradient.sum().item()  # waits for a GPU to finish
+            fastest = min(fastest, time.perf_counter() - started)
+    pass_seconds = fastest / len(images) / _PASSES_A_GRADIENT
+    test_images = sizes.get("test", sizes["train"] // 5)
+    return _Workload(pass_seconds, data, ModelSummary.of(module, None), test_images)

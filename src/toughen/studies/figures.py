@@ -1,121 +1,161 @@
 """A study's figures and its report: what they need measured, and the files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from toughen.reports.charts.base import Chart
-from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES, Entry, run_chart
-from toughen.reports.measuring import Question, data_label
-from toughen.reports.page import DETAILED_RUNS, Page, Section
-from toughen.studies.plan import Line, Plan, TablePlan
-from toughen.studies.results import Asked, Results
-from toughen.studies.run_spec import Cell
+from toughen.analysis import ANALYSES
+from toughen.reports import (
+    DETAILED_RUNS,
+    RUN_FIGURES,
+    TABLE_FIGURES,
+    Chart,
+    Entry,
+    Measurement,
+    Page,
+    Section,
+    data_label,
+    run_chart,
+)
+from toughen.studies.plan import StudyPlan, TablePlan
+from toughen.studies.results import StoredResults
+from toughen.studies.run_spec import RunSpec
+from toughen.studies.tabulate import image_size_text
+from toughen.studies.workers import Tests
 from toughen.tables import Table
 
 _MOST_DRAWN_RUNS = 20
 
 
-def likely_questions(plan: Plan) -> dict[Cell, list[Asked]]:
-    """What the report will ask if no run fails, for the estimate."""
-    firsts = {line.cells[0]: table for table in plan.tables for line in table.lines}
-    analyses = [Question(kind) for figure in RUN_FIGURES.values() for kind in figure.kinds if kind != "score"]
-    return {
-        cell: [(table.protocol, it) for it in [table.headline, *analyses * (rank < DETAILED_RUNS)]]
-        for rank, (cell, table) in enumerate(firsts.items())
-    }
+def likely_tests(plan: StudyPlan) -> dict[RunSpec, Tests]:
+    """Return what the report will need if no run fails, for the estimate."""
+    first_seeds = {row.runs[0]: table for table in plan.tables for row in table.rows}
+    tests = {}
+    for position, (run, table) in enumerate(first_seeds.items()):
+        measurements = [table.headline]
+        if position < DETAILED_RUNS:
+            measurements += [Measurement(kind, threat=table.headline.threat) for kind in ANALYSES]
+        tests[run] = [(table.protocol, measurement) for measurement in measurements]
+    return tests
 
 
-class Illustration:
-    """A row is shown by its first seed that has finished."""
+class StudyReport:
+    """The figures and the page of a study. A row is shown by its first seed that has finished."""
 
-    def __init__(self, plan: Plan, results: Results) -> None:
-        self._plan, self._results = plan, results
-        self._cells: dict[Path, Cell] = {cell.run(results.out): cell for it in plan.tables for cell in it.cells}
+    def __init__(self, plan: StudyPlan, results: StoredResults) -> None:
+        self._plan = plan
+        self._results = results
         self._entries = {table.name: self._table_entries(table) for table in plan.tables}
-        distinct: dict[object, Entry] = {}
-        for entry in (entry for entries in self._entries.values() for entry in entries):
-            key = entry.run.path, entry.run.protocol, entry.run.threat(entry.headline), entry.headline.attacks
-            known = distinct.setdefault(key, entry)
-            known.other_seeds = max(known.other_seeds, entry.other_seeds, key=len)
-        self._page = Page(plan.title, _named_apart(list(distinct.values())), plan.scale)
+        all_entries = [entry for entries in self._entries.values() for entry in entries]
+        self._page = Page(plan.title, _named_apart(_without_repeats(all_entries)), plan.scale)
 
-    def questions(self) -> dict[Cell, list[Asked]]:
-        asked = [(entry, question) for entry in self._page.entries for question in self._page.questions(entry)]
+    def tests(self) -> dict[RunSpec, Tests]:
+        """Return what the page and the figures need measured, of the runs that still have their weights."""
+        wanted = [(entry, self._page.measurements(entry)) for entry in self._page.entries]
         for table in self._plan.tables:
-            kinds = [kind for name in table.spec.figures if name in RUN_FIGURES for kind in RUN_FIGURES[name].kinds]
-            asked += [
-                (entry, entry.question(kind))
-                for it in self._alike(table).values()
-                for entry in it
-                for kind in kinds
-            ]
-        wanted: dict[Cell, list[Asked]] = defaultdict(list)
-        for entry, question in asked:
+            figures = [RUN_FIGURES[name] for name in table.spec.figures if name in RUN_FIGURES]
+            kinds = [kind for figure in figures for kind in figure.kinds]
+            for entries in self._comparable_entries(table).values():
+                wanted += [(entry, [entry.measurement(kind) for kind in kinds]) for entry in entries]
+
+        runs = {run.name: run for run in self._plan.runs}
+        tests: dict[RunSpec, Tests] = defaultdict(list)
+        for entry, measurements in wanted:
             if entry.run.has_weights:
-                wanted[self._cells[entry.run.path]].append((entry.run.protocol, question))
-        return wanted
+                tests[runs[entry.run.path.name]] += [(entry.run.protocol, each) for each in measurements]
+        return tests
 
     def write(self, tables: Mapping[str, Table]) -> list[Path]:
-        files, sections, out = [], [], self._results.out
+        """Write the figures and the page from what is kept, and return their files."""
+        out = self._results.folder.path
+        files = []
+        sections = []
         notes = [f"The run {name} failed: {reason}" for name, reason in self._results.failures.items()]
-        for table in self._plan.tables:
-            charts = []
-            for figure in table.spec.figures:
-                drawn = list(self._charts(figure, table, tables[table.name]))
-                notes += [f"{table.spec.title} has nothing to draw its figure {figure} from."] * (not drawn)
-                for number, chart in enumerate(drawn, 1):
-                    stem = f"{table.name}-{figure}" + f"-{number}" * (len(drawn) > 1)
-                    files += chart.save(out / stem, self._plan.scale)
-                charts += drawn
-            sections.append(Section(tables[table.name], charts, table.spec.figures))
-        replace(self._page, sections=sections, notes=notes).write(page := out / "report.html")
+        for plan in self._plan.tables:
+            section = Section(tables[plan.name], [], plan.spec.figures)
+            sections.append(section)
+            for figure in plan.spec.figures:
+                charts = self._charts(figure, plan, tables[plan.name])
+                section.charts.extend(charts)
+                files += self._save(charts, out / f"{plan.name}-{figure}")
+                if not charts:
+                    notes.append(f"{plan.spec.title} has nothing to draw its figure {figure} from.")
+        page = out / "report.html"
+        replace(self._page, sections=sections, notes=notes).write(page)
         return [*files, page]
 
+    def _save(self, charts: Sequence[Chart], stem: Path) -> list[Path]:
+        files: list[Path] = []
+        for number, chart in enumerate(charts, 1):
+            numbered = stem.with_name(f"{stem.name}-{number}") if len(charts) > 1 else stem
+            files += chart.save(numbered, self._plan.scale)
+        return files
+
     def _table_entries(self, table: TablePlan) -> list[Entry]:
-        def entries(line: Line) -> list[Entry]:
-            runs = [run for cell in line.cells if (run := self._results.run(cell, table.protocol))]
-            return [Entry(line.name, runs[0], table.headline, runs[1:])] if runs else []
+        entries = []
+        for row in table.rows:
+            seeds = [self._results.finished(run, table.protocol) for run in row.runs]
+            finished = [stored for stored in seeds if stored is not None]
+            if finished:
+                entries.append(Entry(row.name, finished[0], table.headline, finished[1:]))
+        return entries
 
-        return [entry for line in table.lines for entry in entries(line)]
-
-    def _alike(self, table: TablePlan) -> dict[str, list[Entry]]:
-        """The runs that one figure shows."""
+    def _comparable_entries(self, table: TablePlan) -> dict[str, list[Entry]]:
+        """Return the groups of rows that one figure can show, by their data and threat."""
+        entries = self._entries[table.name]
+        sizes_differ = len({entry.run.config.get("image_size") for entry in entries}) > 1
         groups: dict[str, list[Entry]] = defaultdict(list)
-        sizes = {entry.run.config.get("image_size") for entry in self._entries[table.name]}
-        for entry in self._entries[table.name]:
-            size = "x".join(map(str, entry.run.facts.shape[1:]))
-            groups[_conditions(entry) + f", {size}" * (len(sizes) > 1)].append(entry)
-        return {conditions: entries[:_MOST_DRAWN_RUNS] for conditions, entries in groups.items()}
+        for entry in entries:
+            conditions = _conditions(entry)
+            if sizes_differ:
+                conditions += f", {image_size_text(entry.run)}"
+            groups[conditions].append(entry)
+        return {conditions: group[:_MOST_DRAWN_RUNS] for conditions, group in groups.items()}
 
-    def _charts(self, figure: str, plan: TablePlan, table: Table) -> Iterator[Chart]:
-        """One for each data set and threat."""
-        charts: dict[str, Chart | None] = {}
+    def _charts(self, figure: str, plan: TablePlan, table: Table) -> list[Chart]:
+        """Return a chart for each data set and threat."""
+        drawn: dict[str, Chart | None]
         if figure in TABLE_FIGURES:
-            charts = {conditions: TABLE_FIGURES[figure](rows) for conditions, rows in table.alike().items()}
+            drawn = {conditions: TABLE_FIGURES[figure](rows) for conditions, rows in table.alike().items()}
         else:
-            charts = {conditions: run_chart(figure, entries) for conditions, entries in self._alike(plan).items()}
-        for conditions, chart in charts.items():
-            if chart and chart.panels:
-                yield replace(chart, title=f"{chart.title} (tested on {conditions})")
+            groups = self._comparable_entries(plan)
+            drawn = {conditions: run_chart(figure, entries) for conditions, entries in groups.items()}
+        charts = []
+        for conditions, chart in drawn.items():
+            if chart is not None and chart.panels:
+                charts.append(replace(chart, title=f"{chart.title} (tested on {conditions})"))
+        return charts
 
 
 def _conditions(entry: Entry) -> str:
     return f"{data_label(entry.run.config['data'])}, {entry.run.threat(entry.headline)}"
 
 
-def _named_apart(entries: Sequence[Entry]) -> list[Entry]:
-    """Rows of different tables or data sets may share a name."""
-    suffixes: list[Callable[[Entry], str]] = [
+def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+    """Return each run that several tables test alike once, with the most seeds that any of them has."""
+    distinct: dict[object, Entry] = {}
+    for entry in entries:
+        key = (entry.run.path, entry.run.protocol, entry.run.threat(entry.headline), entry.headline.attacks)
+        first = distinct.setdefault(key, entry)
+        if len(entry.other_seeds) > len(first.other_seeds):
+            distinct[key] = replace(first, other_seeds=entry.other_seeds)
+    return list(distinct.values())
+
+
+def _named_apart(entries: list[Entry]) -> list[Entry]:
+    """Add what differs to the names of rows that share one, as those of different tables or data sets may."""
+    details: list[Callable[[Entry], str]] = [
         _conditions,
-        lambda entry: entry.run.path.name.rpartition("-")[2],
+        lambda entry: entry.run.path.name.rpartition("-seed")[2].partition("-")[2],  # the hash of its settings
         lambda entry: f"{entry.run.protocol.checkpoint} epoch",
         lambda entry: entry.headline.attacks,
     ]
-    for suffix in suffixes:
-        differences = Counter(name for name, _ in {(it.name, suffix(it)) for it in entries})
-        entries = [
-            replace(it, name=f"{it.name} ({suffix(it)})") if differences[it.name] > 1 else it for it in entries
-        ]
-    return list(entries)
+    for detail in details:
+        variants = Counter(name for name, _ in {(entry.name, detail(entry)) for entry in entries})
+        renamed = []
+        for entry in entries:
+            name = f"{entry.name} ({detail(entry)})" if variants[entry.name] > 1 else entry.name
+            renamed.append(replace(entry, name=name))
+        entries = renamed
+    return entries

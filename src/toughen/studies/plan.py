@@ -1,31 +1,29 @@
-"""From a study as it is written, and the caller's changes, to its tables' rows and cells."""
+"""From a study as it is written, and the caller's overrides, to the rows and runs of its tables."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from toughen.attacks import parse_attacks
-from toughen.config.recipes import published, recipe_names
-from toughen.data import source_name
-from toughen.reports.measuring import Protocol, Question, data_label
+from toughen.config import published_figures, recipe_names, setting_key
+from toughen.reports import SCORE, Measurement, TestProtocol, data_label
 from toughen.studies.columns import Column
-from toughen.studies.run_spec import Cell, make_cell
+from toughen.studies.run_spec import RunSpec, make_run_spec
 from toughen.studies.scales import FULL, Scale
-from toughen.studies.spec import MOST_CELLS, Evaluation, Row, Spec, TableSpec
-from toughen.threats import Threat
+from toughen.studies.spec import MOST_RUNS, EvaluationSpec, RowSpec, StudySpec, TableSpec
 from toughen.utils.errors import ToughenError, unknown
-from toughen.utils.settings import format_number
+from toughen.utils.settings import flatten, format_number
 
 _EVALUATION = "evaluation."
 _SOURCE_SEED = 1000  # a run that shared a row's seed would share its start, or be that very run
 
 
 @dataclass(frozen=True)
-class Changes:
+class Overrides:
     """What the caller asks for, over what the study says."""
 
     scale: Scale = FULL
@@ -34,220 +32,368 @@ class Changes:
     settings: Mapping[str, Any] = field(default_factory=dict)
     allow_code: bool = False
 
+    @cached_property
+    def dotted(self) -> dict[str, Any]:
+        """All of `settings`, by dotted name."""
+        return {setting_key(key): value for key, value in flatten(self.settings).items()}
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The settings for training, but for the data."""
+        return {key: value for key, value in self.dotted.items() if key != "data" and not _is_evaluation(key)}
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The settings for testing, without their prefix."""
+        return {key.removeprefix(_EVALUATION): value for key, value in self.dotted.items() if _is_evaluation(key)}
+
     def describe(self, built_in: bool) -> str:
-        scale = self.scale.summary or ("The paper's scale." if built_in else "")
-        changed = ", ".join(f"{key}={value}" for key, value in self.settings.items())
-        return f"{scale} {f'Changed: {changed}.' * bool(changed)}".strip()
+        """Return the scale and the changed settings in words. It is empty for a user's study as it is written."""
+        sentences = []
+        if self.scale.summary:
+            sentences.append(self.scale.summary)
+        elif built_in:
+            sentences.append("The paper's scale.")
+        if self.dotted:
+            sentences.append(f"Changed: {', '.join(f'{key}={value}' for key, value in self.dotted.items())}.")
+        return " ".join(sentences)
 
 
 @dataclass
-class Line:
-    """A row of a table: a cell for each seed."""
+class RowPlan:
+    """A row of a table, with a run for each seed."""
 
     series: str  # the row as it was written
     point: dict[str, Any]  # its place in the grid
-    cells: list[Cell]
+    runs: list[RunSpec]
     published: dict[str, float]
 
     @property
     def name(self) -> str:
-        values = (f"{key}={format_number(it) if type(it) is float else it}" for key, it in self.point.items())
-        return ", ".join([self.series, *values])
+        """The text of the row's first cell."""
+        words = [self.series]
+        for key, value in self.point.items():
+            words.append(f"{key}={format_number(value) if type(value) is float else value}")
+        return ", ".join(words)
+
+    @property
+    def data(self) -> str:
+        """The data that its runs train on."""
+        return self.runs[0].data
 
 
 @dataclass
 class TablePlan:
+    """A table with every choice made."""
+
     name: str
     spec: TableSpec
     columns: list[Column]
-    evaluation: Evaluation
-    lines: list[Line]
-    source: Cell | None
+    evaluation: EvaluationSpec
+    rows: list[RowPlan]
+    source: RunSpec | None  # on which transfer attacks are crafted
     notes: list[str]
 
     @property
-    def protocol(self) -> Protocol:
-        return Protocol(None, self.evaluation.limit, self.evaluation.seed, self.evaluation.checkpoint)
+    def protocol(self) -> TestProtocol:
+        """What all of its measurements share."""
+        return TestProtocol(None, self.evaluation.limit, self.evaluation.seed, self.evaluation.checkpoint)
 
     @property
-    def cells(self) -> list[Cell]:
-        return [cell for line in self.lines for cell in line.cells]
-
-    @cached_property
-    def has_budgets(self) -> bool:
-        return any(cell.config.minutes for cell in self.cells)
+    def runs(self) -> list[RunSpec]:
+        """The runs of all rows."""
+        return [run for row in self.rows for run in row.runs]
 
     @property
-    def headline(self) -> Question:
-        """What the report's finding rests on."""
-        return Question("score", self.evaluation.attacks, self.evaluation.norm, self.evaluation.eps)
+    def headline(self) -> Measurement:
+        """The measurement that the report's finding rests on."""
+        return Measurement(SCORE, self.evaluation.attacks, self.evaluation.threat)
 
-    def question(self, column: Column) -> Question | None:
-        return column.question(self.evaluation, self.source.name if self.source else None)
+    def measurement(self, column: Column) -> Measurement | None:
+        """Return what a column needs measured, or None if it is read from the run's log."""
+        return column.measurement(self.evaluation.threat, self.source.name if self.source else None)
+
+    def measurements(self) -> list[Measurement]:
+        """Return what all columns need measured."""
+        return [measurement for measurement in map(self.measurement, self.columns) if measurement is not None]
 
 
 @dataclass
-class Plan:
+class StudyPlan:
+    """A study with every choice made."""
+
     title: str
-    scale: str  # in words; empty for a user's study as it is written
+    scale: str  # in words
     tables: list[TablePlan]
 
+    @property
+    def sources(self) -> list[RunSpec]:
+        """The runs that transfer attacks are crafted on."""
+        return [table.source for table in self.tables if table.source is not None]
 
-def _written_data(table: TableSpec, row: Row, point: Mapping[str, Any], changes: Changes) -> str | None:
-    """The data that a row has before the caller's changes."""
-    try:
-        return _cell(table, row, point, [], changes.allow_code).data
-    except ToughenError:
-        return None  # it is refused later, if the changes do not mend it
+    @property
+    def runs(self) -> list[RunSpec]:
+        """Every run, once."""
+        return list(dict.fromkeys([*self.sources, *(run for table in self.tables for run in table.runs)]))
 
-
-def _cell(
-    table: TableSpec, row: Row, point: Mapping[str, Any], above: Sequence[Mapping[str, Any]], allow_code: bool
-) -> Cell:
-    settings = {key: value for key, value in point.items() if key != "recipe"}
-    recipe = point.get("recipe") or row.recipe or table.shared.recipe
-    return make_cell(recipe, [table.shared.settings, row.settings, settings, *above], allow_code)
-
-
-def _points(table: TableSpec, seeds: int) -> Iterator[tuple[Row, dict[str, Any]]]:
-    grids = [
-        {key: it for key, it in table.shared.grid.items() if key not in row.settings} | row.grid
-        for row in table.rows
-    ]
-    if seeds * sum(math.prod(map(len, grid.values())) for grid in grids) > MOST_CELLS:
-        raise ToughenError(f"{table.title} is past the limit of {MOST_CELLS:,} runs; thin its grid or its seeds.")
-    for row, grid in zip(table.rows, grids, strict=True):
-        yield from ((row, dict(zip(grid, values, strict=True))) for values in product(*grid.values()))
+    def replace_runs(self, replacements: Mapping[RunSpec, RunSpec]) -> None:
+        """Put another run in the place of each one."""
+        for table in self.tables:
+            if table.source is not None:
+                table.source = replacements[table.source]
+            for row in table.rows:
+                row.runs = [replacements[run] for run in row.runs]
 
 
-def _sources(written: Sequence[str | None], changes: Changes) -> dict[str | None, str | None]:
-    """What each of a table's data sets is read from. One source for all keeps the rows of one set only."""
-    sets, data = list(dict.fromkeys(written)), changes.data or changes.settings.get("data")
-    if isinstance(data, Mapping):
-        moved = {data_label(name): source for name, source in data.items()}
-        return {name: name and moved.get(data_label(name), name) for name in sets}
-    if not (data := data or changes.scale.data):
-        return dict(zip(sets, sets, strict=True))
-    label = data_label(data).lower().replace("cifar-", "cifar")
-    named = [name for name in sets if name and label.startswith(data_label(name).lower())]
-    return {max(named, key=len) if named else sets[0]: data}
+def plan_study(study: StudySpec, overrides: Overrides) -> StudyPlan:
+    """Return the study's plan. Whatever can be refused without the data is refused here, before anything trains."""
+    tables = [_TablePlanner(table, overrides, study.built_in).plan(name) for name, table in study.tables.items()]
+    for table in tables:
+        _require_attacks_fit(table)
+    runs = [run for table in tables for run in table.runs]
+    _require_settings_used(study, overrides, runs)
+    _require_data_named_apart(overrides, runs)
+    return StudyPlan(study.title, overrides.describe(study.built_in), tables)
 
 
-def _line(
-    table: TableSpec, row: Row, point: dict[str, Any], cells: list[Cell], replaced: Collection[str], built_in: bool
-) -> Line:
-    point = {key: value for key, value in point.items() if cells[0].takes(key)}
-    recipe = str(point.get("recipe") or row.recipe or table.shared.recipe or "").lower()
-    changed = table.shared.settings.keys() - {"data"} or table.evaluation.eps not in (None, cells[0].config.eps)
-    as_published = recipe in recipe_names() and not row.settings and point.keys() <= {"recipe"}
-    as_published &= built_in or not changed
-    figures = (published(recipe) if as_published else {}) | table.shared.published | row.published
-    varied = [str(point.pop(key)) for key in ("recipe", "method") if key in point]
-    if row.name:
-        return Line(", ".join([row.name, *varied]), point, cells, figures)
-    method = [row.recipe, row.settings.get("method"), *varied]
-    own = [f"{key}={value}" for key, value in row.settings.items() if key not in ("method", *replaced)]
-    names = [str(it) for it in method if it] or [str(cells[0].settings.get("method", "default"))]
-    return Line(", ".join([*names, *own]), point, cells, figures)
+@dataclass(frozen=True)
+class _GridPoint:
+    """A written row, with one value for each key of its grid."""
+
+    row: RowSpec
+    values: dict[str, Any]
 
 
-def _require_distinct(table: TableSpec, lines: Iterable[Line]) -> None:
-    for (name, _), count in Counter((line.name, line.cells[0].data) for line in lines).items():
-        if count > 1:
-            raise ToughenError(f"Two rows of {table.title} are called {name}; give each a name of its own.")
+@dataclass(frozen=True)
+class _TablePlanner:
+    table: TableSpec
+    overrides: Overrides
+    built_in: bool
+
+    def plan(self, name: str) -> TablePlan:
+        points = self._grid_points()
+        self._require_rows_stay_apart(points)
+        written_data = [self._written_data(point) for point in points]
+        data_sets = list(dict.fromkeys(written_data))
+        sources = self._data_sources(data_sets)
+
+        distinct_rows: dict[object, RowPlan] = {}
+        for point, data in zip(points, written_data, strict=True):
+            if data in sources:
+                row = self._row(point, sources[data])
+                distinct_rows.setdefault((row.name, *row.runs), row)  # a grid's key may mean nothing to a method
+        rows = list(distinct_rows.values())
+        self._require_distinct_names(rows)
+
+        notes = [self.table.note] if self.table.note else []
+        notes += _data_notes(data_sets, sources)
+        columns, column_notes = self._columns()
+        source = self._source(rows)
+        return TablePlan(name, self.table, columns, self._evaluation(), rows, source, notes + column_notes)
+
+    @property
+    def _seeds(self) -> Sequence[int | None]:
+        """The seed of each run of a row. None leaves it to the settings."""
+        if self.overrides.seeds:
+            return self.overrides.seeds
+        if self.table.seeds:
+            return self.table.seeds[: self.overrides.scale.seeds]
+        return [None]
+
+    @property
+    def _overridden(self) -> set[str]:
+        return {*self.overrides.scale.settings, *self.overrides.training}
+
+    def _grid_points(self) -> list[_GridPoint]:
+        grids = []
+        for row in self.table.rows:
+            shared = {key: values for key, values in self.table.shared.grid.items() if key not in row.settings}
+            grids.append(shared | row.grid)
+        rows = sum(math.prod(map(len, grid.values())) for grid in grids)
+        if rows * len(self._seeds) > MOST_RUNS:
+            raise ToughenError(
+                f"{self.table.title} is past the limit of {MOST_RUNS:,} runs; thin its grid or its seeds."
+            )
+        points = []
+        for row, grid in zip(self.table.rows, grids, strict=True):
+            for values in product(*grid.values()):
+                points.append(_GridPoint(row, dict(zip(grid, values, strict=True))))
+        return points
+
+    def _require_rows_stay_apart(self, points: Sequence[_GridPoint]) -> None:
+        varied = {"method", *(key for point in points for key in point.values)}
+        clashes = sorted(self._overridden & set(map(setting_key, varied)))
+        if clashes:
+            raise ToughenError(
+                f"{clashes[0]} is what sets the rows of {self.table.title} apart; "
+                "change it in a study file instead."
+            )
+
+    def _recipe(self, point: _GridPoint) -> str | None:
+        return point.values.get("recipe") or point.row.recipe or self.table.shared.recipe
+
+    def _written_layers(self, point: _GridPoint) -> list[dict[str, Any]]:
+        from_grid = {key: value for key, value in point.values.items() if key != "recipe"}
+        return [self.table.shared.settings, point.row.settings, from_grid]
+
+    def _written_data(self, point: _GridPoint) -> str | None:
+        """Return the data that a row has before the caller's overrides."""
+        try:
+            return make_run_spec(self._recipe(point), self._written_layers(point), self.overrides.allow_code).data
+        except ToughenError:
+            return None  # it is refused later, if the overrides do not mend it
+
+    def _data_sources(self, data_sets: Sequence[str | None]) -> dict[str | None, str | None]:
+        """Return where each of the table's data sets is read from. One source for all keeps only one set."""
+        data = self.overrides.data or self.overrides.dotted.get("data") or self.overrides.scale.data
+        if not data:
+            return {name: name for name in data_sets}
+        if isinstance(data, Mapping):
+            moved = {data_label(name): source for name, source in data.items()}
+            return {name: moved.get(data_label(name), name) if name else None for name in data_sets}
+        label = data_label(data).lower().replace("cifar-", "cifar")
+        namesakes = [name for name in data_sets if name and label.startswith(data_label(name).lower())]
+        kept = max(namesakes, key=len) if namesakes else data_sets[0]
+        return {kept: data}
+
+    def _run(self, point: _GridPoint, data: str | None, seed: int | None) -> RunSpec:
+        if "seed" in point.row.settings or "seed" in point.values:
+            seed = None
+        layers = self._written_layers(point)
+        layers += [{"data": data, "seed": seed}, self.overrides.scale.settings, self.overrides.training]
+        return make_run_spec(self._recipe(point), layers, self.overrides.allow_code)
+
+    def _row(self, point: _GridPoint, data: str | None) -> RowPlan:
+        runs = list(dict.fromkeys(self._run(point, data, seed) for seed in self._seeds))
+        self._require_row_settings_used(point.row, runs[0])
+        values = {key: value for key, value in point.values.items() if runs[0].uses(key)}
+        published = self._published(_GridPoint(point.row, values), runs[0])
+        varied = [str(values.pop(key)) for key in ("recipe", "method") if key in values]
+        return RowPlan(self._series_name(point.row, varied, runs[0]), values, runs, published)
+
+    def _require_row_settings_used(self, row: RowSpec, run: RunSpec) -> None:
+        if "method" in row.grid or "method" in self.table.shared.grid:
+            return
+        for key in [*row.settings, *row.grid]:
+            if not run.uses(key):
+                raise ToughenError(f"{key} has no effect in a row whose method lacks that part; drop it.")
+
+    def _series_name(self, row: RowSpec, varied: Sequence[str], run: RunSpec) -> str:
+        """Return a row's name, with the recipe and the method that its grid has `varied`."""
+        if row.name:
+            return ", ".join([row.name, *varied])
+        words = [str(word) for word in (row.recipe, row.settings.get("method"), *varied) if word]
+        if not words:
+            words = [str(run.own_method or run.request.chosen.get("method", "default"))]
+        for key, value in row.settings.items():
+            if key != "method" and setting_key(key) not in self._overridden:
+                words.append(f"{key}={value}")
+        return ", ".join(words)
+
+    def _published(self, point: _GridPoint, run: RunSpec) -> dict[str, float]:
+        """Return the figures that the study states, over those of a built-in recipe that it leaves unchanged."""
+        recipe = str(self._recipe(point)).lower()
+        row_changes_recipe = bool(point.row.settings or point.values.keys() - {"recipe"})
+        table_changes_recipe = bool(self.table.shared.settings.keys() - {"data"})
+        is_tested_otherwise = self.table.evaluation.eps not in (None, run.config.eps)
+        is_papers_experiment = self.built_in or not (table_changes_recipe or is_tested_otherwise)
+        figures = {}
+        if recipe in recipe_names() and is_papers_experiment and not row_changes_recipe:
+            figures = published_figures(recipe)
+        return figures | self.table.shared.published | point.row.published
+
+    def _require_distinct_names(self, rows: Sequence[RowPlan]) -> None:
+        for (name, _), count in Counter((row.name, row.data) for row in rows).items():
+            if count > 1:
+                raise ToughenError(
+                    f"Two rows of {self.table.title} are called {name}; give each a name of its own."
+                )
+
+    def _columns(self) -> tuple[list[Column], list[str]]:
+        """Return the columns with the scale's stand-ins for slow attacks, and a note on each of those."""
+        columns = []
+        notes = []
+        for column in self.table.columns:
+            shown = self.overrides.scale.attacks(column.show)
+            if shown == column.show:
+                columns.append(column)
+                continue
+            stand_in = {"show": shown, "title": f"{column.heading} (stand-in)", "published": column.published_as}
+            columns.append(column.model_copy(update=stand_in))
+            notes.append(f"At this scale, {shown} stands in for {column.show}.")
+        return columns, notes
+
+    def _evaluation(self) -> EvaluationSpec:
+        scale = self.overrides.scale
+        evaluation = self.table.evaluation.model_dump(exclude_none=True)
+        has_autoattack = any(column.show == "autoattack" for column in self.table.columns)
+        if has_autoattack and "attacks" not in self.table.evaluation.model_fields_set:
+            evaluation["attacks"] = "autoattack"
+        evaluation["attacks"] = scale.attacks(evaluation["attacks"])
+        if scale.test_images:
+            evaluation["limit"] = min(scale.test_images, evaluation.get("limit", scale.test_images))
+        return EvaluationSpec.parse(evaluation | self.overrides.evaluation, _EVALUATION)
+
+    def _source(self, rows: Sequence[RowPlan]) -> RunSpec | None:
+        if self.table.source is None:
+            return None
+        source = self._run(_GridPoint(self.table.source, {}), rows[0].data, _SOURCE_SEED)
+        if any(source in row.runs for row in rows):
+            raise ToughenError(
+                f"The source of {self.table.title} is one of its own runs; give the source another seed."
+            )
+        return source
 
 
-def _table(name: str, table: TableSpec, changes: Changes, built_in: bool) -> TablePlan:
-    scale, asked = changes.scale, changes.settings
-    training = {key: it for key, it in asked.items() if not key.startswith(_EVALUATION) and key != "data"}
-    seeds: Sequence[int | None] = changes.seeds or (table.seeds or [])[: scale.seeds]
-    seeds = seeds or [None]
-    points = list(_points(table, len(seeds)))
-    replaced = {*scale.settings, *training}
-    for key in replaced & {"method", *(key for _, point in points for key in point)}:
-        raise ToughenError(
-            f"{key} is what sets the rows of {table.title} apart; change it in a study file instead."
-        )
-    written = [_written_data(table, row, point, changes) for row, point in points]
-    sources = _sources(written, changes)
+def _is_evaluation(setting: str) -> bool:
+    return setting.startswith(_EVALUATION)
 
-    def cell(row: Row, point: Mapping[str, Any], data: str | None, seed: int | None) -> Cell:
-        own_seed = "seed" in row.settings or "seed" in point
-        chosen = {"data": data, "seed": None if own_seed else seed}
-        above = [{key: value for key, value in chosen.items() if value is not None}, scale.settings, training]
-        return _cell(table, row, point, above, changes.allow_code)
 
-    lines: dict[object, Line] = {}
-    for (row, point), data in zip(points, written, strict=True):
-        if data in sources:
-            cells = list(dict.fromkeys(cell(row, point, sources[data], seed) for seed in seeds))
-            for key in (key for key in [*row.settings, *row.grid] if not cells[0].takes(key)):
-                if "method" not in row.grid | table.shared.grid:
-                    raise ToughenError(f"{key} has no effect in a row whose method lacks that part; drop it.")
-            line = _line(table, row, point, cells, replaced, built_in)
-            lines.setdefault((line.name, *cells), line)
-
-    _require_distinct(table, lines.values())
-    notes = [table.note] * bool(table.note)
-    if left_out := [data_label(data) for data in dict.fromkeys(written) if data and data not in sources]:
+def _data_notes(data_sets: Sequence[str | None], sources: Mapping[str | None, str | None]) -> list[str]:
+    notes = []
+    left_out = [data_label(data) for data in data_sets if data and data not in sources]
+    if left_out:
         notes.append(f"The rows for {' and '.join(left_out)} are left out; --data NAME=SOURCE keeps them.")
     for data, source in sources.items():
         if data and source and data_label(data) != data_label(source):
             notes.append(f"{data_label(source)} stands in for {data_label(data)}.")
-    columns = []
-    for column in table.columns:
-        if column.is_attack and (attacks := scale.attacks(column.show)) != column.show:
-            notes.append(f"At this scale, {attacks} stands in for {column.show}.")
-            stand_in = {"show": attacks, "title": f"{column.heading} (stand-in)", "published": column.published_as}
-            column = column.model_copy(update=stand_in)
-        columns.append(column)
-    evaluation = table.evaluation.model_dump(exclude_none=True)
-    if "attacks" not in table.evaluation.model_fields_set and "autoattack" in (it.show for it in table.columns):
-        evaluation["attacks"] = "autoattack"
-    evaluation["attacks"] = scale.attacks(evaluation["attacks"])
-    if scale.test_images:
-        evaluation["limit"] = min(scale.test_images, evaluation.get("limit", scale.test_images))
-    evaluation |= {key.removeprefix(_EVALUATION): it for key, it in asked.items() if key.startswith(_EVALUATION)}
-    planned = list(lines.values())
-    source_cell = cell(table.source, {}, planned[0].cells[0].data, _SOURCE_SEED) if table.source else None
-    if any(source_cell in line.cells for line in planned):
-        raise ToughenError(f"The source of {table.title} is one of its own runs; give the source another seed.")
-    return TablePlan(name, table, columns, Evaluation.parse(evaluation, _EVALUATION), planned, source_cell, notes)
+    return notes
 
 
-def _require_fit(table: TablePlan) -> None:
-    """Of each attack to its threat, which may follow from the row."""
-    questions = [*filter(None, map(table.question, table.columns)), table.headline]
-    for question, config in product(questions, (line.cells[0].config for line in table.lines)):
-        threat = Threat(question.norm or config.norm, config.eps if question.eps is None else question.eps)
-        for attack in parse_attacks(question.attacks) if question.attacks else ():
-            attack.require_fit(threat)
-    if len({line.cells[0].config.norm for line in table.lines}) > 1 and any(
-        question.eps is not None and not question.norm for question in questions
-    ):
-        raise ToughenError(f"The rows of {table.spec.title} differ in norm, so a radius needs its own; add norm.")
+def _require_attacks_fit(table: TablePlan) -> None:
+    """Refuse an attack that is not defined for its threat, which may follow from the row."""
+    trained_threats = [row.runs[0].config.threat for row in table.rows]
+    norms = {threat.norm for threat in trained_threats}
+    for measurement in [*table.measurements(), table.headline]:
+        choice = measurement.threat
+        if len(norms) > 1 and choice.eps is not None and choice.norm is None:
+            raise ToughenError(
+                f"The rows of {table.spec.title} differ in norm, so a radius needs its own; add norm."
+            )
+        if not measurement.attacks:
+            continue
+        for attack, trained in product(parse_attacks(measurement.attacks), trained_threats):
+            # No default radius is needed, as a study never names a norm without one.
+            attack.require_fit(choice.resolve(trained, default_radius=lambda _: 0.0))
 
 
-def _require_effect(spec: Spec, tables: Sequence[TablePlan], changes: Changes) -> None:
-    cells = [cell for table in tables for cell in table.cells]
-    shared = [key for table in spec.tables.values() for key in table.shared.settings | table.shared.grid]
-    for key in [*changes.settings, *shared]:
-        if not (key.startswith(_EVALUATION) or any(cell.takes(key) for cell in cells)):
+def _require_settings_used(study: StudySpec, overrides: Overrides, runs: Sequence[RunSpec]) -> None:
+    settings = list(overrides.training)
+    for table in study.tables.values():
+        settings += [*table.shared.settings, *table.shared.grid]
+    for key in settings:
+        if not any(run.uses(key) for run in runs):
             raise ToughenError(f"{key} has no effect, as no method of the study has that part; drop it.")
-    sources: dict[str, str | None] = {}
-    for cell in cells:
-        if sources.setdefault(data_label(cell.data), source := source_name(cell.data)) != source:
-            raise ToughenError(f"Two of the study's data sets are called {data_label(cell.data)}; rename one.")
-    if isinstance(changes.data, Mapping):
-        for name, source in changes.data.items():
+
+
+def _require_data_named_apart(overrides: Overrides, runs: Sequence[RunSpec]) -> None:
+    """Refuse two sets with one label, which is all that a run's name holds, and a NAME=SOURCE that fits none."""
+    sources: dict[str, str] = {}
+    for run in runs:
+        label = data_label(run.data)
+        if sources.setdefault(label, run.data) != run.data:
+            raise ToughenError(f"Two of the study's data sets are called {label}; rename one.")
+    if isinstance(overrides.data, Mapping):
+        for name, source in overrides.data.items():
             if data_label(source) not in sources:
                 raise unknown("data set of this study", name, sources)
-
-
-def plan_study(spec: Spec, changes: Changes) -> Plan:
-    """Whatever can be refused without the data is refused here, before anything trains."""
-    tables = [_table(name, table, changes, spec.built_in) for name, table in spec.tables.items()]
-    for table in tables:
-        _require_fit(table)
-    _require_effect(spec, tables, changes)
-    return Plan(spec.title, changes.describe(spec.built_in), tables)

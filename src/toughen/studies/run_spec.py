@@ -1,80 +1,167 @@
-"""A cell is one run of a study. Its folder's name follows from its settings, so equal cells are one run."""
+"""One run of a study. Its name follows from its settings, so rows with equal settings share a run."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from toughen.config.recipes import read_recipe
-from toughen.config.schema import Config, layered, merge, parse
-from toughen.methods import PARTS, PartRegistry, part_names, with_own_parts
-from toughen.reports.measuring import Measured, Protocol, data_label
+from toughen.config import Config, Request, make_request, read_recipe, setting_key
+from toughen.methods import PARTS, part_names, with_own_parts
+from toughen.models import BuiltInNetwork, parse_model_name
+from toughen.reports import data_label
 from toughen.studies.spec import slug
 from toughen.utils.errors import ToughenError
 from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import flatten
 
+# In toughen 0.1 these left the optimiser's name to the defaults.
+_RECIPES_THAT_GAINED_AN_OPTIMIZER = ("cifar10-quick", "long-resnet18", "long-wrn-extra")
+
 
 @dataclass(frozen=True)
-class Cell:
+class RunSpec:
+    """A run to train. Two are equal if their names are.
+
+    Attributes:
+        name: The name of its folder.
+        request: Its settings.
+        own_method: The method as it was written, if that names a file.
+        former: The same run as toughen 0.1 named and trained it, if that was otherwise.
+    """
+
     name: str
-    settings: Mapping[str, Any] = field(compare=False)  # as `train` takes them, with the recipe's worked in
-    config: Config = field(compare=False)  # without the defaults that depend on the data
-    catalog: PartRegistry = field(compare=False)
+    request: Request = field(compare=False)
+    own_method: str | None = field(default=None, compare=False)
+    former: RunSpec | None = field(default=None, compare=False)
+
+    @property
+    def config(self) -> Config:
+        """The settings as typed values, without the defaults that depend on the data."""
+        return self.request.config
 
     @property
     def data(self) -> str:
-        return str(self.settings["data"])
+        """The name or the absolute path of the training data."""
+        return str(self.request.chosen["data"])
 
-    def takes(self, setting: str) -> bool:
-        """False for the setting of a part that its method lacks."""
-        return setting in self.settings or "." not in setting
+    @property
+    def own_model(self) -> str | None:
+        """The model's `file.py:factory`, if it is the user's own."""
+        return self.config.model if names_a_file(str(self.config.model)) else None
 
-    def run(self, out: Path) -> Path:
-        return out / "runs" / self.name
+    def uses(self, setting: str) -> bool:
+        """Return False for a setting that was dropped because the method lacks its part."""
+        return "." not in setting or setting in self.request.chosen
 
+    def without_code(self) -> Self:
+        """Return a copy that can be sent to another process, as it holds no class from the user's files."""
+        return replace(self, request=replace(self.request, registry=PARTS), former=None)
 
-def measured(run: Path, settings: Mapping[str, Any], protocol: Protocol, device: str | None = None) -> Measured:
-    """A cell is tested with the module and the engine's settings that it is trained with."""
-    engine = {key.removeprefix("engine."): value for key, value in settings.items() if key.startswith("engine.")}
-    model = settings["model"] if names_a_file(str(settings.get("model"))) else None
-    return Measured(run, protocol, {"device": device, "model": model, "engine": engine}, str(settings["data"]))
-
-
-def _identity(chosen: Mapping[str, Any], config: Config, catalog: PartRegistry) -> dict[str, Any]:
-    """The chosen settings in one spelling. A part's setting that changes nothing is left out."""
-    parsed = flatten(config.model_dump(exclude={"parts"}))
-    identity = {key: value for key, value in parsed.items() if key in (*chosen, "seed")}
-    identity |= {key: data_label(identity[key]) for key in ("data", "extra.data") if key in identity}
-    for part, table in config.parts.items():
-        kind = catalog[part].settings_type
-        default, usual = kind().model_dump(), kind().completed(config.threat).model_dump()
-        for key, value in kind.parse(table).model_dump(exclude_unset=True).items():
-            if value != default[key] or kind.parse({key: value}).completed(config.threat).model_dump() != usual:
-                identity[f"{part}.{key}"] = value
-    return identity
+    def with_code(self) -> Self:
+        """Undo `without_code`, by running the user's files again."""
+        if self.own_method is None:
+            return self
+        _, registry = with_own_parts(self.own_method)
+        return replace(self, request=replace(self.request, registry=registry))
 
 
-def make_cell(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow_code: bool) -> Cell:
-    """Later layers win. A setting of a part that the method lacks is dropped, so that a grid can span methods."""
-    layers = [read_recipe(recipe), *layers]
-    given = layered({key.lower().replace("-", "_"): it for key, it in layer.items()} for layer in layers)
-    given.pop("format", None)
-    if "device" in given and given.pop("device") != "auto":
+def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow_code: bool) -> RunSpec:
+    """Return the run with these settings. Those of a part that its method lacks are dropped.
+
+    Args:
+        recipe: What the settings start from.
+        layers: Dotted settings, of which later ones win.
+        allow_code: Whether the model or a part may be named as `file.py:name`.
+    """
+    recipe_layers = read_recipe(recipe)
+    written = _as_written([*recipe_layers, *layers])
+    code = {key: written[key] for key in ("method", "model") if names_a_file(str(written.get(key)))}
+    if code and not allow_code:
+        named = " and ".join(map(str, code.values()))
+        raise ToughenError(f"A study never makes toughen run code unasked; to run {named}, add --allow-code.")
+    if written.get("device", "auto") != "auto":
         raise ToughenError("A study's device is not a setting; choose it with --device.")
-    method, catalog = given.get("method"), PARTS
-    for code in [it for it in (method, given.get("model")) if names_a_file(str(it)) and not allow_code]:
-        raise ToughenError(f"A study never makes toughen run code unasked; to run {code}, add --allow-code.")
-    if method is not None:
-        given["method"], catalog = with_own_parts(method)
-    if "data" not in given:
+    request = make_request(recipe, [*layers, code], drop_unused=True)  # `code` may be from the recipe
+    if "data" not in request.chosen:
         raise ToughenError('The study has no data; add a line like data = "cifar10", or name it with --data.')
-    chosen = merge(given, {}, catalog)
-    config = parse(chosen, catalog)
-    identity = _identity(chosen, config, catalog)
+    request = _without(request, "device")
+
+    former_request = request
+    if "optimizer.name" not in request.overridden and _optimizer_is_new(recipe_layers):
+        former_request = _without(request, "optimizer.name")
+    former_name = _run_name(former_request, written, count_defaults=False)
+    former = RunSpec(former_name, former_request, code.get("method"))
+
+    if isinstance(parse_model_name(request.config.model or ""), BuiltInNetwork):
+        request = replace(request, chosen={**request.chosen, "model": request.chosen["model"].lower()})
+    # Where the time budget chooses the method, any setting of a part steers that choice.
+    is_method_open = "minutes" in request.chosen and "method" not in request.chosen
+    name = _run_name(request, written, count_defaults=is_method_open)
+    return RunSpec(name, request, code.get("method"), former if former_name != name else None)
+
+
+def part_settings(request: Request) -> dict[str, Any]:
+    """Return the chosen settings of the method's parts, by dotted name and in one spelling."""
+    tables = {}
+    for part, table in request.config.parts.items():
+        tables[part] = request.registry[part].settings_type.parse(table).model_dump(exclude_unset=True)
+    return {f"{part}.{key}": value for part, table in tables.items() for key, value in table.items()}
+
+
+def _as_written(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the last value that each setting is given, before any file is run or any path is resolved."""
+    written: dict[str, Any] = {}
+    for layer in layers:
+        written |= {setting_key(key): value for key, value in flatten(layer).items() if value is not None}
+    return written
+
+
+def _without(request: Request, setting: str) -> Request:
+    return replace(request, chosen={key: value for key, value in request.chosen.items() if key != setting})
+
+
+def _optimizer_is_new(recipe_layers: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the recipe names an optimiser, but named none in toughen 0.1."""
+    changed = [read_recipe(name)[-1] for name in _RECIPES_THAT_GAINED_AN_OPTIMIZER]
+    unchanged = [layer for layer in recipe_layers if layer not in changed]
+    return len(unchanged) < len(recipe_layers) and "optimizer.name" not in _as_written(unchanged)
+
+
+def _run_name(request: Request, written: Mapping[str, Any], count_defaults: bool) -> str:
+    """Return the run's data, method and seed, and a hash of its settings. Stored studies rely on this rule.
+
+    Args:
+        request: The run's settings.
+        written: The same, as the study spells them.
+        count_defaults: Whether a part's setting counts even if it only repeats its default.
+    """
+    config = request.config
+    parsed = flatten(config.model_dump(exclude={"parts"}))
+    identity = {key: value for key, value in parsed.items() if key in request.chosen or key == "seed"}
+    # An absolute path would tie the name to one machine.
+    for key in identity.keys() & {"data", "extra.data"}:
+        identity[key] = data_label(identity[key])
+    if "weights" in identity:
+        identity["weights"] = str(written["weights"])
+    for setting, value in part_settings(request).items():
+        if count_defaults or not _repeats_default(request, setting, value):
+            identity[setting] = value
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
-    parts = [name for name in part_names(config.method, catalog) if name != "ce"] if method else ["default"]
-    name = f"{slug('-'.join([identity['data'][:20], *parts]))}-seed{config.seed}-{digest[:8]}"
-    return Cell(name, chosen | ({"method": method} if method else {}), config, catalog)
+
+    parts = ["default"]
+    if "method" in request.chosen:
+        parts = [part for part in part_names(config.method, request.registry) if part != "ce"]
+    label = slug("-".join([identity["data"][:20], *parts]))
+    return f"{label}-seed{config.seed}-{digest[:8]}"
+
+
+def _repeats_default(request: Request, setting: str, value: object) -> bool:
+    """Return whether a part would be the same without this setting."""
+    part, _, key = setting.partition(".")
+    settings_type = request.registry[part].settings_type
+    if value != settings_type().model_dump()[key]:
+        return False
+    threat = request.config.threat
+    with_setting = settings_type.parse({key: value}).completed(threat)
+    return bool(with_setting.model_dump() == settings_type().completed(threat).model_dump())

@@ -1,139 +1,187 @@
-"""Carry a study out: train and score its cells, and write its tables after each one."""
+"""Carry a study out: train and measure its runs, and write its tables after each one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from toughen.engine import resolve_device
-from toughen.reports.measuring import keep, read_kept
-from toughen.studies.estimate import estimate, in_words
-from toughen.studies.figures import Illustration, likely_questions
-from toughen.studies.plan import Changes, Plan, plan_study
-from toughen.studies.results import Asked, Results
-from toughen.studies.run_spec import Cell
-from toughen.studies.scales import scale_named
-from toughen.studies.spec import parse_seeds, read_study
-from toughen.studies.workers import Job, Workers
+from toughen.reports import data_label
+from toughen.studies.estimate import estimate_seconds, in_words
+from toughen.studies.figures import StudyReport, likely_tests
+from toughen.studies.folder import StudyFolder
+from toughen.studies.plan import StudyPlan
+from toughen.studies.results import StoredResults
+from toughen.studies.run_spec import RunSpec
+from toughen.studies.tabulate import tabulate
+from toughen.studies.workers import Task, Tests, Workers, open_run, train_run
 from toughen.tables import Table, as_csv, as_latex, as_markdown
-from toughen.utils.atomic_io import locked, write_text
+from toughen.utils.atomic_io import write_text
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.progress import say
-from toughen.utils.settings import flatten
 
-_MARK, _LOCK = "study.json", ".lock"
-_FORMS = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
+_TABLE_WRITERS = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
 
 
 @dataclass
-class Outcome:
+class StudyResult:
+    """What a study has made.
+
+    Attributes:
+        tables: Each table, by the stem of its files.
+        files: The tables, figures and report that were written.
+        failures: Why each failed run did, by the run's name.
+    """
+
     tables: dict[str, Table] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # why, by the run's name
+    failures: dict[str, str] = field(default_factory=dict)
 
 
-def _table_questions(plan: Plan) -> dict[Cell, list[Asked]]:
-    """Every row's first seed comes before any second, so that a study that is cut short still has whole tables."""
-    wanted: dict[Cell, list[Asked]] = defaultdict(list)
-    places = [(rank, cell, it) for it in plan.tables for line in it.lines for rank, cell in enumerate(line.cells)]
-    for _, cell, table in sorted(places, key=lambda place: place[0]):
-        wanted[cell] += [(table.protocol, it) for it in map(table.question, table.columns) if it]
-    return wanted
+class StudyRunner:
+    """Carries out a plan in a folder.
 
-
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    """Other studies' files may be there, and those of nobody else: the tables would overwrite them."""
-    if out.is_file() or (not read_kept(out / _MARK) and {it.name for it in out.glob("*")} - {_LOCK, "runs"}):
-        raise ToughenError(f"{out} already holds other files; choose a new folder for --out.")
-    with locked(out / _LOCK, "Another study is running"):
-        keep(out / _MARK, {})
-        yield
-
-
-def _write_tables(plan: Plan, results: Results, outcome: Outcome) -> None:
-    for planned in plan.tables:
-        table = results.table(planned, plan.scale)
-        if table != outcome.tables.get(planned.name):
-            outcome.tables[planned.name] = table
-            for suffix, form in _FORMS.items():
-                write_text(results.out / f"{planned.name}{suffix}", form(table))
-
-
-def _announce(jobs: Sequence[Job], cells: Mapping[str, Cell], devices: Sequence[torch.device]) -> None:
-    try:
-        say(f"Roughly {in_words(estimate(jobs, cells, devices))}, judged from a few updates.")
-    except Exception as error:  # the cells that it concerns will fail for themselves
-        say(f"The time cannot be estimated ({brief(error)}).")
-
-
-def study(
-    name: str | PathLike[str],
-    out: str | PathLike[str],
-    *,
-    data: str | PathLike[str] | Mapping[str, str] | None = None,
-    scale: str = "full",
-    seeds: int | Sequence[int] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    devices: str | Sequence[str] = "auto",
-    report: bool = True,
-    estimate: bool = True,
-    dry_run: bool = False,
-    rebuild: bool = False,
-    allow_code: bool = False,
-    progress: bool = True,
-) -> Outcome:
-    """Run a built-in study or a TOML file in the folder `out`. The same call resumes it.
-
-    With several `devices` each entry gets a process, so a script needs `if __name__ == "__main__":`.
-    `report=False` stops after the tables, and `rebuild` only writes the files again from what is kept.
+    Args:
+        plan: Its runs are renamed to those that the folder already holds.
+        out: The study's folder.
+        devices: A worker for each entry.
+        report: Whether the figures and the report follow the tables.
+        progress: Whether to print.
     """
-    asked = {key.lower().replace("-", "_"): value for key, value in flatten(settings or {}).items()}
-    source = str(data) if isinstance(data, PathLike) else data
-    changes = Changes(scale_named(scale), source, parse_seeds(seeds), asked, allow_code)
-    plan = plan_study(read_study(name, allow_code), changes)
-    listed = devices.split(",") if isinstance(devices, str) else devices
-    places = [resolve_device(str(device).strip()) for device in listed or ["auto"]]
-    results, wanted = Results(Path(out).expanduser()), _table_questions(plan)
-    sources = {table.source: wanted.get(table.source, []) for table in plan.tables if table.source}
-    cells = {cell.name: cell for cell in [*sources, *wanted]}
-    outcome = Outcome(failures=results.failures)
 
-    def carry_out(workers: Workers, jobs: Sequence[Job]) -> None:
-        for number, (job, failure) in enumerate(workers.each(jobs), 1):
-            if failure:
-                results.failures[job.run.name] = failure.reason
-            state = f"failed: {failure.reason}" if failure else "is done."
-            say(f"[{number}/{len(jobs)}] {job.run.name} {state}", progress or bool(failure))
-            _write_tables(plan, results, outcome)
+    def __init__(
+        self,
+        plan: StudyPlan,
+        out: str | PathLike[str],
+        devices: Sequence[torch.device],
+        report: bool,
+        progress: bool,
+    ) -> None:
+        self._folder = StudyFolder(out)
+        plan.replace_runs(self._folder.locate(plan.runs))
+        self._plan = plan
+        self._devices = devices
+        self._report = report
+        self._progress = progress
+        self._results = StoredResults(self._folder)
+        self._tables: dict[str, Table] = {}
 
-    later = likely_questions(plan) if report else {}
-    pending = results.jobs({cell: wanted.get(cell, []) + later.get(cell, []) for cell in cells.values()})
-    say(f"{plan.title}\n{plan.scale}".strip(), progress)
-    say(f"{len(cells)} runs, of which {sum(job.trains for job in pending)} are still to train.", progress)
-    if dry_run:
+    def dry_run(self, estimate: bool) -> StudyResult:
+        """Say how many runs are left and, with `estimate`, how long they will take. Nothing is written."""
+        pending = self._announce()
         if estimate:
-            _announce(pending, cells, places)
-        return outcome
-    with _claimed(results.out), Workers(places, progress) as workers:
-        if not rebuild:
-            results.require_same_images(wanted, str(places[0]))
-        if pending and estimate and progress and not rebuild:
-            _announce(pending, cells, places)
-        _write_tables(plan, results, outcome)
-        outcome.files += [results.out / f"{table.name}{suffix}" for table in plan.tables for suffix in _FORMS]
-        if not rebuild:
-            carry_out(workers, results.jobs({cell: [] for cell in sources}))
-            carry_out(workers, results.jobs(wanted))
-        if report:
-            illustration = Illustration(plan, results)
-            if not rebuild and (jobs := results.jobs(illustration.questions())):
-                say("The tables are written. Measuring for the figures and the report ...", progress)
-                carry_out(workers, jobs)
-            outcome.files += illustration.write(outcome.tables)
-    return outcome
+            self._say_estimate(pending)
+        return StudyResult(failures=self._results.failures)
+
+    def rebuild(self) -> StudyResult:
+        """Write the files again from what the runs have kept."""
+        self._results = StoredResults(self._folder, display_only=True)
+        self._announce()
+        with self._folder.claimed():
+            return self._write_all()
+
+    def run(self, estimate: bool) -> StudyResult:
+        """Train and measure whatever is missing, and write the files. With `estimate`, first say how long."""
+        pending = self._announce()
+        with self._folder.claimed(), Workers(self._devices, self._progress) as workers:
+            self._folder.record_code(self._plan.runs)
+            self._require_same_images()
+            if estimate and pending and self._progress:
+                self._say_estimate(pending)
+            self._write_tables()
+            self._perform(workers, self._results.tasks({source: [] for source in self._plan.sources}))
+            self._perform(workers, self._results.tasks(self._table_tests()))
+            if self._report:
+                tasks = self._results.tasks(StudyReport(self._plan, self._results).tests())
+                if tasks:
+                    say("The tables are written. Measuring for the figures and the report ...", self._progress)
+                self._perform(workers, tasks)
+            return self._write_all()
+
+    def _table_tests(self) -> dict[RunSpec, Tests]:
+        """Return what the tables need. First seeds come first, so that a study cut short still has whole tables."""
+        rows = [(table, row) for table in self._plan.tables for row in table.rows]
+        tests: dict[RunSpec, Tests] = defaultdict(list)
+        for position in range(max(len(row.runs) for _, row in rows)):
+            for table, row in rows:
+                if position < len(row.runs):
+                    tests[row.runs[position]] += [(table.protocol, wanted) for wanted in table.measurements()]
+        return dict(tests)
+
+    def _announce(self) -> list[Task]:
+        """Say what the study is and how far it has got, and return all that is likely left to do."""
+        for_tables = self._table_tests()
+        for_report = likely_tests(self._plan) if self._report else {}
+        runs = self._plan.runs
+        pending = self._results.tasks({run: for_tables.get(run, []) + for_report.get(run, []) for run in runs})
+        say(f"{self._plan.title}\n{self._plan.scale}".strip(), self._progress)
+        for name, reasons in self._folder.outdated.items():
+            why = " and ".join(reasons)
+            say(f"{name} starts afresh: an earlier run has its settings, but {why}. It is kept.", self._progress)
+        untrained = sum(task.needs_training for task in pending)
+        counted = "1 run" if len(runs) == 1 else f"{len(runs)} runs"
+        say(f"{counted}, of which {untrained} {'is' if untrained == 1 else 'are'} still to train.", self._progress)
+        return pending
+
+    def _say_estimate(self, tasks: Sequence[Task]) -> None:
+        try:
+            seconds = estimate_seconds(tasks, self._devices)
+        except Exception as error:  # the runs that it concerns will fail for themselves
+            say(f"The time cannot be estimated ({brief(error)}).")
+        else:
+            say(f"Roughly {in_words(seconds)}, judged from the time of a few passes.")
+
+    def _require_same_images(self) -> None:
+        """Refuse other images under the name of those that the folder's runs had, which is all their names hold."""
+        checked = set()
+        for run, tests in self._table_tests().items():
+            stored = self._results.finished(run)
+            if stored is None or not stored.has_weights:
+                continue
+            images = (run.data, stored.metadata.data_fingerprint)
+            if images not in checked:  # one run is enough for all that had the same images
+                checked.add(images)
+                train_run(run, self._folder.run(run), self._devices[0], progress=False)
+                self._require_same_test_images(run, tests)
+
+    def _require_same_test_images(self, run: RunSpec, tests: Tests) -> None:
+        measured = [test for test in tests if self._results.kept(run, *test) is not None]
+        if not measured:
+            return
+        protocol, measurement = measured[0]
+        reopened = open_run(run, self._folder.run(run), protocol, str(self._devices[0]))
+        reopened.open()  # from now on, it returns only what was measured on the present images
+        if reopened.kept(measurement) is None:
+            raise ToughenError(
+                f"The test images of {data_label(run.data)} differ from those that {self._folder.path} was scored "
+                "on; choose a new folder for --out."
+            )
+
+    def _perform(self, workers: Workers, tasks: Sequence[Task]) -> None:
+        for number, (task, failure) in enumerate(workers.perform_all(tasks), 1):
+            name = f"[{number}/{len(tasks)}] {task.run.name}"
+            if failure is None:
+                say(f"{name} is done.", self._progress)
+            else:
+                self._results.failures[task.run.name] = failure.reason
+                say(f"{name} failed: {failure.reason}\n{failure.traceback}".strip())
+            self._write_tables()
+
+    def _write_tables(self) -> None:
+        """Write each table that has changed."""
+        for planned in self._plan.tables:
+            table = tabulate(planned, self._results, self._plan.scale)
+            if table == self._tables.get(planned.name):
+                continue
+            self._tables[planned.name] = table
+            for suffix, as_text in _TABLE_WRITERS.items():
+                write_text(self._folder.path / f"{planned.name}{suffix}", as_text(table))
+
+    def _write_all(self) -> StudyResult:
+        self._write_tables()
+        files = [self._folder.path / f"{name}{suffix}" for name in self._tables for suffix in _TABLE_WRITERS]
+        if self._report:
+            files += StudyReport(self._plan, self._results).write(self._tables)
+        return StudyResult(self._tables, files, self._results.failures)

@@ -4,18 +4,22 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from toughen.config import Config, Request, differences
-from toughen.data import Splits
+from toughen.data import Splits, from_arrays
 from toughen.methods import Method, Part
-from toughen.models import Fingerprint, LoadedModel
+from toughen.models import Fingerprint, LoadedModel, load_model
 from toughen.runs import RunFolder, RunIdentity, RunMetadata, versions
 from toughen.utils.code_digest import code_digest
-from toughen.utils.errors import ToughenError
+from toughen.utils.errors import ToughenError, brief
+from toughen.utils.modules import own_autograd
+from toughen.utils.plugins import names_a_file
+from toughen.utils.random import seeded
 
 log = logging.getLogger("toughen")
 
@@ -37,15 +41,13 @@ def own_module_fingerprint(loaded: LoadedModel, module: nn.Module, shape: tuple[
 def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
     """Return what run.json says of the data and the model."""
     images = splits.train
-    layers = [re.sub(r"0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})") for layer in module.modules()]
-    tensors = [f"{name} {tuple(tensor.shape)}" for name, tensor in module.state_dict().items()]
     first_values = [repr(parameter.detach().flatten()[:16].tolist()) for parameter in module.parameters()]
     return RunMetadata(
         shape=list(images.shape),
         classes=images.classes,
         class_names=list(images.class_names) if images.class_names else None,
         data_fingerprint=splits.fingerprint(),
-        model_fingerprint=hashlib.sha256("\n".join(layers + tensors).encode()).hexdigest(),
+        model_fingerprint=_layers_digest(module),
         start_fingerprint=hashlib.sha256("".join(first_values).encode()).hexdigest(),
         versions=versions(),
         bits=splits.image_format.bits,
@@ -87,7 +89,7 @@ class RequestedRun:
             found += differences(folder.config(), self.config, self.request)
         if stored.data_fingerprint != self.metadata.data_fingerprint:
             found.append("its data differs")
-        found += self._code_differences(stored, folder.identity())
+        found += _code_differences(self.identity, self.metadata.model_fingerprint, folder)
         if found:
             shown = ", ".join(found[:_SHOWN_DIFFERENCES])
             if len(found) > _SHOWN_DIFFERENCES:
@@ -95,20 +97,67 @@ class RequestedRun:
             raise ToughenError(f"{folder.path} holds another run ({shown}); choose a new folder for --out.")
         return stored
 
-    def _code_differences(self, stored: RunMetadata, stored_identity: RunIdentity | None) -> list[str]:
-        found = []
-        if self.identity.model is not None and not self._is_same_module(stored, stored_identity):
-            found.append("its model differs")
-        for name, digest in self.identity.parts.items():
-            if stored_identity is not None and stored_identity.parts.get(name, digest) != digest:
-                found.append(f"the code of its part {name} differs")
-        return found
 
-    def _is_same_module(self, stored: RunMetadata, stored_identity: RunIdentity | None) -> bool:
-        # torch changes how it prints layers, so their settings can be compared within one version only.
-        is_same_torch = stored.versions["torch"] == self.metadata.versions["torch"]
-        if is_same_torch and stored.model_fingerprint != self.metadata.model_fingerprint:
-            return False
-        if stored_identity is None or stored_identity.model is None or self.identity.model is None:
-            return True
-        return Fingerprint(**stored_identity.model).matches(Fingerprint(**self.identity.model))
+def changed_code(request: Request, folder: RunFolder) -> list[str]:
+    """Return a phrase for each of the user's own parts, and for their model, that is not what a stored run had.
+
+    It needs neither the run's data nor its weights.
+    """
+    try:
+        identity, layers = _present_code(request, folder)
+    except Exception as error:  # training will show the traceback
+        return [f"its code cannot be compared ({brief(error)})"]
+    return _code_differences(identity, layers, folder)
+
+
+def record_code(request: Request, folder: RunFolder) -> None:
+    """Take the user's present code to be that of a stored run of toughen 0.1, which recorded none."""
+    if folder.identity() is None:
+        identity, _ = _present_code(request, folder)
+        folder.write_identity(identity)
+
+
+def _present_code(request: Request, folder: RunFolder) -> tuple[RunIdentity, str]:
+    """Return the identity that the request would have for a stored run's images, and the hash of its layers."""
+    config = request.config
+    method = Method.build(config.method, config.parts, config.threat, request.registry)
+    identity = RunIdentity(sorted(request.chosen), folder.split_version(), None, part_digests(method.own_parts))
+    if not names_a_file(str(config.model)):
+        return identity, ""
+    images = from_arrays(torch.zeros(2, *folder.metadata().shape), [0, 1])
+    with own_autograd():
+        with seeded(images.device, config.seed, "model"):
+            loaded = load_model(str(config.model), weights=config.weights)
+        with seeded(images.device, config.seed, "model"):
+            module = loaded.own_module_to_train(images)
+        fingerprint = own_module_fingerprint(loaded, module, images.shape)
+    assert fingerprint is not None, "the module is the user's own"
+    return replace(identity, model=asdict(fingerprint)), _layers_digest(module)
+
+
+def _layers_digest(module: nn.Module) -> str:
+    layers = [re.sub(r"0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})") for layer in module.modules()]
+    tensors = [f"{name} {tuple(tensor.shape)}" for name, tensor in module.state_dict().items()]
+    return hashlib.sha256("\n".join(layers + tensors).encode()).hexdigest()
+
+
+def _code_differences(identity: RunIdentity, layers: str, folder: RunFolder) -> list[str]:
+    stored = folder.identity()
+    found = []
+    if identity.model is not None and not _is_same_module(Fingerprint(**identity.model), layers, folder):
+        found.append("its model differs")
+    for name, digest in identity.parts.items():
+        if stored is not None and stored.parts.get(name, digest) != digest:
+            found.append(f"the code of its part {name} differs")
+    return found
+
+
+def _is_same_module(fingerprint: Fingerprint, layers: str, folder: RunFolder) -> bool:
+    metadata = folder.metadata()
+    # torch changes how it prints layers, so their settings can be compared within one version only.
+    if metadata.versions["torch"] == versions()["torch"] and metadata.model_fingerprint != layers:
+        return False
+    stored = folder.identity()
+    if stored is None or stored.model is None:
+        return True
+    return Fingerprint(**stored.model).matches(fingerprint)

@@ -240,7 +240,7 @@ def _with_stored_run(request: Request, folder: RunFolder, ranks: Ranks) -> tuple
         return request, SPLIT_VERSION, False
     identity = ranks.on_leader(folder.identity)
     request = resuming(request, ranks.on_leader(folder.config), identity.chosen if identity else None)
-    return request, identity.split_version if identity else 1, True
+    return request, ranks.on_leader(folder.split_version), True
 
 
 def _open_model(request: Request, objects: Objects) -> LoadedModel | None:
