@@ -64,7 +64,7 @@ def art(args, data):
     augment = AugmentSettings() if is_mnist else AugmentSettings(crop=2, flip=True)
 
     def batches():
-        for index in (it for _ in count() for it in torch.randperm(len(x), generator=source).split(BATCH)):
+        for index in (rows for _ in count() for rows in torch.randperm(len(x), generator=source).split(BATCH)):
             yield CropAndFlip.draw(augment, len(index), source).apply(x[index]).contiguous(), y[index]
 
     def fit(size, epochs):
@@ -76,7 +76,7 @@ def art(args, data):
         )
         classifier.loss_gradient = partial(classifier.loss_gradient, training_mode=True)
         feed, stream = PyTorchDataGenerator(torch.utils.data.DataLoader([]), size, BATCH), batches()
-        feed.get_batch = lambda: [it.numpy() for it in next(stream)]
+        feed.get_batch = lambda: [tensor.numpy() for tensor in next(stream)]
         started = time.process_time()
         AdversarialTrainerFBFPyTorch(classifier, 0.3 if is_mnist else 8 / 255).fit_generator(feed, epochs)
         return model.eval(), time.process_time() - started

@@ -26,11 +26,17 @@ def paths(device):
             settings = QUICK | {"engine.fast": fast, "seed": seed}
             run = toughen.train(data=images("train", None), settings=settings, device=device, progress=False)
             first, second = (
-                toughen.evaluate(run, images("test", 2000), attacks="pgd-20", engine={"fast": it}, progress=False)
-                for it in (True, False)
+                toughen.evaluate(
+                    run, images("test", 2000), attacks="pgd-20", engine={"fast": is_fast}, progress=False
+                )
+                for is_fast in (True, False)
             )
             figures = [first.clean_accuracy, first.robust_accuracy, second.robust_accuracy]
-            print(f"| {'fast' if fast else 'plain'} | {seed} |", *(f"{it:.2%} |" for it in figures), flush=True)
+            print(
+                f"| {'fast' if fast else 'plain'} | {seed} |",
+                *(f"{figure:.2%} |" for figure in figures),
+                flush=True,
+            )
 
 
 def child(work, count, device):
@@ -46,8 +52,10 @@ def child(work, count, device):
 def growth(device):
     print("| Work | Images | Seconds | Peak GiB |\n" + "| --- " * 4 + "|")
     for work, count in [("train", 5000), ("train", 50_000), ("evaluate", 1000), ("evaluate", 10_000)]:
-        (it,) = harness.alternate(__file__, {work: {"work": work, "count": count, "device": device}}, 1).values()
-        print(f"| {work} | {count:,} | {it['seconds']:.2f} | {it['gib']:.2f} |", flush=True)
+        (answer,) = harness.alternate(
+            __file__, {work: {"work": work, "count": count, "device": device}}, 1
+        ).values()
+        print(f"| {work} | {count:,} | {answer['seconds']:.2f} | {answer['gib']:.2f} |", flush=True)
 
 
 def main():

@@ -66,8 +66,8 @@ def main():
     unit = seconds.pop(UNIT)
     print(f"{harness.describe_machine(args.device)}; an update pass takes {unit:.3f} s")
     print("\n| Method | Seconds | Update passes beyond `pgd` | Times `pgd` |\n" + "| --- " * 4 + "|")
-    for spec, it in seconds.items():
-        print(f"| `{spec}` | {it:.2f} | {(it - seconds['pgd']) / unit:.2f} | {it / seconds['pgd']:.2f} |")
+    for spec, took in seconds.items():
+        print(f"| `{spec}` | {took:.2f} | {(took - seconds['pgd']) / unit:.2f} | {took / seconds['pgd']:.2f} |")
 
 
 if __name__ == "__main__":

@@ -48,13 +48,17 @@ def outcome(folder):
     from safetensors.torch import load_file
 
     weights = [load_file(folder / name) for name in ("model.safetensors", "last.safetensors")]
-    return [line | {"seconds": 0} for line in lines], [{k: v.tolist() for k, v in it.items()} for it in weights]
+    return [line | {"seconds": 0} for line in lines], [
+        {k: v.tolist() for k, v in state.items()} for state in weights
+    ]
 
 
 def survives(method, epochs, kills, folder, chance):
     """Returns how the kills landed. It fails unless weights and metrics equal the unbroken run's."""
     start(method, epochs, folder / "unbroken").join()
-    seconds = sum(json.loads(it)["seconds"] for it in (folder / "unbroken/metrics.jsonl").read_text().splitlines())
+    seconds = sum(
+        json.loads(line)["seconds"] for line in (folder / "unbroken/metrics.jsonl").read_text().splitlines()
+    )
     slice_of_time, broken, landed = seconds / (kills + 1), folder / "broken", Counter()
     for way, _ in zip(cycle(WAYS), range(kills)):
         process, begun = start(method, epochs, broken), time.time()

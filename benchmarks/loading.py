@@ -89,9 +89,9 @@ def main():
             jobs = {
                 name: {"ours": ours, "folder": str(folder), "size": args.image_size} for name, ours in sides.items()
             }
-            for name, it in harness.alternate(__file__, jobs, 1, {"TOUGHEN_CACHE": f"{scratch}/cache"}).items():
+            for name, row in harness.alternate(__file__, jobs, 1, {"TOUGHEN_CACHE": f"{scratch}/cache"}).items():
                 print(
-                    f"| {it['count']:,} | {name} | {it['start']:.1f} | {it['epoch']:.2f} | {it['mib']} |",
+                    f"| {row['count']:,} | {name} | {row['start']:.1f} | {row['epoch']:.2f} | {row['mib']} |",
                     flush=True,
                 )
 

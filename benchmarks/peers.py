@@ -38,7 +38,9 @@ def training_loop(model, x, y, batch_size, epochs, passes, autocast=False):
     optimizer, means = torch.optim.SGD(model.parameters(), LR, momentum=0.9, weight_decay=5e-4), []
     for _ in range(epochs):
         started, losses = time.perf_counter(), []
-        for index in (it.repeat(passes.views) for it in torch.randperm(len(x), device=x.device).split(batch_size)):
+        for index in (
+            rows.repeat(passes.views) for rows in torch.randperm(len(x), device=x.device).split(batch_size)
+        ):
             for turn in range(passes.replays * (1 + passes.probes)):
                 with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
                     if turn == 0:
@@ -70,7 +72,7 @@ def _reference(stage=None):
 
 def _in_batches(attack):
     return lambda model, x, y: torch.cat(
-        [attack(model, *it) for it in zip(x.split(128), y.split(128), strict=True)]
+        [attack(model, *batch) for batch in zip(x.split(128), y.split(128), strict=True)]
     )
 
 
@@ -112,7 +114,7 @@ def standing(attack, threat, model, x, y, autocast=False):
     inside = (adversarial - x).flatten(1).norm(threat[0], dim=1) <= threat[1] * 1.001
     with torch.no_grad():
         clean, attacked = (
-            torch.cat([model(part) for part in it.split(250)]).argmax(1) == y for it in (x, adversarial)
+            torch.cat([model(part) for part in images.split(250)]).argmax(1) == y for images in (x, adversarial)
         )
     return {"check": int((clean & (attacked | ~inside)).sum())}
 

@@ -54,7 +54,9 @@ def measure(name, sides, device, rounds, known):
         for side, work in sides.items():
             shared = name in ("attack autoattack", "attack cascade") and side != OURS
             runs[side].append(known[side] if shared and side in known else timed(work, device))
-    answers = {side: it[0] | {"seconds": median(run["seconds"] for run in it)} for side, it in runs.items()}
+    answers = {
+        side: repeats[0] | {"seconds": median(run["seconds"] for run in repeats)} for side, repeats in runs.items()
+    }
     if name == "attack autoattack":
         known |= answers
     return answers
@@ -107,7 +109,7 @@ def run(pattern, device, rounds=1, scale=1.0, large=False):
                 text = f"| {name} | FAILED |"
             print(text, flush=True)
     speeds = {name: speed for name, speed in speeds.items() if speed}
-    for title, some in [("training rows", [it for it in speeds if "train" in it]), ("rows", list(speeds))]:
+    for title, some in [("training rows", [name for name in speeds if "train" in name]), ("rows", list(speeds))]:
         if some:
             mean, worst = geometric_mean(map(speeds.get, some)), min(some, key=speeds.get)
             print(f"\n{len(some)} {title}: geometric mean {mean:.2f}x; the worst is {worst}, {speeds[worst]:.2f}x.")

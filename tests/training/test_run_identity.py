@@ -74,7 +74,9 @@ def train_with_edit(request, tmp_path, monkeypatch):
     return train
 
 
-@pytest.mark.parametrize(("old", "new"), [("RATE = 0.1", "RATE = 0.2"), ("2 * x", "3 * x"), ("(scale(", "(scale(-")])
+@pytest.mark.parametrize(
+    ("old", "new"), [("RATE = 0.1", "RATE = 0.2"), ("2 * x", "3 * x"), ("(scale(", "(scale(-")]
+)
 def test_an_edit_to_the_users_code_makes_it_another_run(old, new, train_with_edit):
     train_with_edit()
     with pytest.raises(ToughenError, match="differs"):
