@@ -72,7 +72,7 @@ def test_every_kind_of_image_gives_what_the_eye_sees(tmp_path, notices):
 
 
 def test_16_bit_sets_keep_their_depth(tmp_path):
-    values = np.arange(64, dtype=np.uint16).reshape(8, 8) * 3
+    values = np.arange(64, dtype=np.uint16).reshape(8, 8) * 1003
     (tmp_path / "a").mkdir()
     Image.fromarray(values).save(tmp_path / "a/scan.png")
     assert torch.equal((65535 * read_split(tmp_path, "train").images[0, 0]).round(), torch.tensor(values).float())

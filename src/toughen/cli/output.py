@@ -1,6 +1,7 @@
 """What the commands print. Under torchrun, only the leader does."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -73,9 +74,13 @@ def print_predictions(predictions: Sequence[Prediction], as_json: bool) -> None:
         print(json.dumps({"predictions": [asdict(prediction) for prediction in predictions]}))
         return
     for prediction in predictions:
-        print(
-            typer.format_filename(prediction.path), prediction.class_name, f"{prediction.confidence:.1%}", sep="\t"
-        )
+        path = _as_one_cell(typer.format_filename(prediction.path))
+        print(path, _as_one_cell(prediction.class_name), f"{prediction.confidence:.1%}", sep="\t")
+
+
+def _as_one_cell(text: str) -> str:
+    """Return the text with tabs, line breaks and other control characters as escape sequences."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], text)
 
 
 def print_demo(runs: Mapping[str, Run], results: Mapping[str, Result], page: Path) -> None:

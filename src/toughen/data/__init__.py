@@ -6,9 +6,11 @@ from toughen.data.cache import cache_root
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
 from toughen.data.index import DataSource
+from toughen.data.levels import LEGACY_LEVELS, Levels
 from toughen.data.loader import BatchLoader, ExtraSettings, RawBatch
 from toughen.data.materialize import Sizing
 from toughen.data.open import NAMED_SETS, Data, open_source, source_name
+from toughen.data.own_outputs import EMPTY_OUTPUT_MARKER
 from toughen.data.readers.arrays import from_arrays
 from toughen.data.sampling import select_limited
 from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, SplitRecord, Splits, open_training
@@ -17,6 +19,8 @@ from toughen.data.test_images import TestImages, open_test
 from toughen.data.unlabelled import image_batches, image_files
 
 __all__ = [
+    "EMPTY_OUTPUT_MARKER",
+    "LEGACY_LEVELS",
     "NAMED_SETS",
     "SPLIT_VERSION",
     "AugmentSettings",
@@ -29,6 +33,7 @@ __all__ = [
     "ImageFormat",
     "ImageSet",
     "ImageStatistics",
+    "Levels",
     "RawBatch",
     "Sizing",
     "SplitRecord",

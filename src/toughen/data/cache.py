@@ -2,6 +2,7 @@
 
 An entry holds one split in one format, as the files `pixels` and `index`. They only ever grow, and a row is in
 the index only once its pixels are on disk. So a reader is never disturbed, and interrupted decoding resumes.
+Each row has a checksum. A damaged row is struck from the index, and so is decoded again.
 """
 
 import hashlib
@@ -11,12 +12,13 @@ import os
 import shutil
 import time
 import warnings
-from collections import Counter
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import batched
+from itertools import batched, chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,15 +27,16 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from toughen.data.decode import ImageFormat, ImageInput, decode, ignore_pillow_warnings, read_format
+from toughen.data.decode import ImageFormat, decode
+from toughen.data.image_file import ImageInput, ignore_pillow_warnings
 from toughen.data.parallel import parallel_map
 from toughen.data.store import ImageStore
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar
 
-_CACHE_VERSION = 1  # also changes with what `decode` gives
-_INDEX_COLUMNS = 3  # of int64: the image's key in its store, and its two digests
-_SURVEYED_IMAGES = 256
+_CACHE_VERSION = 2  # also changes with what `decode` gives
+_INDEX_COLUMNS = 4  # of int64: the image's key in its store, its two digests, and a checksum
+_STRUCK_KEY = 0
 _CHUNK_IMAGES = 32
 _CHUNK_BYTES = 4 << 20
 _SECONDS_BETWEEN_COMMITS = 5.0
@@ -60,20 +63,37 @@ def cache_folder(*names: str) -> Iterator[Path]:
         ) from None
 
 
-def survey_formats(store: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
-    """Count the formats of a sample of the images, or of all if the sample is grey: one colour image matters."""
+def remembered[Summary](
+    name: str, store: ImageStore, rows: NDArray[np.int64], summarise: Callable[[], Summary]
+) -> Summary:
+    """Return a summary of some images as JSON has it, which is computed again only when they change."""
+    if not store.cache_id:
+        with ignore_pillow_warnings():
+            return summarise()
     selection_hash = hashlib.sha256(store.keys[rows].data).hexdigest()
     with _open_entry(store.cache_id, selection_hash) as folder, ignore_pillow_warnings():
-        file = folder / "formats.json"
-        with suppress(FileNotFoundError, ValueError):
-            return Counter({ImageFormat(*fields): count for fields, count in json.loads(file.read_bytes())})
+        file = folder / name
+        stored = file.read_bytes() if file.exists() else b""
+        checksum, _, content = stored.partition(b" ")
+        if checksum != b"%d" % zlib.crc32(content):
+            content = json.dumps(summarise()).encode()
+            file.write_bytes(b"%d %s" % (zlib.crc32(content), content))
+    summary: Summary = json.loads(content)
+    return summary
 
-        stride = math.ceil(len(rows) / _SURVEYED_IMAGES)
-        formats = _count_formats(store, rows[::stride])
-        if stride > 1 and all(image_format.channels == 1 for image_format in formats):
-            formats = _count_formats(store, rows)
-        file.write_text(json.dumps(list(formats.items())))
-        return formats
+
+def map_images[Output](
+    function: Callable[[ImageInput, str], Output],
+    store: ImageStore,
+    rows: NDArray[np.int64],
+    chunk_size: int = _CHUNK_IMAGES,
+) -> Iterator[Output]:
+    """Yield `function` of each image and its location, in parallel and in order."""
+
+    def map_chunk(chunk: list[tuple[ImageInput, str]]) -> list[Output]:
+        return [function(image, location) for image, location in chunk]
+
+    return chain.from_iterable(parallel_map(map_chunk, _chunks(store.read(rows), chunk_size)))
 
 
 def load_cached(
@@ -86,14 +106,15 @@ def load_cached(
     """
     image_bytes = math.prod(image_format.shape) * image_format.dtype.itemsize
     with _open_entry(store.cache_id, tuple(image_format)) as folder:
+        keys = store.keys[rows]
         index = _read_index(folder, image_bytes)
+        _strike_damaged(folder, index, keys, image_bytes)
         still_valid = np.isin(index[:, 0], store.keys).sum()
         if still_valid < len(index) / 2:  # most of the files have changed or gone
             (folder / "index").unlink()
             (folder / "pixels").unlink()
             index = _read_index(folder, image_bytes)
 
-        keys = store.keys[rows]
         missing = rows[~np.isin(keys, index[:, 0])]
         if len(missing) > 0:
             _require_disk_space(folder, len(missing) * image_bytes)
@@ -105,7 +126,7 @@ def load_cached(
         positions = by_key[index[by_key, 0].searchsorted(keys)]
         pixels = np.memmap(folder / "pixels", image_format.dtype, "r", shape=(len(index), *image_format.shape))
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors; an ImageSet only reads
-        return torch.from_numpy(pixels), torch.from_numpy(positions), torch.from_numpy(index[positions, 1:])
+        return torch.from_numpy(pixels), torch.from_numpy(positions), torch.from_numpy(index[positions, 1:3])
 
 
 @contextmanager
@@ -121,22 +142,43 @@ def _open_entry(*key: object) -> Iterator[Path]:
         yield folder
 
 
-def _map_images[Output](
-    function: Callable[[ImageInput, str], Output], store: ImageStore, rows: NDArray[np.int64], chunk_size: int
-) -> Iterator[list[Output]]:
-    """Yield `function` of each image and its location, in parallel and in order, a chunk at a time."""
+def _chunks(images: Iterator[tuple[ImageInput, str]], size: int) -> Iterator[list[tuple[ImageInput, str]]]:
+    """Yield lists of up to `size` images. They are shorter where the images are large and already in memory."""
+    chunk = []
+    held_bytes = 0
+    for image, location in images:
+        chunk.append((image, location))
+        held_bytes += image.nbytes if isinstance(image, np.ndarray) else len(image)
+        if len(chunk) == size or held_bytes >= _CHUNK_BYTES:
+            yield chunk
+            chunk = []
+            held_bytes = 0
+    if chunk:
+        yield chunk
 
-    def map_chunk(chunk: tuple[tuple[ImageInput, str], ...]) -> list[Output]:
-        return [function(image, location) for image, location in chunk]
 
-    return parallel_map(map_chunk, batched(store.read(rows), chunk_size, strict=False))
+def _checksum(pixels: NDArray[Any], key: int, original_digest: int, digest: int) -> int:
+    """Return a checksum of a row's pixels and of the rest of its line in the index."""
+    return zlib.crc32(pixels.data) ^ key ^ original_digest ^ (digest >> 1)  # shifted, as the digests may be equal
 
 
-def _count_formats(store: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
-    formats: Counter[ImageFormat] = Counter()
-    for chunk in _map_images(read_format, store, rows, _CHUNK_IMAGES):
-        formats.update(chunk)
-    return formats
+def _strike_damaged(folder: Path, index: NDArray[np.int64], keys: NDArray[np.int64], image_bytes: int) -> None:
+    """Check the rows that have these keys, and strike the damaged ones from `index` and from its file."""
+    positions = np.flatnonzero(np.isin(index[:, 0], keys))
+    if len(positions) == 0:
+        return
+    pixels = np.asarray(np.memmap(folder / "pixels", np.uint8, "r", shape=(len(index), image_bytes)))
+
+    def damaged_among(some: NDArray[np.int64]) -> list[int]:
+        lines = zip(some.tolist(), index[some].tolist(), strict=True)
+        return [position for position, line in lines if _checksum(pixels[position], *line[:3]) != line[3]]
+
+    chunks = np.array_split(positions, math.ceil(len(positions) * image_bytes / _CHUNK_BYTES))
+    damaged = list(chain.from_iterable(parallel_map(damaged_among, chunks)))
+    if damaged:
+        index[damaged, 0] = _STRUCK_KEY
+        with (folder / "index").open("r+b") as index_file:
+            index_file.write(index.tobytes())
 
 
 def _require_disk_space(folder: Path, needed: int) -> None:
@@ -168,8 +210,8 @@ def _decode_and_append(
     chunk_size: int,
     progress: bool,
 ) -> None:
-    keys = iter(store.keys[rows])
-    uncommitted_rows: list[tuple[int, int, int]] = []
+    keys = store.keys[rows].tolist()
+    uncommitted_rows: list[tuple[int, int, int, int]] = []
     committed_at = time.monotonic()
     with (
         (folder / "pixels").open("ab") as pixel_file,
@@ -186,9 +228,13 @@ def _decode_and_append(
             uncommitted_rows.clear()
 
         try:
-            for chunk in _map_images(partial(decode, image_format=image_format), store, rows, chunk_size):
-                pixel_file.write(np.stack([image.pixels for image in chunk]).tobytes())
-                uncommitted_rows.extend((next(keys), image.original_digest, image.digest) for image in chunk)
+            images = map_images(partial(decode, image_format=image_format), store, rows, chunk_size)
+            for chunk in batched(zip(images, keys, strict=True), chunk_size, strict=False):
+                for image, key in chunk:
+                    pixels = np.ascontiguousarray(image.pixels)
+                    pixel_file.write(pixels.data)
+                    line = (key, image.original_digest, image.digest)
+                    uncommitted_rows.append((*line, _checksum(pixels, *line)))
                 if time.monotonic() - committed_at > _SECONDS_BETWEEN_COMMITS:
                     commit()
                     committed_at = time.monotonic()

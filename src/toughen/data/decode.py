@@ -1,31 +1,27 @@
 """Decode an image file to pixels, in the same way for training, evaluation and prediction."""
 
 import hashlib
-import io
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Buffer, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from toughen.utils.errors import ToughenError, brief
-
-MAX_PIXELS = 178_956_970  # Pillow's own limit
-# Pillow reads more formats, but some of those hand the file to another program.
-_FILE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
-    *(".heic", ".heif"),  # not readable, but to skip a phone's photos would lose data
+from toughen.data.image_file import (
+    ImageInput,
+    is_deep_colour,
+    is_deep_grey,
+    load_upright,
+    open_image,
+    read_deep_colour,
 )
+from toughen.data.levels import Levels, flatten, peak_count, scale_deep, strips, visibility
+from toughen.utils.errors import ToughenError
+
 _EXIF_ORIENTATION = 0x0112
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-
-# A path, a file's content, or (height, width, 1 or 3) pixels.
-type ImageInput = str | bytes | NDArray[np.uint8]
 
 
 class ImageFormat(NamedTuple):
@@ -35,6 +31,7 @@ class ImageFormat(NamedTuple):
     height: int
     width: int
     bits: int = 8  # images of more bits are kept as float32
+    levels: Levels = Levels()
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -55,115 +52,105 @@ class DecodedImage(NamedTuple):
 
 def digest(pixels: NDArray[Any]) -> int:
     """Return a 64-bit hash of (height, width, channels) pixels."""
-    content = hashlib.sha256(repr(pixels.shape).encode())
-    content.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(content.digest()[:8], signed=True)
+    return _hash(pixels.shape, [np.ascontiguousarray(pixels).data])
 
 
 def decode(encoded: ImageInput, location: str, image_format: ImageFormat) -> DecodedImage:
     """Return the image upright and in `image_format`. `location` names it in an error."""
     if isinstance(encoded, np.ndarray):
         height, width, channels = encoded.shape
-        if ImageFormat(channels, height, width) == image_format:
+        if (channels, height, width) == image_format.shape and image_format.bits == 8:
             unchanged_digest = digest(encoded)
             return DecodedImage(encoded.transpose(2, 0, 1), unchanged_digest, unchanged_digest)
 
     size = (image_format.width, image_format.height)
-    with _open_image(encoded, location) as opened:
-        opened.load()
-        ImageOps.exif_transpose(opened, in_place=True)
-        image = _to_standard_mode(opened)
-        original = _to_array(image)
-        pixels = original
+    with open_image(encoded, location) as opened:
+        image = _load_standard(opened, encoded, image_format.levels, f"The image {location}")
+        original_digest = _image_digest(image)
         if image.mode == "RGB" and image_format.channels == 1:
             image = image.convert("L")
-            pixels = _to_array(image)
         if image.size != size:
-            pixels = _to_array(image.resize(size, Image.Resampling.BILINEAR))
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        pixels = _to_array(image)
 
     if pixels.dtype != image_format.dtype:
         pixels = (255 * pixels).round().astype(np.uint8) if image_format.bits == 8 else pixels / np.float32(255)
     if pixels.shape[2] != image_format.channels:
         pixels = pixels.repeat(image_format.channels, 2)
-    original_digest = digest(original)
-    final_digest = original_digest if pixels is original else digest(pixels)
-    return DecodedImage(pixels.transpose(2, 0, 1), original_digest, final_digest)
+    return DecodedImage(pixels.transpose(2, 0, 1), original_digest, digest(pixels))
 
 
 def read_format(encoded: ImageInput, location: str) -> ImageFormat:
     """Return the image's own format from its header, without decoding it."""
-    with _open_image(encoded, location) as image:
+    with open_image(encoded, location) as image:
         width, height = image.size
         # Pillow turns a TIFF by itself. It decodes a PNG to look for EXIF data, so squares are not asked.
         may_be_sideways = width != height and image.format != "TIFF"
         if may_be_sideways and image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS_ORIENTATIONS:
             width, height = height, width
         channels = 1 if _is_grey(image) else 3
-        return ImageFormat(channels, height, width, bits=16 if _is_high_depth(image) else 8)
+        return ImageFormat(channels, height, width, bits=16 if is_deep_grey(image) else 8)
+
+
+def read_peak(encoded: ImageInput, location: str) -> float | None:
+    """Return the largest value of an image that has room for more than 8 bits, or None for any other."""
+    # An unreadable image is reported when it is decoded, which it may never be.
+    with suppress(ToughenError), open_image(encoded, location) as image:
+        if is_deep_colour(image):
+            return peak_count(read_deep_colour(image, encoded)[:, :, :3])
+        if is_deep_grey(image):
+            return peak_count(np.asarray(image))
+    return None
+
+
+def read_visibility(encoded: ImageInput, location: str) -> dict[str, float] | None:
+    """Return how well a transparent image shows on each background, or None for any other."""
+    with suppress(ToughenError), open_image(encoded, location) as image:
+        if image.has_transparency_data and not is_deep_grey(image):
+            return visibility(image)
+    return None
 
 
 def pillow_to_array(image: Image.Image) -> NDArray[Any]:
-    """Return (1 or 3, height, width) pixels: uint8, or float32 in [0, 1] for 16-bit grey."""
-    return _to_array(_to_standard_mode(image)).transpose(2, 0, 1)
+    """Return (1 or 3, height, width) values: uint8, or a deep grey image's own."""
+    if not is_deep_grey(image):
+        image = _to_standard_mode(image, Levels())
+    values = _to_array(image).transpose(2, 0, 1)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-@contextmanager
-def ignore_pillow_warnings() -> Iterator[None]:
-    """Silence Pillow's warnings about large images and odd metadata. Use it on the main thread only."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
-
-
-@contextmanager
-def _open_image(encoded: ImageInput, location: str) -> Iterator[Image.Image]:
-    """Open an image, and turn any failure while it is open into an error that names it."""
-    if isinstance(encoded, np.ndarray):
-        yield Image.fromarray(encoded[:, :, 0] if encoded.shape[2] == 1 else encoded)
-        return
-    Image.init()
-    formats = [name for name in _FILE_FORMATS if name in Image.OPEN]
-    file = io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded
-    try:
-        with Image.open(file, formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise ToughenError(
-            f"The image {location} has more than the {MAX_PIXELS:,} pixels that are safe to decode; "
-            "shrink or remove it."
-        ) from None
-    except UnidentifiedImageError:
-        raise ToughenError(
-            f"The image {location} cannot be read (it is damaged, or in a format other than "
-            f"{', '.join(formats)}); convert or remove it."
-        ) from None
-    except Exception as error:  # each decoder has errors of its own
-        raise ToughenError(f"The image {location} cannot be read ({brief(error)}); repair or remove it.") from None
-
-
-def _is_high_depth(image: Image.Image) -> bool:
-    """Return whether the image is grey with more than 8 bits, which Pillow's modes I and F are."""
-    return image.mode.startswith(("I", "F"))
+def _load_standard(image: Image.Image, encoded: ImageInput, levels: Levels, subject: str) -> Image.Image:
+    """Return the image upright and opaque, as grey, RGB or floats in [0, 1]."""
+    if levels.depth != 16 and is_deep_colour(image):
+        image = scale_deep(read_deep_colour(image, encoded), levels.depth, subject)
+    else:
+        load_upright(image)
+    if is_deep_grey(image):
+        return scale_deep(np.asarray(image), levels.depth, subject)
+    return _to_standard_mode(image, levels)
 
 
 def _is_grey(image: Image.Image) -> bool:
-    return _is_high_depth(image) or image.mode in ("1", "L", "LA")
+    return is_deep_grey(image) or image.mode in ("1", "L", "LA")
 
 
-def _to_standard_mode(image: Image.Image) -> Image.Image:
-    """Return the image as grey, RGB or floats in [0, 1], with whatever is transparent on white."""
-    if _is_high_depth(image):
-        full_scale = 1 if image.mode == "F" else 65535
-        values = np.asarray(image, np.float32) / full_scale
-        if not 0 <= values.min() <= values.max() <= 1:
-            raise ValueError("its values are outside 0 to 65535, or outside 0 to 1 for floats")
-        return Image.fromarray(values)
+def _to_standard_mode(image: Image.Image, levels: Levels) -> Image.Image:
     mode = "L" if _is_grey(image) else "RGB"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return flatten(image, mode, levels)
     return image if image.mode == mode else image.convert(mode)
+
+
+def _image_digest(image: Image.Image) -> int:
+    """Return the `digest` of the image's pixels, without a copy of them all."""
+    return _hash((image.height, image.width, len(image.getbands())), (strip.tobytes() for strip in strips(image)))
+
+
+def _hash(shape: tuple[int, ...], pieces: Iterable[Buffer]) -> int:
+    content = hashlib.sha256(repr(shape).encode())
+    for piece in pieces:
+        content.update(piece)
+    return int.from_bytes(content.digest()[:8], signed=True)
 
 
 def _to_array(image: Image.Image) -> NDArray[Any]:

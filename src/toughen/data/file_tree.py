@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toughen.data.decode import IMAGE_SUFFIXES
+from toughen.data.image_file import IMAGE_SUFFIXES
 from toughen.utils.errors import ToughenError
 
 _SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}

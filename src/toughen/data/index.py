@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from toughen.data.imageset import class_key
 from toughen.data.readers.arrays import checked_labels
+from toughen.data.readers.missing_labels import label_text, missing_label_error, missing_labels
 from toughen.data.store import ImageStore
 from toughen.utils.errors import ToughenError
 
@@ -41,6 +42,28 @@ class LabelledImages(NamedTuple):
 
     images: ImageStore | Tensor
     labels: Sequence[Any] | NDArray[Any] | Tensor  # all names, or all numbers
+
+
+def with_checked_labels(
+    splits: Mapping[str, LabelledImages], known_classes: Collection[str], locate: Callable[[str, int], str]
+) -> dict[str, LabelledImages]:
+    """Refuse labels that stand for no label, and turn negative numbers that are classes into names.
+
+    Args:
+        splits: The splits that a reader found, each with a list of labels.
+        known_classes: Names that are classes whatever they look like.
+        locate: Returns the place of a split's row, to start a sentence with.
+    """
+    distinct = {label for split in splits.values() for label in split.labels}
+    missing = missing_labels(distinct, known_classes)
+    if missing:
+        for name, split in splits.items():
+            for row, label in enumerate(split.labels):
+                if label_text(label) in missing:
+                    raise missing_label_error(locate(name, row), label)
+    if not any(isinstance(label, int | float) and label < 0 and label % 1 == 0 for label in distinct):
+        return dict(splits)
+    return {name: split._replace(labels=list(map(label_text, split.labels))) for name, split in splits.items()}
 
 
 @dataclass

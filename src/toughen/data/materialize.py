@@ -2,15 +2,20 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from toughen.data.cache import load_cached, survey_formats
+from toughen.data.cache import load_cached
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import SplitIndex
+from toughen.data.levels import LEGACY_LEVELS, Levels, full_scale
+from toughen.data.readers.arrays import has_deep_integers
+from toughen.data.survey import choose_levels, survey_formats
 from toughen.utils.errors import ToughenError
 
 # Files keep their size if this share of them have it, and its longer side is at most this.
@@ -25,21 +30,28 @@ class Sizing(NamedTuple):
         image_size: The side of the square that the user asked for, if any.
         usual_size: The side for images that are large or of mixed sizes.
         image_format: An earlier run's format, if any. `image_size` overrides its size.
+        levels: An earlier run's levels, for images that do not take the rest of its format.
     """
 
     image_size: int | None = None
     usual_size: int = 64
     image_format: ImageFormat | None = None
+    levels: Levels | None = None
 
-    def choose(self, split: SplitIndex, rows: Tensor) -> tuple[ImageFormat, int | None]:
-        """Return the format for these rows, and its side if the images are resized to a square."""
+    def choose(
+        self, split: SplitIndex, rows: Tensor, others: Sequence[SplitIndex] = ()
+    ) -> tuple[ImageFormat, int | None]:
+        """Return the format for these rows, and its side if the images are resized to a square.
+
+        The depth also holds the images of the `others` splits.
+        """
         images = split.images
         image_size = self.image_size
         if self.image_format:
             image_format = self.image_format
         elif isinstance(images, Tensor):
             _, channels, height, width = images.shape
-            image_format = ImageFormat(channels, height, width, bits=16 if images.is_floating_point() else 8)
+            image_format = ImageFormat(channels, height, width, bits=8 if images.dtype == torch.uint8 else 16)
         elif images.image_format:
             image_format = images.image_format
         else:
@@ -48,7 +60,22 @@ class Sizing(NamedTuple):
             image_size = image_size or self._size_for(formats)
         if image_size:
             image_format = image_format._replace(height=image_size, width=image_size)
-        return image_format, image_size
+
+        levels = choose_levels(
+            images, rows.numpy(), self._earlier_levels(split), [other.images for other in others]
+        )
+        if levels.depth == 8 and not self.image_format:
+            image_format = image_format._replace(bits=8)
+        return image_format._replace(levels=levels), image_size
+
+    def _earlier_levels(self, split: SplitIndex) -> Levels | None:
+        levels = self.levels or (self.image_format.levels if self.image_format else None)
+        if levels != LEGACY_LEVELS or not isinstance(split.images, Tensor):
+            return levels
+        # The only deep integers that toughen 0.1 took were a Dataset's 16-bit Pillow images.
+        if has_deep_integers(split.images) and split.images.dtype != torch.uint16:
+            return None
+        return levels
 
     def _size_for(self, formats: Counter[ImageFormat]) -> int | None:
         """Return the side to resize files of these formats to, or None if they keep their size."""
@@ -79,6 +106,7 @@ def load_rows(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progre
     images = split.images
     if isinstance(images, Tensor):
         if images.shape[1] == image_format.channels:
+            images = _scaled(images, image_format.levels)
             in_memory = ImageSet(images, split.labels.to(images.device), split.class_names)
             if len(rows) < len(in_memory):
                 in_memory = in_memory[rows]
@@ -94,5 +122,14 @@ def load_rows(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progre
 def load_identities(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progress: bool) -> Tensor:
     """Return the identities of the images in the ascending `rows`. Files are cached in `image_format`."""
     if isinstance(split.images, Tensor):
-        return ImageSet(split.images, split.labels)[rows].identities()
+        return ImageSet(_scaled(split.images, image_format.levels), split.labels)[rows].identities()
     return load_rows(split, rows, image_format, progress).identities()
+
+
+def _scaled(images: Tensor, levels: Levels) -> Tensor:
+    """Return an array's images as uint8, or as floats in [0, 1]."""
+    if not has_deep_integers(images):
+        return images
+    peaks = images.cpu().numpy().max((1, 2, 3))
+    white = full_scale(float(peaks.max()), levels.depth, f"The image in row {peaks.argmax()}")
+    return images.to(torch.uint8) if white == 255 else images.float().div_(white)

@@ -9,9 +9,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from toughen.data.blank import require_visible
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import DataSource, SplitIndex
+from toughen.data.levels import LEGACY_LEVELS
 from toughen.data.materialize import Sizing, load_rows
 from toughen.data.sampling import ranks_in_class, sample_by_class, select_limited, select_limited_v1
 from toughen.utils.errors import ToughenError
@@ -124,12 +126,17 @@ def open_training(
     holds_out = source.lacks_test_split and holdout.share > 0
     rows_needed = round(limit / (1 - holdout.share)) if limit and holds_out else limit
     rows = select(train_index.labels, rows_needed)
-    image_format, image_size = sizing.choose(train_index, rows)
+    if split_version == 1:
+        sizing = sizing._replace(levels=LEGACY_LEVELS)
+    other_splits = [split for name, split in source.splits.items() if name != "train"]
+    image_format, image_size = sizing.choose(train_index, rows, other_splits)
 
     def load_split(split: SplitIndex, limit: int | None) -> ImageSet:
         return load_rows(split, select(split.labels, limit), image_format, progress).hashed()
 
     train = load_rows(train_index, rows, image_format, progress).hashed()
+    if split_version > 1:
+        require_visible(train)
     validation = None
     if "val" in source.splits:
         validation = load_split(source.splits["val"], limit)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from toughen.data.decode import ImageFormat, ImageInput
+from toughen.data.decode import ImageFormat
+from toughen.data.image_file import ImageInput
 from toughen.utils.errors import ToughenError
 from toughen.utils.random import derive_seed
 
@@ -24,7 +25,7 @@ def file_key(path: str | Path) -> int:
 class ImageStore(ABC):
     """The images of one split, on disk."""
 
-    cache_id: str  # names the split's entry in the cache
+    cache_id: str  # names the split's entry in the cache, or is empty if nothing is to be kept
     image_format: ImageFormat | None = None  # if all images are known to share one
 
     @property

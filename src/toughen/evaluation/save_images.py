@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from toughen.attacks import AttackState, parse_attack
+from toughen.data import EMPTY_OUTPUT_MARKER
 from toughen.utils.errors import ToughenError
 
 
@@ -18,10 +19,14 @@ class ImageWriter:
         self._folder = folder
         if channels not in (1, 3):
             raise ToughenError(f"A PNG file cannot hold {channels} channels; use toughen.attack to get the images.")
-        if folder.is_file() or (folder.exists() and not resumes and any(folder.iterdir())):
+        self._marker = folder / EMPTY_OUTPUT_MARKER
+        holds_files = any(path != self._marker for path in folder.glob("*"))
+        if folder.is_file() or (holds_files and not resumes):
             raise ToughenError(f"{folder} already holds files; choose a new folder for --save.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if not holds_files:  # the images' names will show whose folder it is, if any image is broken
+                self._marker.touch()
         except OSError as error:
             raise ToughenError(f"Cannot write to {folder} ({error.strerror}); choose another --save.") from None
 
@@ -43,4 +48,6 @@ class ImageWriter:
         for image, position in zip(images, saved.tolist(), strict=True):
             name = f"{first_number + position:05}-label-{int(labels[position])}.png"
             Image.fromarray(image.numpy()).save(self._folder / name)
+        if len(saved) > 0:
+            self._marker.unlink(missing_ok=True)
         return len(index) - len(saved)

@@ -77,12 +77,13 @@ def load_test_images(
     own_data = info.config.get("data")
     if data is None and own_data is None:
         raise ToughenError("The model does not know where its test images are; name them with --data.")
-    source = open_source(str(own_data) if data is None else data, progress)
+    source = open_source(str(own_data) if data is None else data, progress, info.class_names or ())
     is_own_source = data is None or (own_data is not None and source_name(data) == own_data)
 
     # Arrays are the model's input as it is, unless they are for a run that resizes its images.
     is_resized = not source.in_memory or (loaded.is_run and "image_size" in info.config)
-    sizing = Sizing(image_size, loaded.usual_image_size, info.image_format if is_resized else None)
+    levels = info.image_format.levels if info.image_format else None
+    sizing = Sizing(image_size, loaded.usual_image_size, info.image_format if is_resized else None, levels)
     test = open_test(source, sizing, limit, info.record, is_own_source, progress)
     if loaded.is_run and info.image_format and test.images.shape != info.image_format.shape:
         trained = "x".join(map(str, info.image_format.shape))

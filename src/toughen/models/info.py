@@ -27,7 +27,7 @@ class ModelInfo:
         """Read what a stored run knows."""
         metadata = folder.metadata()
         return cls(
-            image_format=metadata.image_format,
+            image_format=folder.image_format(),
             class_names=tuple(metadata.class_names) if metadata.class_names else None,
             record=folder.split_record(),
             config=folder.config(),

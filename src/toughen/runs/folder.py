@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from toughen.data import SplitRecord
+from toughen.data import LEGACY_LEVELS, ImageFormat, SplitRecord
 from toughen.runs.format import FORMAT, require_known_format
 from toughen.runs.metadata import RunIdentity, RunMetadata
 from toughen.utils.atomic_io import PARTIAL_SUFFIX, locked, reading, storing, write_text
@@ -112,6 +112,13 @@ class RunFolder:
         identity = self.identity()
         return 1 if identity is None else identity.split_version
 
+    def image_format(self) -> ImageFormat:
+        """Return what the run's images are brought to. A run that toughen 0.1 began reads them as that did."""
+        image_format = self.metadata().image_format
+        if self.split_version() == 1:
+            return image_format._replace(levels=LEGACY_LEVELS)
+        return image_format
+
     def split_record(self) -> SplitRecord:
         """Return the images that the run has seen, and those that it held out."""
         path = self.path / _SPLIT
@@ -181,7 +188,11 @@ class RunFolder:
 
     def write_metadata(self, metadata: RunMetadata) -> None:
         """Write run.json."""
-        _write_json(self.path / _METADATA, asdict(metadata))
+        content = asdict(metadata)
+        for key in ("depth", "background"):
+            if content[key] is None:
+                del content[key]
+        _write_json(self.path / _METADATA, content)
 
     def write_identity(self, identity: RunIdentity) -> None:
         """Write identity.json."""

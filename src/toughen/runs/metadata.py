@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from toughen.data import ImageFormat
+from toughen.data import ImageFormat, Levels
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class RunMetadata:
     best_epoch: int | None = None
     finished: bool = False
     bits: int = 8  # of the images
+    depth: int | None = None  # these two are the images' `Levels`, and are written only if they are set
+    background: str | None = None
     # The rest describes the latest command that trained the run.
     machine: str = ""
     threads: int = 0
@@ -32,7 +34,7 @@ class RunMetadata:
     def image_format(self) -> ImageFormat:
         """What the run's images are brought to."""
         channels, height, width = self.shape
-        return ImageFormat(channels, height, width, self.bits)
+        return ImageFormat(channels, height, width, self.bits, Levels(self.depth, self.background))
 
 
 @dataclass(frozen=True)

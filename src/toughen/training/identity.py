@@ -41,6 +41,7 @@ def own_module_fingerprint(loaded: LoadedModel, module: nn.Module, shape: tuple[
 def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
     """Return what run.json says of the data and the model."""
     images = splits.train
+    levels = splits.image_format.levels
     first_values = [repr(parameter.detach().flatten()[:16].tolist()) for parameter in module.parameters()]
     return RunMetadata(
         shape=list(images.shape),
@@ -51,6 +52,8 @@ def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
         start_fingerprint=hashlib.sha256("".join(first_values).encode()).hexdigest(),
         versions=versions(),
         bits=splits.image_format.bits,
+        depth=None if levels.is_legacy else levels.depth,
+        background=None if levels.is_legacy else levels.background,
     )
 
 

@@ -27,7 +27,9 @@ from toughen.data import (
     SPLIT_VERSION,
     BatchLoader,
     Data,
+    ImageFormat,
     ImageSet,
+    Levels,
     Sizing,
     SplitRecord,
     Splits,
@@ -181,8 +183,9 @@ def _prepare(
     request = starting_from(request, earlier.config)
 
     usual_size = loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size
-    sizing = Sizing(request.config.image_size, usual_size, earlier.image_format)
-    splits = _open_data(request, objects, sizing, earlier.record, split_version, device, progress)
+    sizing = Sizing(request.config.image_size, usual_size, _inherited_format(earlier))
+    stored_classes = ranks.on_leader(folder.metadata).class_names if folder and has_begun else None
+    splits = _open_data(request, objects, sizing, earlier.record, split_version, stored_classes, device, progress)
     data = DataSummary.of(splits)
     budget = None
     if request.config.minutes and not has_begun:  # a second timing might choose otherwise
@@ -263,20 +266,30 @@ def _earlier_run(loaded: LoadedModel | None, split_version: int) -> ModelInfo:
     return ModelInfo(record=loaded.info.record) if split_version > 1 else ModelInfo()
 
 
+def _inherited_format(earlier: ModelInfo) -> ImageFormat | None:
+    """Return the format of the run that training starts from, without the levels that toughen 0.1 assumed."""
+    if earlier.image_format is not None and earlier.image_format.levels.is_legacy:
+        return earlier.image_format._replace(levels=Levels())
+    return earlier.image_format
+
+
 def _open_data(
     request: Request,
     objects: Objects,
     sizing: Sizing,
     earlier: SplitRecord,
     split_version: int,
+    stored_classes: list[str] | None,
     device: torch.device,
     progress: bool,
 ) -> Splits:
     asked = request.config
     extra_data = asked.extra.data if objects.extra is None else objects.extra
     with seeded(device, asked.seed, "data"):
-        source = open_source(request.chosen["data"] if objects.data is None else objects.data, progress)
-        extra = None if extra_data is None else open_source(extra_data, progress)
+        source = open_source(
+            request.chosen["data"] if objects.data is None else objects.data, progress, stored_classes or ()
+        )
+        extra = None if extra_data is None else open_source(extra_data, progress, stored_classes or ())
     splits = open_training(source, sizing, asked.holdout, asked.limit, extra, earlier, progress, split_version)
     _require_trainable(splits.train)
     return splits

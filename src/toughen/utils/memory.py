@@ -1,8 +1,9 @@
 """How much of the host's memory this process may use."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from threading import Condition
 
 from psutil import virtual_memory
 
@@ -39,3 +40,25 @@ def _limit_files(root: Path) -> Iterator[Path]:
         group = PurePosixPath(group_path.lstrip("/"))
         for folder in (group, *group.parents):
             yield mount / folder / name
+
+
+class MemoryBudget:
+    """A number of bytes that threads share. Work that needs more than all of them runs alone."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._reserved = 0
+        self._released = Condition()
+
+    @contextmanager
+    def reserve(self, needed: int) -> Iterator[None]:
+        """Wait until `needed` bytes are free, and hold them."""
+        with self._released:
+            self._released.wait_for(lambda: self._reserved == 0 or self._reserved + needed <= self._total)
+            self._reserved += needed
+        try:
+            yield
+        finally:
+            with self._released:
+                self._reserved -= needed
+                self._released.notify_all()

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from toughen.runs import require_known_format
-from toughen.utils.errors import ToughenError, brief, unknown
+from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.toml_files import read_toml
 
 DESCRIBING_KEYS = ("extends", "summary", "published")
 _BASE_PREFIX = "_"  # starts the name of a table that only others extend
@@ -51,10 +52,7 @@ def read_recipe(recipe: str | PathLike[str] | None) -> list[dict[str, Any]]:
         return _built_in_layers(str(recipe))
     if not path.is_file():
         raise ToughenError(f"The recipe file {recipe} does not exist; check the path.")
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ToughenError(f"The recipe {recipe} is not TOML in UTF-8 ({brief(error)}); correct it.") from None
+    table = read_toml(path, "recipe")
     if "format" in table:
         require_known_format(table["format"], path)
     return _layers(table)

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from toughen.data.decode import pillow_to_array
 from toughen.data.imageset import ImageSet
+from toughen.data.readers.missing_labels import missing_label_error
 from toughen.utils.errors import ToughenError, brief
 
 _ROUNDING_NOISE = 1e-3
@@ -26,8 +27,18 @@ def _as_tensor(values: Any, what: str) -> Tensor:
         raise ToughenError(f"The {what} must be an array of numbers ({brief(error)}).") from None
 
 
-def _checked_images(images: Tensor) -> Tensor:
+def has_deep_integers(images: Tensor) -> bool:
+    """Return whether the images are integers of a type other than uint8, which need a depth to become pixels."""
+    return (
+        images.dtype not in (torch.uint8, torch.bool) and not images.is_floating_point() and not images.is_complex()
+    )
+
+
+def checked_images(x: Any) -> Tensor:
     """Return the images as (n, channels, height, width), or raise an error that says how to get there."""
+    images = _as_tensor(x, "images")
+    if images.dim() > 0 and len(images) == 0:
+        raise ToughenError("The data is empty; pass at least one image.")
     shape = tuple(images.shape)
     if images.dim() == 3:
         images = images[:, None]
@@ -41,9 +52,21 @@ def _checked_images(images: Tensor) -> Tensor:
         if images.max() == 1:
             raise ToughenError("The uint8 images hold only 0 and 1, where 255 is white; pass them as floats.")
         return images
-    if not images.is_floating_point():
-        raise ToughenError(f"The images are {images.dtype}; pass uint8, or floats in [0, 1].")
-    return _checked_range(images)
+    if images.is_floating_point():
+        return _checked_range(images)
+    if not has_deep_integers(images):
+        raise _type_error(images)
+    values = images.cpu().numpy()  # torch cannot compare uint16
+    if values.min() < 0 or values.max() <= 1:
+        raise ToughenError(
+            f"The {images.dtype} images range from {values.min()} to {values.max()}, which fits no bit depth; "
+            "pass uint8, or floats in [0, 1]."
+        )
+    return images
+
+
+def _type_error(images: Tensor) -> ToughenError:
+    return ToughenError(f"The images are {images.dtype}; pass uint8, or floats in [0, 1].")
 
 
 def _checked_range(images: Tensor) -> Tensor:
@@ -59,8 +82,8 @@ def _checked_range(images: Tensor) -> Tensor:
     return images.clamp(0, 1) if low < 0 or high > 1 else images
 
 
-def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -> Tensor:
-    """Return the labels as a vector of int64, or raise if they are not class numbers."""
+def checked_shape(labels: Tensor) -> Tensor:
+    """Return the labels as a vector, or raise if an image has several."""
     if labels.dim() == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.dim() != 1:
@@ -68,12 +91,23 @@ def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -
             f"The labels have shape {tuple(labels.shape)}; give one class number for each image "
             "(for one-hot labels, their argmax)."
         )
+    return labels
+
+
+def checked_labels(labels: Tensor, class_names: tuple[str, ...] | None = None) -> Tensor:
+    """Return the labels as a vector of int64, or raise if they are not class numbers."""
+    labels = checked_shape(labels)
+    if labels.is_floating_point() and labels.isnan().any():
+        raise missing_label_error(f"Row {int(labels.isnan().nonzero()[0])}", None)
     if labels.is_floating_point() and not (labels.frac() == 0).all():
         raise ToughenError("Some labels are not whole numbers; give one class number for each image.")
     labels = labels.long()
     low, high = (int(value) for value in labels.aminmax())
     if low < 0:
-        raise ToughenError(f"The label {low} is out of range; number the classes from 0 and label every image.")
+        raise ToughenError(
+            f"The label {low} is out of range, in row {int(labels.argmin())}; number the classes from 0, "
+            "and label or remove each image that has no label."
+        )
     if class_names and high >= len(class_names):
         raise ToughenError(
             f"The label {high} is out of range for the data's {len(class_names)} class names; "
@@ -90,14 +124,31 @@ def from_arrays(x: Any, y: Any, class_names: tuple[str, ...] | None = None) -> I
         y: A class number for each image.
         class_names: The name of each class number, if known.
     """
-    images = _as_tensor(x, "images")
+    images, labels = _checked_pair(x, y)
+    if has_deep_integers(images):
+        raise _type_error(images)
+    return ImageSet(images, checked_labels(labels, class_names), class_names)
+
+
+def read_arrays(x: Any, y: Any) -> tuple[Tensor, Tensor, tuple[str, ...] | None]:
+    """Return the images, class numbers and class names of a source in memory.
+
+    Unlike `from_arrays`, this takes integers of any depth, which stay unscaled, and the labels -1 and 1.
+    """
+    images, labels = _checked_pair(x, y)
+    if labels.dtype.is_signed and labels.unique().tolist() == [-1, 1]:
+        return images, checked_labels(labels > 0), ("-1", "1")
+    return images, checked_labels(labels), None
+
+
+def _checked_pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    images = checked_images(x)
+    if np.ma.is_masked(y):
+        raise missing_label_error(f"Row {y.mask.nonzero()[0][0]}", None)
     labels = torch.atleast_1d(_as_tensor(y, "labels"))
-    if images.dim() > 0 and len(images) == 0:
-        raise ToughenError("The data is empty; pass at least one image.")
-    images = _checked_images(images)
     if len(images) != len(labels):
         raise ToughenError(f"There are {len(images)} images but {len(labels)} labels; give one for each image.")
-    return ImageSet(images, checked_labels(labels, class_names), class_names)
+    return images, labels
 
 
 def _image_and_label(item: Any) -> tuple[Tensor, Tensor]:
@@ -109,10 +160,10 @@ def _image_and_label(item: Any) -> tuple[Tensor, Tensor]:
     return _as_tensor(image, "images").cpu(), _as_tensor(item[1], "labels").cpu().squeeze()
 
 
-def from_dataset(dataset: Dataset[Any]) -> ImageSet:
-    """Read every item of a `Dataset` into memory."""
+def dataset_to_arrays(dataset: Dataset[Any]) -> tuple[Tensor, Tensor]:
+    """Return the images and labels of every item of a `Dataset`."""
     if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
-        return from_arrays(dataset.tensors[0], dataset.tensors[1])
+        return dataset.tensors[0], dataset.tensors[1]
     if isinstance(dataset, IterableDataset):
         pairs = [_image_and_label(item) for item in dataset]
     elif isinstance(dataset, Sized):
@@ -131,7 +182,7 @@ def from_dataset(dataset: Dataset[Any]) -> ImageSet:
                 f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
                 f"{first.dtype} {tuple(first.shape)}; make them alike in its transform."
             )
-    return from_arrays(torch.stack(images), torch.stack(labels))
+    return torch.stack(images), torch.stack(labels)
 
 
 def _require_no_random_transform(dataset: Dataset[Any], pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -5,14 +5,14 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from toughen.data.decode import IMAGE_SUFFIXES
+from toughen.data.image_file import IMAGE_SUFFIXES
 from toughen.data.imageset import class_key
-from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named
+from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named, with_checked_labels
 from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError, brief
 
@@ -34,20 +34,26 @@ class _Layout(NamedTuple):
     split_column: int | None = None
 
 
-def read_csv(path: Path, files: Mapping[str, Path]) -> DataSource:
+def read_csv(path: Path, files: Mapping[str, Path], known_classes: Collection[str] = ()) -> DataSource:
     """Return the images that CSV files list.
 
     Args:
         path: The file or folder that the user named.
         files: The file of each split, all in one folder. A `split` column overrides the file's own split.
+        known_classes: Labels that are classes even if they look like missing values.
     """
     names: dict[str, list[str]] = defaultdict(list)
     labels: dict[str, list[str]] = defaultdict(list)
+    lines: dict[str, list[tuple[int, Path]]] = defaultdict(list)
+    classes = set(known_classes)
     for default_split, file in files.items():
         try:
-            for split, name, label in _read_entries(file, default_split):
+            for line, split, name, label in _read_entries(file, default_split):
                 names[split].append(name)
                 labels[split].append(label)
+                lines[split].append((line, file))
+                if f"/{label}/" in f"/{name}":  # it has a folder of its own
+                    classes.add(label)
         except (OSError, UnicodeDecodeError, csv.Error) as error:
             raise ToughenError(f"{file} cannot be read ({brief(error)}); save it as CSV in UTF-8.") from None
 
@@ -55,11 +61,16 @@ def read_csv(path: Path, files: Mapping[str, Path]) -> DataSource:
     splits = {}
     for split in names:
         splits[split] = LabelledImages(FileStore(f"{path}:{split}", folder, names[split]), labels[split])
-    return DataSource.from_splits(path, splits)
+
+    def locate(split: str, row: int) -> str:
+        line, file = lines[split][row]
+        return f"Line {line} of {file}"
+
+    return DataSource.from_splits(path, with_checked_labels(splits, classes, locate))
 
 
-def _read_entries(file: Path, default_split: str) -> Iterator[tuple[str, str, str]]:
-    """Yield the split, image path and label of each row."""
+def _read_entries(file: Path, default_split: str) -> Iterator[tuple[int, str, str, str]]:
+    """Yield the line number, split, image path and label of each row."""
     text = file.read_text(encoding="utf-8-sig")
     layout = _detect_layout(text, file)
     first_mentions: dict[str, tuple[int, str]] = {}
@@ -82,12 +93,12 @@ def _read_entries(file: Path, default_split: str) -> Iterator[tuple[str, str, st
                 f"{where} labels {name} as {label!r}, but line {first_line} as {first_label!r}; keep one label."
             )
         if layout.split_column is None:
-            yield default_split, name, label
+            yield line, default_split, name, label
             continue
         split = split_named(cells[layout.split_column])
         if split is None:
             raise ToughenError(f"{where} has the split {cells[layout.split_column]!r}; write train, val or test.")
-        yield split, name, label
+        yield line, split, name, label
     if not first_mentions:
         raise ToughenError(f"{file} lists no images; add a line for each.")
 

@@ -1,7 +1,9 @@
 """Read a folder for each class, with or without folders for the splits."""
 
 import logging
+import re
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,13 @@ from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
+
+# Beside "train" or "test", these words still name a split. Others may name a thing, as in "test tube".
+_WORDS_FOR_DATA = {
+    *("data", "dataset", "set", "split", "part", "fold", "folder", "dir", "files", "samples"),
+    *("image", "images", "img", "imgs", "photos", "pictures", "labelled", "labeled", "unlabelled", "unlabeled"),
+    *("public", "private", "final", "full", "small", "new", "old", "clean", "raw", "v"),
+}
 
 
 class _ClassFolder(NamedTuple):
@@ -36,9 +45,9 @@ class _Layout(NamedTuple):
         return None
 
 
-def read_folders(tree: FileTree) -> DataSource:
-    """Return the images of `tree`, labelled by their folders' names."""
-    layout = _detect_layout(tree)
+def read_folders(tree: FileTree, known_classes: Collection[str] = ()) -> DataSource:
+    """Return the images of `tree`, labelled by their folders' names. A run's `known_classes` settle the layout."""
+    layout = _detect_layout(tree, known_classes)
     image_folders = {folder: layout.locate(folder) for folder in set(map(_parent, tree.images))}
     names: dict[str, list[str]] = defaultdict(list)
     labels: dict[str, list[str]] = defaultdict(list)
@@ -71,39 +80,69 @@ def _parent(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def _detect_layout(tree: FileTree) -> _Layout:
+def _detect_layout(tree: FileTree, known_classes: Collection[str]) -> _Layout:
     """Return the layout of the folders, or raise if it is ambiguous."""
     flat = set()  # top-level folders that hold images directly
-    outer = set()  # top-level folders whose subfolders hold images
-    inner = set()  # those subfolders
+    subfolders: dict[str, set[str]] = defaultdict(set)  # that hold images, by their top-level folder
     for folder in set(map(_parent, tree.images)) - {""}:
         top, *below = folder.split("/")
         if below:
-            outer.add(top)
-            inner.add(below[0])
+            subfolders[top].add(below[0])
         else:
             flat.add(top)
 
-    splits = _splits_by_folder(tree.root, outer)
-    if splits:
-        unlabelled = {name for name in flat if split_named(name) in ("val", "test")}
-        siblings = (outer | flat) - splits.keys() - unlabelled
-        if len(splits) == 1 and siblings:
-            raise ToughenError(
-                f"In {tree.root}, {next(iter(splits))} may be a split or a class beside {min(siblings)}; "
-                "name it as the data if it is a split, or rename it if it is a class."
-            )
-        return _Layout(splits)
+    if any(split_named(name) for name in subfolders):
+        return _layout_with_split_names(tree.root, flat, subfolders, known_classes)
+    inner = set().union(*subfolders.values())
     if inner and not flat and all(split_named(name) for name in inner):
         return _Layout(_splits_by_folder(tree.root, inner), class_first=True)
 
     flat_splits = {split_named(name) for name in flat}
-    if "train" in flat_splits and len(flat_splits) > 1 and None not in flat_splits:
+    if "train" in flat_splits and len(flat_splits) > 1 and None not in flat_splits and _are_named_alike(flat):
         raise ToughenError(
             f"The images in {tree.root / min(flat)} have no class; give each class a folder there, "
             "or list them in a CSV file."
         )
     return _Layout({})
+
+
+def _layout_with_split_names(
+    root: Path, flat: set[str], subfolders: Mapping[str, set[str]], known_classes: Collection[str]
+) -> _Layout:
+    """Return whether top-level folders that are named like splits are splits, or classes with subfolders."""
+    top_level = flat | subfolders.keys()
+    named = {name for name in subfolders if split_named(name)}
+    unlabelled = {name for name in flat if split_named(name) in ("val", "test")}
+    siblings = top_level - named - unlabelled
+    has_known_classes = any(subfolders[name] == set(known_classes) for name in named)
+    are_plain = has_known_classes or _are_named_alike(named | unlabelled)
+
+    # Splits have the same classes, so folders with odd names and no subfolder in common are not splits.
+    all_subfolders = [name.casefold() for names in subfolders.values() for name in names]
+    share_subfolders = len(set(all_subfolders)) < len(all_subfolders)
+    if not are_plain and not share_subfolders and (siblings or len(named) > 1):
+        return _Layout({})
+
+    splits = _splits_by_folder(root, named)
+    if siblings and (len(splits) == 1 or not are_plain):
+        doubtful = max(sorted(named), key=lambda name: len(_other_words(name)))
+        raise ToughenError(
+            f"In {root}, {doubtful} may be a split or a class beside {min(siblings)}; keep only train, val and "
+            "test folders there if it is a split, or rename it if it is a class."
+        )
+    return _Layout(splits)
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    """Return the words of a name that tell neither of a split nor of data."""
+    words = re.findall("[a-z]+", name.lower())
+    return tuple(word for word in words if split_named(word) is None and word not in _WORDS_FOR_DATA)
+
+
+def _are_named_alike(names: Collection[str]) -> bool:
+    """Return whether the names are those of splits, as seg_train and seg_test are, but not train and test tube."""
+    other_words = {_other_words(name) for name in names}
+    return other_words == {()} or (len(names) > 1 and len(other_words) == 1)
 
 
 def _splits_by_folder(root: Path, names: set[str]) -> dict[str, str]:
@@ -122,13 +161,11 @@ def _splits_by_folder(root: Path, names: set[str]) -> dict[str, str]:
 
 
 def _require_no_empty_class(tree: FileTree, layout: _Layout, with_images: set[_ClassFolder]) -> None:
-    # A run's folder may lie inside the data.
-    runs = {name.split("/")[0] for name in tree.other_files if name.endswith("/run.json")}
     for folder in tree.folders:
         class_folder = layout.locate(folder)
         if class_folder is None or class_folder in with_images:
             continue
-        if class_folder.split == "train" and class_folder.label not in runs:
+        if class_folder.split == "train":
             raise ToughenError(f"The class folder {tree.root / folder} has no images; add some, or remove it.")
 
 

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +12,18 @@ from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toughen.data.decode import MAX_PIXELS, ImageFormat, ImageInput
-from toughen.data.index import DataSource, LabelledImages, split_named
-from toughen.data.readers.arrays import from_arrays
+from toughen.data.decode import ImageFormat
+from toughen.data.image_file import MAX_PIXELS, ImageInput
+from toughen.data.index import DataSource, LabelledImages, split_named, with_checked_labels
+from toughen.data.readers.arrays import checked_images, checked_shape
 from toughen.data.store import ImageStore, file_key
 from toughen.utils.errors import ToughenError, brief
+from toughen.utils.memory import memory_limit
 
 _ROLE_BY_WORD = {
     **dict.fromkeys(("x", "image", "images", "img", "imgs", "data"), "images"),
@@ -31,8 +34,11 @@ _ROLE_OF_UNNAMED = {"arr_0.npy": "images", "arr_1.npy": "labels"}
 _MAX_ARRAY_BYTES = 32 << 30  # of an array that is read whole
 
 
-def read_npz(file: Path) -> DataSource:
-    """Return the images in an .npz file, whose arrays' names tell their splits and roles."""
+def read_npz(file: Path, known_classes: Collection[str] = ()) -> DataSource:
+    """Return the images in an .npz file, whose arrays' names tell their splits and roles.
+
+    The `known_classes` are classes even if they look like missing values.
+    """
     splits = {}
     class_names: list[str] = []
     with _open_archive(file) as archive:
@@ -43,10 +49,17 @@ def read_npz(file: Path) -> DataSource:
             if labels.dtype.kind in "SU":
                 splits[split] = LabelledImages(images, _as_strings(labels))
             else:
-                splits[split] = LabelledImages(images, labels.astype(np.float64))
+                numbers = checked_shape(torch.from_numpy(labels.astype(np.float64)))
+                splits[split] = LabelledImages(images, numbers.tolist())
         if names_member:
             class_names = _as_strings(_read_array(archive, names_member))
-    return DataSource.from_splits(file, splits, class_names)
+
+    def locate(split: str, row: int) -> str:
+        return f"Row {row} of {members_by_split[split]['labels'].removesuffix('.npy')} in {file}"
+
+    return DataSource.from_splits(
+        file, with_checked_labels(splits, {*known_classes, *class_names}, locate), class_names
+    )
 
 
 class _NpzStore(ImageStore):
@@ -140,9 +153,10 @@ def _read_array(archive: ZipFile, member: str) -> NDArray[Any]:
         where = f"{member.removesuffix('.npy')} in {archive.filename}"
         if dtype.hasobject:
             raise ToughenError(f"{where} holds pickled objects, which could run code; save numbers or strings.")
-        if math.prod(shape) * dtype.itemsize > _MAX_ARRAY_BYTES:
+        limit = min(_MAX_ARRAY_BYTES, memory_limit())
+        if math.prod(shape) * dtype.itemsize > limit:
             raise ToughenError(
-                f"{where} is past the limit of {_MAX_ARRAY_BYTES >> 30} GiB; save the images as uint8."
+                f"{where} is past the limit of {limit / 2**30:.3g} GiB in memory; save the images as uint8."
             )
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
@@ -177,4 +191,4 @@ def _open_images(file: Path, archive: ZipFile, member: str, label_count: int) ->
     images = _read_array(archive, member)
     if _is_channels_last(shape):
         images = images.transpose(0, 3, 1, 2)
-    return from_arrays(images, np.zeros(label_count)).images
+    return checked_images(images)

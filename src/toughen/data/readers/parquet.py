@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
-from toughen.data.decode import ImageInput
-from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named
+from toughen.data.image_file import ImageInput
+from toughen.data.index import LABEL_COLUMNS, DataSource, LabelledImages, split_named, with_checked_labels
 from toughen.data.readers.arrays import checked_labels
+from toughen.data.readers.missing_labels import label_text, missing_label_error, missing_labels
 from toughen.data.store import ImageStore, file_key
 from toughen.utils.errors import ToughenError, brief
 
@@ -33,14 +34,21 @@ class _Shard(NamedTuple):
     class_names: tuple[str, ...]  # from the file's metadata, if it lists any
 
 
-def read_parquet(path: Path, files: Sequence[Path]) -> DataSource:
-    """Return the images in Parquet `files`. `path` is the file or folder that the user named."""
+def read_parquet(path: Path, files: Sequence[Path], known_classes: Collection[str] = ()) -> DataSource:
+    """Return the images in Parquet `files`.
+
+    Args:
+        path: The file or folder that the user named.
+        files: The shards of all splits.
+        known_classes: Labels that are classes even if they look like missing values.
+    """
     files_by_split = _group_by_split(path, files) if path.is_dir() else {"train": list(files)}
     splits: dict[str, LabelledImages] = {}
+    stores: dict[str, _ParquetStore] = {}
     class_names: list[str] = []
     for split in sorted(files_by_split, key=lambda name: name != "train"):  # train first, as it orders the classes
         shards = [_read_shard(file) for file in files_by_split[split]]
-        if split == "test" and splits and all(map(_is_unlabelled, shards)):
+        if split == "test" and splits and all(_is_unlabelled(shard, known_classes) for shard in shards):
             log.warning("The test split of %s has no labels, so it is not used.", path)
             continue
         labels = []
@@ -49,7 +57,13 @@ def read_parquet(path: Path, files: Sequence[Path]) -> DataSource:
             class_names.extend(shard.class_names)
         if any(isinstance(label, str) for label in labels):
             labels = [str(label) for label in labels]
-        splits[split] = LabelledImages(_ParquetStore(f"{path}:{split}", shards), labels)
+        stores[split] = _ParquetStore(f"{path}:{split}", shards)
+        splits[split] = LabelledImages(stores[split], labels)
+
+    def locate(split: str, row: int) -> str:
+        return f"The image in {stores[split].name(row)}"
+
+    splits = with_checked_labels(splits, {*known_classes, *class_names}, locate)
     return DataSource.from_splits(path, splits, list(dict.fromkeys(class_names)))
 
 
@@ -164,15 +178,16 @@ def _read_shard(file: Path) -> _Shard:
     return _Shard(file, labels, tuple(features.get(label_column, {}).get("names", ())))
 
 
-def _is_unlabelled(shard: _Shard) -> bool:
-    return all(label in (-1, None) for label in shard.labels)
+def _is_unlabelled(shard: _Shard, known_classes: Collection[str]) -> bool:
+    labels = set(shard.labels) - {-1}
+    return set(map(label_text, labels)) == missing_labels(labels, {*known_classes, *shard.class_names})
 
 
 def _labels_by_name(shard: _Shard) -> list[Any]:
     """Return the shard's labels, as names if it lists any: another shard may number its classes differently."""
     file, labels, class_names = shard
     if None in labels:
-        raise ToughenError(f"Row {labels.index(None)} of {file} has no label; label it or remove it.")
+        raise missing_label_error(f"Row {labels.index(None)} of {file}", None)
     if len(set(class_names)) < len(class_names):
         raise ToughenError(f"{file} gives two classes the same name; make the names distinct.")
     if class_names and labels and not isinstance(labels[0], str):
