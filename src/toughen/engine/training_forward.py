@@ -42,7 +42,7 @@ class TrainingForward:
             config = replace(config, fused=False, graphed=False)
 
         reader = engine.reader
-        with untracked(self.module), seeded(engine.device, "probe"), torch.no_grad():
+        with untracked(self.module), buffers_kept(self.module), seeded(engine.device, "probe"), torch.no_grad():
             if layer:
                 reader = reader.with_features(layer, self.module, engine.probe.clone())
             with explain_shape_errors(engine.probe, training=True):

@@ -1,14 +1,22 @@
 """Borrow a module, or torch's global switches, and give them back as they were."""
 
-import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from toughen.utils.rebinding import Copier
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_NORMS_WITH_STATISTICS = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+# Where a parameter keeps its hooks, and the method that adds one. torch has no public way to list them.
+_PARAMETER_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
 
 
 @contextmanager
@@ -74,29 +82,77 @@ def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module
 
 
 class buffers_kept(AbstractContextManager[None]):
-    """A context that restores the module's buffers when it closes. It can be entered many times."""
+    """A context that restores the state that a forward pass can advance. It can be entered many times.
+
+    That is the module's buffers, such as the vectors of `spectral_norm`, and the numbers and tensors that its
+    layers hold as plain attributes.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
     def __enter__(self) -> None:
-        self._before = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
+        self._attributes: list[tuple[nn.Module, str, object]] = []
+        for layer in self._module.modules():
+            for name, value in [*vars(layer).items(), *layer.named_buffers(recurse=False)]:
+                if isinstance(value, int | float | Tensor):
+                    self._attributes.append((layer, name, value))
+        tensors = [value for _, _, value in self._attributes if isinstance(value, Tensor)]
+        self._values = [(tensor, tensor.clone()) for tensor in tensors if not tensor.requires_grad]
 
     def __exit__(self, *_: object) -> None:
-        for buffer, value in self._before:
-            buffer.data.copy_(value)  # unseen by autograd, where an earlier pass may hold it
+        for layer, name, value in self._attributes:
+            if getattr(layer, name, None) is not value:
+                setattr(layer, name, value)
+        for tensor, before in self._values:
+            # Through `data`, which is unseen by autograd, where an earlier pass may hold the tensor.
+            if tensor.shape != before.shape:
+                tensor.data = before
+            elif tensor.layout == torch.strided and 0 not in tensor.stride() and not tensor.is_inference():
+                tensor.data.copy_(before)
 
 
 def frozen_norms(module: nn.Module) -> list[nn.Module]:
-    """Return the BatchNorm layers whose parameters the user has frozen."""
-    norms = [layer for layer in module.modules() if isinstance(layer, BATCH_NORMS)]
-    return [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
+    """Return the normalisation layers whose running statistics the user has frozen.
+
+    A layer is frozen if its parameters are, or if it is in eval mode within a model that trains. One without
+    parameters is also frozen if it is in eval mode behind a frozen layer. A model that is in eval mode as a whole
+    was merely loaded, and so was one that has only got a new head or a wrapper without weights.
+    """
+    layers = list(module.modules())
+    weighted = [layer for layer in layers if _own_parameters(layer)]
+    in_training: set[nn.Module] = set()
+    if any(layer.training for layer in weighted):
+        for layer in layers:
+            if layer.training and layer not in in_training:
+                in_training.update(layer.modules())
+
+    norms: list[nn.Module] = []
+    nearest_weights = _own_parameters(weighted[0]) if weighted else []
+    for layer in layers:
+        own_weights = _own_parameters(layer)
+        nearest_weights = own_weights or nearest_weights
+        if not isinstance(layer, _NORMS_WITH_STATISTICS):
+            continue
+        has_frozen_weights = bool(nearest_weights) and not nearest_weights[0].requires_grad
+        if layer.training:
+            is_frozen = bool(own_weights) and has_frozen_weights
+        else:
+            is_frozen = layer in in_training or has_frozen_weights
+        if is_frozen:
+            norms.append(layer)
+    return norms
+
+
+def _own_parameters(layer: nn.Module) -> list[nn.Parameter]:
+    return list(layer.parameters(recurse=False))
 
 
 def start_training(module: nn.Module) -> nn.Module:
     """Put `module` in train mode and return it. A frozen BatchNorm stays in eval mode, to keep its statistics."""
+    norms = frozen_norms(module)
     module.train()
-    for layer in frozen_norms(module):
+    for layer in norms:
         layer.eval()
     return module
 
@@ -125,16 +181,53 @@ def snapshot(module: nn.Module, device: torch.device | str = "cpu") -> dict[str,
     return {name: tensor.to(device, copy=True).contiguous() for name, tensor in module.state_dict().items()}
 
 
+def storage_address(tensor: Tensor) -> int:
+    """Return a number that all views of one tensor share, or 0 for a tensor without plain memory."""
+    if nn.parameter.is_lazy(tensor):
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # such as a sparse tensor
+        return 0
+
+
+def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Return the tensors that a torch function is called with, also those in a list."""
+    tensors = []
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+        elif isinstance(argument, list | tuple):
+            tensors += [item for item in argument if isinstance(item, Tensor)]
+    return tensors
+
+
+class _CopyComputedTensors(TorchFunctionMode):
+    """Lets `deepcopy` copy tensors that are not leaves, such as the weights that a hook computes."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copy_module(module: nn.Module) -> nn.Module:
-    """Return a deep copy of `module`, even if a hook computes some of its weights."""
-    # `deepcopy` refuses a tensor that is not a leaf, so its memo is given the copies of those.
-    memo = {}
-    for layer in module.modules():
-        for value in vars(layer).values():
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    with torch.no_grad():
-        clone = copy.deepcopy(module, memo)
-    for copied, original in zip(clone.parameters(), module.parameters(), strict=True):
-        copied.requires_grad = original.requires_grad
+    """Return a deep copy of `module`, with its parameters' hooks, and with all hooks working on the copy."""
+    copier = Copier()
+    with torch.no_grad(), _CopyComputedTensors():
+        clone = copier.copy(module)
+        for copied, original in zip(clone.parameters(), module.parameters(), strict=True):
+            copied.requires_grad = original.requires_grad
+            for name, value in vars(original).items():
+                setattr(copied, name, copier.follow(value))
+            if copied.requires_grad and copied is not original:
+                _copy_hooks(original, copied, copier)
     return clone
+
+
+def _copy_hooks(original: nn.Parameter, copied: nn.Parameter, copier: Copier) -> None:
+    for attribute, method in _PARAMETER_HOOKS.items():
+        for hook in (getattr(original, attribute) or {}).values():
+            getattr(copied, method)(copier.follow(hook))

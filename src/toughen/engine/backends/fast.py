@@ -75,7 +75,10 @@ class FastBackend(Backend):
 
     def _forward(self, x: Tensor) -> Output:
         if not self.compiled:
-            return _run(self.module, self.reader, self._ops, x)
+            try:
+                return _run(self.module, self.reader, self._ops, x)
+            finally:
+                self._ops.lost_writes.clear()
         key = (x.shape, x.requires_grad, torch.is_grad_enabled())
         if key not in self._compiled_runs:
             # Isolated, because torch.compile otherwise allows `_run` only 8 variants in the whole process.

@@ -1,6 +1,6 @@
 """Faster forms of a module's own operations. They read the weights at every call, so they can train."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from toughen.engine.backends.cpu.winograd import has_avx512, saved_share, transform_weight, winograd_conv
+from toughen.engine.backends.lost_writes import LostWrites
+from toughen.utils.modules import tensor_arguments
 
 # Below these, Winograd's transforms cost more than the saved multiplications.
 _WINOGRAD_MIN_CHANNELS = {torch.bfloat16: 128, torch.float32: 128 if has_avx512() else 64}
@@ -16,6 +18,8 @@ _WINOGRAD_MIN_SAVING = 0.6
 _STRIDED_MAX_CHANNELS = {torch.bfloat16: 16, torch.float32: 8}
 _UNFUSED_ATTENTION_MAX_TOKENS = 1024  # memory grows with their square
 _POOLS_AND_RESHAPES = {"adaptive_avg_pool2d", "flatten", "mean", "reshape", "view"}
+_READS_NO_VALUES = {"__get__", "__len__", "dim", "numel", "size"}  # unless the result is a tensor
+_ANOTHER_ORDER = "its layers run in another order from one pass to the next"
 
 
 class ConvArgs(NamedTuple):
@@ -79,6 +83,11 @@ class BatchNormArgs(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, ...]:
         """The running statistics and the parameters."""
         return self.running_mean, self.running_var, self.weight, self.bias
+
+    @property
+    def key(self) -> Hashable:
+        """What tells this layer from any other."""
+        return (*map(id, self.tensors), self.eps)
 
     def affine(self) -> tuple[Tensor, Tensor]:
         """Return the scale and the shift of each channel in eval mode."""
@@ -165,6 +174,7 @@ class ChannelsLastOps(TorchFunctionMode):
         self.dtype = dtype
         self.winograd = winograd
         self.head_weight = head_weight
+        self.lost_writes = LostWrites()
 
     def refresh(self) -> None:
         """Update whatever was computed from the weights, which may have changed."""
@@ -173,6 +183,14 @@ class ChannelsLastOps(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        self.lost_writes.check_call(name, args, kwargs)
+        result = self.run(func, args, kwargs)
+        self.lost_writes.note_result(name, args, result)
+        return result
+
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the result of one call of the module's."""
         if getattr(func, "__name__", "") in _POOLS_AND_RESHAPES and args and _needs_channels_last_gradient(args[0]):
             args = (_ChannelsLastGradient.apply(args[0]), *args[1:])
         if func is functional.scaled_dot_product_attention and self.dtype == torch.bfloat16:
@@ -202,23 +220,43 @@ class ChannelsLastOps(TorchFunctionMode):
 
 
 class LookaheadOps(ChannelsLastOps):
-    """A base for operations that know from a trace which call comes next, and do that call's work too."""
+    """A base for operations that know from a trace which call comes next, and do that call's work too.
+
+    The tensor between the two calls is never computed, so the module gets a placeholder for it. On a branch that
+    the trace did not take, something else may read that. This raises, and the engine runs the plain module.
+    """
 
     def __init__(self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None) -> None:
         super().__init__(dtype, winograd, head_weight)
-        self._fused_results: dict[int, Tensor] = {}
+        self._placeholders: dict[int, Tensor] = {}
+        self._fused_results: dict[tuple[int, Hashable], Tensor] = {}
 
-    def _mark_fused(self, result: Tensor) -> None:
-        """Note that `result` already includes the work of the call that reads it."""
-        self._fused_results[id(result)] = result
+    def _defer(self, result: Tensor, reader: Hashable) -> Tensor:
+        """Return a placeholder, and keep `result` for the one call that `reader` stands for."""
+        placeholder = result.new_full((), torch.nan).expand(result.shape)
+        self._placeholders[id(placeholder)] = placeholder
+        self._fused_results[id(placeholder), reader] = result
+        return placeholder
 
-    def _pop_fused(self, argument: Tensor) -> bool:
-        """Return whether the present call's work is already in its argument, and remove the mark."""
-        return self._fused_results.pop(id(argument), None) is not None
+    def _take_deferred(self, argument: Tensor, reader: Hashable) -> Tensor | None:
+        """Return the present call's result if the call before has computed it already."""
+        return self._fused_results.pop((id(argument), reader), None)
+
+    def _require_computed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for tensor in tensor_arguments(args, kwargs):
+            if id(tensor) in self._placeholders:
+                raise RuntimeError(_ANOTHER_ORDER)
+
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().run(func, args, kwargs)
+        if isinstance(result, Tensor) or getattr(func, "__name__", "") not in _READS_NO_VALUES:
+            self._require_computed(args, kwargs)
+        return result
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
         TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
         never_read = self._fused_results
         self._fused_results = {}
+        self._placeholders = {}
         if never_read and exc_type is None:
-            raise RuntimeError("its layers run in another order from one pass to the next")
+            raise RuntimeError(_ANOTHER_ORDER)

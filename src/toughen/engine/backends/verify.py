@@ -11,7 +11,7 @@ from toughen.engine.backends.fast import FastBackend
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
-from toughen.utils.modules import copy_module, frozen, full_precision, own_autograd, untracked
+from toughen.utils.modules import buffers_kept, copy_module, frozen, full_precision, own_autograd, untracked
 from toughen.utils.random import generator, seeded
 
 log = logging.getLogger("toughen")
@@ -91,7 +91,8 @@ def _build_and_check(
     def checked_backend(model: nn.Module) -> FastBackend:
         mode = untracked(model) if training else frozen(model)
         with mode, seeded(probe.device, "check"), full_precision(probe.device):
-            backend = FastBackend(model, reader, check_config, probe, cache_weights)
+            with buffers_kept(model):
+                backend = FastBackend(model, reader, check_config, probe, cache_weights)
             _require_agreement(backend, probe)
         return backend
 
@@ -116,7 +117,7 @@ def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def _logits_and_gradient(backend: Backend, probe: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits of `probe`, and the input gradient of a fixed random combination of them."""
-    with seeded(probe.device, "check"), own_autograd():
+    with seeded(probe.device, "check"), own_autograd(), buffers_kept(backend.module):
         x = probe.clone().requires_grad_()
         logits = backend(x).logits
         if not logits.requires_grad:

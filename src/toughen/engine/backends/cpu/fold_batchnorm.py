@@ -32,14 +32,12 @@ class FoldedOps(LookaheadOps):
         self._weight_cache.clear()
         self._conv_cache.clear()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is functional.batch_norm:
-            norm = BatchNormArgs(*args[1:], **(kwargs or {}))
+            norm = BatchNormArgs(*args[1:], **kwargs)
             if self._is_constant(norm):
                 return self._batch_norm(args[0], norm)
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().run(func, args, kwargs)
 
     def conv2d(self, conv: ConvArgs) -> Tensor:
         # On small batches, choosing the algorithm would take as long as the convolution.
@@ -51,7 +49,7 @@ class FoldedOps(LookaheadOps):
             self._conv_cache[key] = self._choose_algorithm(conv)
         y = self._conv_cache[key](channels_last(conv.input, self.dtype))
         if id(conv.weight) in self._folded_norms:
-            self._mark_fused(y)
+            return self._defer(y, self._folded_norms[id(conv.weight)].key)
         return y
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -114,9 +112,11 @@ class FoldedOps(LookaheadOps):
         return self._weight_cache[key]
 
     def _batch_norm(self, x: Tensor, norm: BatchNormArgs) -> Tensor:
-        if self._pop_fused(x):
-            return x
-        key = (*map(id, norm.tensors), x.dtype, x.shape[2:])
+        folded = self._take_deferred(x, norm.key)
+        if folded is not None:
+            return folded
+        self._require_computed([x], {})
+        key = (norm.key, x.dtype, x.shape[2:])
         if key not in self._weight_cache:
             scale, shift = norm.affine()
             self._weight_cache[key] = _broadcastable(scale, x), _broadcastable(shift, x)

@@ -41,18 +41,19 @@ class FusedOps(LookaheadOps):
             weight = self._frozen_weights[weight_id]
             copy[:, : weight.shape[1]].copy_(weight)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is functional.batch_norm and args[0].dim() == 4:
             x = args[0]
-            norm = BatchNormArgs(*args[1:], **(kwargs or {}))
+            norm = BatchNormArgs(*args[1:], **kwargs)
             is_affine = norm.weight is not None and norm.bias is not None
             if is_affine and x.numel() > x.shape[1]:
+                self._require_computed([x], {})
                 return self._batch_norm(x.contiguous(memory_format=torch.channels_last), norm)
-        elif getattr(func, "__name__", "") in _ACTIVATIONS and args and self._pop_fused(args[0]):
-            return args[0]
-        return super().__torch_function__(func, types, args, kwargs)
+        elif getattr(func, "__name__", "") in _ACTIVATIONS and args:
+            activated = self._take_deferred(args[0], _ACTIVATIONS[func.__name__])
+            if activated is not None:
+                return activated
+        return super().run(func, args, kwargs)
 
     def conv2d(self, conv: ConvArgs) -> Tensor:
         # cuDNN has no fast kernels for the 1 or 3 channels of an image.
@@ -81,9 +82,7 @@ class FusedOps(LookaheadOps):
         y: Tensor = self._norm_and_activation(
             x, mean, variance, norm.weight, norm.bias, norm.eps, activation, norm.training
         )
-        if activation:
-            self._mark_fused(y)
-        return y
+        return self._defer(y, activation) if activation else y
 
 
 def _find_activations(trace: Trace) -> dict[int, str]:
