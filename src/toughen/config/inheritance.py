@@ -1,6 +1,7 @@
 """The settings that a run takes from another run: the one that it starts from, or its own earlier self."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from toughen.config.request import LENGTH_SETTINGS, Request
@@ -44,6 +45,9 @@ def resuming(request: Request, stored: Mapping[str, Any], chosen_then: Collectio
     settings = flatten(stored)
     if chosen_then is None:
         chosen_then = _surely_chosen(settings)
+    # toughen 0.1 did not adapt a recipe's step, so a run that it began keeps the one that it has.
+    outdated = request.adapted.keys() - {*chosen_then}
+    request = replace(request, chosen={key: value for key, value in request.chosen.items() if key not in outdated})
     left_out = {*chosen_then, *_PER_COMMAND}
     if LENGTH_SETTINGS & request.chosen.keys():
         left_out |= LENGTH_SETTINGS

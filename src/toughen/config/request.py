@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from toughen.config.presets import parse_presets
-from toughen.config.recipes import DESCRIBING_KEYS, read_recipe
+from toughen.config.recipes import DESCRIBING_KEYS, read_recipe_by_author
+from toughen.config.recipes.attack_steps import adapted_step
 from toughen.config.schema import Config, parse_config, setting_names
 from toughen.data import source_name
 from toughen.methods import PARTS, PartRegistry, part_names, with_own_parts
@@ -28,6 +29,8 @@ class Request:
     registry: PartRegistry = field(default_factory=lambda: PARTS)  # with the user's own parts
     inherited: Mapping[str, Any] = field(default_factory=dict)  # from a run that this one starts from or resumes
     overridden: frozenset[str] = frozenset()  # those of `chosen` that are not from the recipe
+    # Those of `chosen` that were fitted to another radius or adversary, each with the recipe's own value or None.
+    adapted: Mapping[str, Any] = field(default_factory=dict)
     recipe_needs_module: bool = False  # it is the config.toml of a run of the user's own module
 
     @property
@@ -44,6 +47,11 @@ class Request:
     def config(self) -> Config:
         """The settings as typed values. What is absent from `settings` is only a placeholder here."""
         return parse_config(self.settings, self.registry)
+
+    def unadapted(self) -> Request:
+        """Return the request as toughen 0.1 read it, with the recipe's step as it stands."""
+        chosen = {key: value for key, value in {**self.chosen, **self.adapted}.items() if value is not None}
+        return replace(self, chosen=chosen, adapted={})
 
     def inheriting(self, settings: Mapping[str, Any]) -> Request:
         """Return the request with these settings wherever it has none yet."""
@@ -65,10 +73,12 @@ def make_request(
         overrides: Nested or dotted settings. Their `method` may hold the user's own parts, whose files are run.
         drop_unused: Whether to drop, and not refuse, overrides for a part that the method lacks.
     """
-    recipe_layers = [_spelled_alike(layer) for layer in read_recipe(recipe)]
+    built_in_tables, own_table = read_recipe_by_author(recipe)
+    built_in_layers = [_spelled_alike(layer) for layer in built_in_tables]
+    own_layer = _spelled_alike(own_table)
     override_layers = [_spelled_alike(layer) for layer in overrides]
     overridden = {key for layer in override_layers for key in layer}
-    chosen = _merged([*recipe_layers, *override_layers])
+    chosen = _merged([*built_in_layers, own_layer, *override_layers])
     is_stored_config = chosen.pop("format", None) is not None
 
     registry = PARTS
@@ -90,11 +100,16 @@ def make_request(
         raise ToughenError(f"A recipe never makes toughen run code; to run it, add --model {chosen['model']}.")
 
     chosen |= _canonical_names(chosen)
+    changes = {key: value for key, value in chosen.items() if key in overridden or key in own_layer}
+    adapted = adapted_step(_merged(built_in_layers), changes, registry)
+    before_adapting = {key: chosen.get(key) for key in adapted}
+    chosen |= adapted
     parse_config(chosen, registry)
     return Request(
         chosen,
         registry,
         overridden=frozenset(overridden),
+        adapted=before_adapting,
         recipe_needs_module=is_stored_config and "model" not in chosen,
     )
 

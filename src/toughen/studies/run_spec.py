@@ -87,9 +87,9 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
         raise ToughenError('The study has no data; add a line like data = "cifar10", or name it with --data.')
     request = _without(request, "device")
 
-    former_request = request
+    former_request = request.unadapted()
     if "optimizer.name" not in request.overridden and _optimizer_is_new(recipe_layers):
-        former_request = _without(request, "optimizer.name")
+        former_request = _without(former_request, "optimizer.name")
     former_name = _run_name(former_request, written, count_defaults=False)
     former = RunSpec(former_name, former_request, code.get("method"))
 

@@ -44,18 +44,25 @@ def recipe_summary(name: str) -> str:
 
 def read_recipe(recipe: str | PathLike[str] | None) -> list[dict[str, Any]]:
     """Return the recipe's layers of settings: those of the recipes that it extends, then its own."""
+    built_in, own = read_recipe_by_author(recipe)
+    return [*built_in, own] if own else built_in
+
+
+def read_recipe_by_author(recipe: str | PathLike[str] | None) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Return the layers of the built-in recipes that `recipe` is or extends, and the settings of a user's file."""
     if recipe is None:
-        return []
+        return [], {}
     path = Path(recipe).expanduser()
     looks_like_a_file = path.is_file() or path.suffix or len(path.parts) > 1
     if str(recipe).lower() in _built_in() or not looks_like_a_file:
-        return _built_in_layers(str(recipe))
+        return _built_in_layers(str(recipe)), {}
     if not path.is_file():
         raise ToughenError(f"The recipe file {recipe} does not exist; check the path.")
     table = read_toml(path, "recipe")
     if "format" in table:
         require_known_format(table["format"], path)
-    return _layers(table)
+    *built_in, own = _layers(table)
+    return built_in, own
 
 
 def _built_in_layers(name: str) -> list[dict[str, Any]]:
