@@ -1,5 +1,6 @@
 """Every public function. Pixels are (n, channels, height, width) in [0, 1], and radii are in those units."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -50,6 +51,8 @@ __all__ = [
     "sweep",
     "train",
 ]
+
+log = logging.getLogger("toughen")
 
 type Location = str | PathLike[str]
 
@@ -159,7 +162,9 @@ def load(
         device: Where to put the model.
     """
     with own_autograd():
-        module, _, _ = _open_run(run_folder(run).path, model, checkpoint)
+        module, _, info = _open_run(run_folder(run).path, model, checkpoint)
+        if not info.finished:
+            log.warning("Warning: %s has not finished training, so this is not the final model.", info.path)
         return module.to(resolve_device(device))
 
 

@@ -131,10 +131,11 @@ def test_a_model_that_returns_probabilities_in_an_object(folder, tmp_path):
     ],
 )
 def test_a_failed_export_leaves_the_old_file(finish, message, tmp_path):
-    (tmp_path / "model.pt2").write_text("old")
+    toughen.export(quick_train(Odd(lambda logits: logits), method="natural"), tmp_path / "model.pt2")
+    old = (tmp_path / "model.pt2").read_bytes()
     with pytest.raises(ToughenError, match=message):
         toughen.export(quick_train(Odd(finish), method="natural"), tmp_path / "model.pt2")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize(

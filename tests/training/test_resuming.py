@@ -131,8 +131,7 @@ def test_a_full_disk_loses_no_checkpoint(updates, tmp_path, monkeypatch, notices
 
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", full)
-        with pytest.raises(ToughenError, match="No space left"):
-            quick_train(out=tmp_path)
+        assert "No space left" in quick_train(out=tmp_path).warnings[0]
     assert "last checkpoint stands" in notices()[0]
     resumed = quick_train(out=tmp_path)
     assert updates == [1, 2, 3, 4, 5, 6, 3, 4, 5, 6]

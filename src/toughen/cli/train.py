@@ -66,4 +66,6 @@ def train(
         settings=options.parse_assignments(assignments),
         started=started,
     )
+    if run.not_stored is not None:
+        raise toughen.ToughenError(f"{out} does not hold the finished run; see the warning above.")
     output.print_run(run, out)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from toughen.data import ImageFormat
-from toughen.deploy.formats import WRITERS, Scorer, Scores
+from toughen.deploy.formats import WRITERS, Scorer, Scores, is_our_export
 from toughen.engine import Engine, EngineSettings
 from toughen.evaluation import run_warnings
 from toughen.models import ModelInfo
 from toughen.runs import RunFolder, versions
-from toughen.utils.atomic_io import replacing
+from toughen.utils.atomic_io import cannot_write, storing
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.modules import copy_module
 from toughen.utils.random import generator
@@ -35,24 +35,33 @@ def export(module: nn.Module, image_format: ImageFormat, info: ModelInfo, out: P
         raise ToughenError(f"The format of {out} is unknown; end its name in {' or '.join(WRITERS)}.")
     if RunFolder(out.parent).owns(out.name):
         raise ToughenError(f"{out} is a run's own file; choose another name for --out.")
+    if out.is_file() and out.stat().st_size > 0 and not is_our_export(out):
+        raise ToughenError(f"{out} exists and is not an export of toughen; delete it, or choose another --out.")
+    if not info.finished:  # the file would outlive any warning
+        raise ToughenError(f"{info.path} has not finished training; run its train command again, then export it.")
     module = copy_module(module).cpu().float().eval()
     example = _probe_images(_TRACED_BATCH, image_format)
     metadata = _metadata(Engine(module, example, EngineSettings(fast=False)), image_format, info)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(out, error) from None
+    try:
         # The exporters warn at length of things that the comparison settles.
-        with replacing(out) as partial, warnings.catch_warnings(action="ignore"):
-            written = write(module, example, metadata, partial)
+        with warnings.catch_warnings(action="ignore"):
+            content, written = write(module, example, metadata)
             difference = _largest_difference(written, module, image_format, out)
     except ToughenError:
         raise
-    except OSError as error:
-        raise ToughenError(f"Cannot write {out} ({error.strerror}); choose another --out.") from None
+    except OSError as error:  # the exporters have temporary files
+        raise cannot_write(out, error) from None
     except Exception as error:
         raise ToughenError(
             f"The model cannot be exported as {out.suffix} ({brief(error.__cause__ or error)}); make its forward "
             "pass free of branches on the data, or export it as .safetensors."
         ) from error
+    with storing(out) as partial:
+        partial.write_bytes(content)
     for warning in run_warnings(info):
         log.warning("Warning: %s", warning)
     return difference

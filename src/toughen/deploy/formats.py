@@ -1,19 +1,24 @@
-"""Each format's writer, which returns the written file as a function from pixels to scores."""
+"""Each format's writer. It returns a file's content, and that content as a function from pixels to scores."""
 
+import io
 import json
+import mmap
 import sys
+import zipfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 from torch import Tensor, nn
 
 from toughen.models import load_weights, scores_of
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import copy_module
+from toughen.utils.weight_files import to_safetensors
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -21,6 +26,7 @@ METADATA_KEY = "toughen"
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _ONNX_OPSET = 18
 _MOST_ONNX_BYTES = 2**31 - (16 << 20)  # of weights, in one protobuf message with the graph
+_ONNX_METADATA_ENTRY = b"\x0a%c%b\x12" % (len(METADATA_KEY), METADATA_KEY.encode())  # as protobuf writes our key
 
 
 class Scores(nn.Module):
@@ -46,7 +52,7 @@ def _require_onnx() -> None:
     raise ToughenError(f"ONNX needs three more packages; add them with `pip install {' '.join(_ONNX_PACKAGES)}`.")
 
 
-def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any], path: Path) -> Scorer:
+def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
     _require_onnx()
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_ONNX_BYTES:
         raise ToughenError("The model is past the limit of 2 GiB for an ONNX file; export it as .pt2.")
@@ -65,29 +71,42 @@ def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any], pa
     for node in exported.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     exported.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
-    path.write_bytes(exported.model_proto.SerializeToString())
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda x: torch.from_numpy(session.run(None, {"pixels": x.numpy()})[0])
+    content = exported.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda x: torch.from_numpy(session.run(None, {"pixels": x.numpy()})[0])
 
 
-def _write_program(module: nn.Module, example: Tensor, metadata: dict[str, Any], path: Path) -> Scorer:
-    with path.open("wb") as file:
-        torch.export.save(_program(module, example), file, extra_files={METADATA_KEY: json.dumps(metadata)})
-    with path.open("rb") as file:
-        return torch.export.load(file).module()
+def _write_program(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+    file = io.BytesIO()
+    torch.export.save(_program(module, example), file, extra_files={METADATA_KEY: json.dumps(metadata)})
+    content = file.getvalue()
+    return content, torch.export.load(io.BytesIO(content)).module()
 
 
-def _write_weights(module: nn.Module, example: Tensor, metadata: dict[str, Any], path: Path) -> Scorer:
+def _write_weights(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
     weights = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(weights, path, {"format": "pt", METADATA_KEY: json.dumps(metadata)})
-    path.chmod(mode)  # safetensors may ignore the umask
+    content = to_safetensors(weights, {METADATA_KEY: json.dumps(metadata)})
     blank = copy_module(module)
     for tensor in blank.state_dict().values():
         tensor.zero_()
-    load_weights(blank, load_file(path), str(path))
-    return Scores(blank)
+    load_weights(blank, load(content), "The exported file")
+    return content, Scores(blank)
 
 
 WRITERS = {".onnx": _write_onnx, ".pt2": _write_program, ".safetensors": _write_weights}
+
+
+def is_our_export(path: Path) -> bool:
+    """Return whether a file that is not empty holds the metadata that each of the writers adds."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".onnx":
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return content.rfind(_ONNX_METADATA_ENTRY) >= 0
+        if suffix == ".pt2":
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith(f"/extra/{METADATA_KEY}") for name in archive.namelist())
+        with safe_open(path, "pt") as weights:
+            return METADATA_KEY in (weights.metadata() or {})
+    except OSError, zipfile.BadZipFile, SafetensorError:
+        return False

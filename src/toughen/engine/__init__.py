@@ -2,6 +2,7 @@
 
 from toughen.engine.backends.cuda.cuda_graphs import recordable
 from toughen.engine.backends.select import EngineSettings, has_bfloat16, resolve_device
+from toughen.engine.backends.verify import randomized_copy
 from toughen.engine.bpda import Bypass
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
 from toughen.engine.throughput import forward_operations, peak_operations
@@ -21,6 +22,7 @@ __all__ = [
     "forward_operations",
     "has_bfloat16",
     "peak_operations",
+    "randomized_copy",
     "recordable",
     "resolve_device",
 ]

@@ -144,6 +144,11 @@ class Engine:
         return self._options.batch_statistics
 
     @property
+    def bypass(self) -> Bypass | None:
+        """What the gradient goes straight through (BPDA), or None if it is the module's own."""
+        return self._options.bypass
+
+    @property
     def draws(self) -> int:
         """The number of passes that `logits` and `gradient` average over."""
         return self._options.draws

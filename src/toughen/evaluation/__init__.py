@@ -3,14 +3,17 @@
 from toughen.evaluation.block_attack import BlockAttacker, blocks_of
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
+from toughen.evaluation.masked_gradients import bypassing_engine
 from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
 from toughen.evaluation.setup import EvaluationOptions, build_engine, on_device, open_evaluator
 from toughen.evaluation.warnings import (
     ResultWarning,
+    bypass_warning,
     collapse_warning,
     has_learned,
     is_constant,
     is_run_warning,
+    not_stored_warning,
     overfitting_warning,
     run_warnings,
     short_run_warning,
@@ -29,10 +32,13 @@ __all__ = [
     "attack_code_digest",
     "blocks_of",
     "build_engine",
+    "bypass_warning",
+    "bypassing_engine",
     "collapse_warning",
     "has_learned",
     "is_constant",
     "is_run_warning",
+    "not_stored_warning",
     "on_device",
     "open_evaluator",
     "overfitting_warning",

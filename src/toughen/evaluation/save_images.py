@@ -9,6 +9,7 @@ from torch import Tensor
 
 from toughen.attacks import AttackState, parse_attack
 from toughen.data import EMPTY_OUTPUT_MARKER
+from toughen.utils.atomic_io import storing
 from toughen.utils.errors import ToughenError
 
 
@@ -47,7 +48,8 @@ class ImageWriter:
         images = (255 * rounded.found[saved]).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).squeeze(3)
         for image, position in zip(images, saved.tolist(), strict=True):
             name = f"{first_number + position:05}-label-{int(labels[position])}.png"
-            Image.fromarray(image.numpy()).save(self._folder / name)
+            with storing(self._folder / name, sync=False) as partial:
+                Image.fromarray(image.numpy()).save(partial, "PNG")
         if len(saved) > 0:
             self._marker.unlink(missing_ok=True)
         return len(index) - len(saved)

@@ -6,6 +6,7 @@ The console, JSON, reports, studies and exports only display them. To add one, w
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -318,3 +319,21 @@ def short_run_warning(updates: int) -> ResultWarning:
         "it more minutes, in a new folder."
     )
     return ResultWarning(message, "too-few-updates")
+
+
+def bypass_warning() -> ResultWarning:
+    """Return the warning for a run whose attacks could not use the model's own gradient."""
+    message = (
+        "The model's gradients are zero or masked, as by rounding, so the attacks of training bypassed that step "
+        "(BPDA)."
+    )
+    return ResultWarning(message, "trained-with-bpda")
+
+
+def not_stored_warning(reason: str, rescued_to: Path | None) -> ResultWarning:
+    """Return the warning for a run whose folder could not take the final model. It is not stored with the run."""
+    if rescued_to is None:
+        outcome = "No other place had room either, so save run.model yourself, or run the command again."
+    else:
+        outcome = f"The finished run is in {rescued_to} instead; move it to a lasting place."
+    return ResultWarning(f"{reason} {outcome}", "run-not-stored")

@@ -8,6 +8,7 @@ from toughen.models.loading import Channels, LoadedModel, WeightSource, load_mod
 from toughen.models.outputs import LAST_FEATURES, SQUASHES, Output, OutputReader, scores_of
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
+from toughen.models.pretraining import StartingWeights
 from toughen.models.rebuilding import MOST_CLASSES
 from toughen.models.recognition import remember
 from toughen.models.shape_errors import explain_shape_errors
@@ -42,6 +43,7 @@ __all__ = [
     "Normalize",
     "Output",
     "OutputReader",
+    "StartingWeights",
     "StoredRun",
     "Trace",
     "TrainedModel",

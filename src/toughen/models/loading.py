@@ -29,7 +29,8 @@ from toughen.models.spec import (
 )
 from toughen.runs import RunFolder, Weights
 from toughen.utils.errors import ToughenError, brief
-from toughen.utils.modules import copy_module
+from toughen.utils.isolation import require_isolated
+from toughen.utils.modules import copy_module, in_mode
 from toughen.utils.plugins import imported
 
 type Channels = float | Sequence[float] | None
@@ -114,8 +115,10 @@ class LoadedModel:
         if isinstance(self.network, nn.Module):
             if self.weights is None:
                 return self.network
-            module = copy_module(self.network)
+            module = self._private_copy(self.network)
             load_weights(module, self.weights, self.weights_origin)
+            if module is not self.network:
+                require_isolated(module, self.network, shape, modes=[False])
             return module
         if self.weights is not None:
             return build_from_weights(self.network, shape, self.weights, self.weights_origin)
@@ -124,21 +127,28 @@ class LoadedModel:
             raise ToughenError(f"{self.name} is an untrained architecture; add --weights FILE, or name a run.")
         return published
 
+    def _private_copy(self, module: nn.Module) -> nn.Module:
+        """Return a module that may be changed. A factory's is nobody else's, so it needs no copy."""
+        if self.factory is not None:
+            return module
+        try:
+            return copy_module(module)
+        except (TypeError, RuntimeError) as error:
+            raise ToughenError(
+                f"toughen works on a copy of the module, which cannot be made ({brief(error)}); "
+                "remove what copy.deepcopy cannot copy, or pass a file.py:factory."
+            ) from error
+
     def own_module_to_train(self, images: ImageSet) -> nn.Module:
         """Return the user's own module as training starts from it. Lazy layers get their size from `images`."""
-        module = self.network
-        assert isinstance(module, nn.Module), "a named network is built by `module_to_train`"
-        if self.factory is None:
-            try:
-                module = copy_module(module)
-            except (TypeError, RuntimeError) as error:
-                raise ToughenError(
-                    f"Training works on a copy of the module, which cannot be made ({brief(error)}); "
-                    "remove what copy.deepcopy cannot copy, or pass a file.py:factory."
-                ) from error
+        original = self.network
+        assert isinstance(original, nn.Module), "a named network is built by `module_to_train`"
+        module = self._private_copy(original)
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
-            with torch.no_grad():
-                module.eval()(images[:2].pixels(torch.float32).to(next(module.parameters()).device))
+            with torch.no_grad(), in_mode(module, training=False):
+                module(images[:2].pixels(torch.float32).to(next(module.parameters()).device))
+        if module is not original:
+            require_isolated(module, original, images.shape, modes=[False, True])
         if not all(isinstance(value, torch.Tensor) for value in module.state_dict().values()):
             raise ToughenError(
                 "The model's state_dict holds more than tensors, which a run cannot store; use buffers."

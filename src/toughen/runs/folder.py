@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import tomllib
 import zipfile
@@ -16,15 +17,14 @@ import numpy as np
 import tomli_w
 import torch
 from numpy.typing import ArrayLike
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from toughen.data import LEGACY_LEVELS, ImageFormat, SplitRecord
 from toughen.runs.format import FORMAT, require_known_format
 from toughen.runs.metadata import RunIdentity, RunMetadata
-from toughen.utils.atomic_io import PARTIAL_SUFFIX, locked, reading, storing, write_text
+from toughen.utils.atomic_io import PARTIAL_SUFFIX, locked, reading, remove_partial_files, storing, write_text
 from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.weight_files import read_safetensors, to_safetensors
 
 log = logging.getLogger("toughen")
 
@@ -40,6 +40,9 @@ _SPLIT = "split.json"
 _STATE = "resume.pt"
 _EARLIER_STATE = "resume-earlier.pt"
 _LOCK = ".lock"
+_RESERVES = (f"room-for-best{PARTIAL_SUFFIX}", f"room-for-last{PARTIAL_SUFFIX}")
+_BYTES_BESIDE_A_TENSOR = 256  # its entry in the header
+_BYTES_OF_SMALL_FILES = 16_384
 _FILES_WITH_WEIGHTS = (_STATE, _EARLIER_STATE, *CHECKPOINT_FILES.values())
 _FILES_WITHOUT_WEIGHTS = (_CONFIG, _METADATA, _IDENTITY, _METRICS, _SPLIT)
 
@@ -144,9 +147,10 @@ class RunFolder:
     def weights(self, checkpoint: str = "best") -> Weights:
         """Return the state dict of the "best" or the "last" epoch."""
         path = self.weights_path(checkpoint)
-        with reading(path), safe_open(path, "pt") as file:
-            require_known_format(file.metadata()["toughen_format"], path)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        with reading(path):
+            weights, metadata = read_safetensors(path)
+            require_known_format(metadata["toughen_format"], path)
+        return weights
 
     def resume_state(self) -> dict[str, Any] | None:
         """Return the latest checkpoint that is whole, or None if none has been written."""
@@ -174,7 +178,27 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other processes from training here."""
         with locked(self.path / _LOCK, "Another process is training"):
+            remove_partial_files(self.path)
             yield
+
+    def reserve_room(self, weights: Weights) -> None:
+        """Hold the room for the best and the last model until `release_room`, or refuse if there is none."""
+        size = _BYTES_OF_SMALL_FILES + sum(tensor.nbytes + _BYTES_BESIDE_A_TENSOR for tensor in weights.values())
+        try:
+            for name in _RESERVES:
+                _allocate(self.path / name, size)
+        except OSError as error:
+            self.release_room()
+            raise ToughenError(
+                f"{self.path} cannot hold the model's {len(_RESERVES) * size / 1e6:,.2f} MB ({error.strerror}); "
+                "make room there, or choose another --out."
+            ) from None
+
+    def release_room(self) -> None:
+        """Free what `reserve_room` has held."""
+        for name in _RESERVES:
+            with suppress(OSError):
+                (self.path / name).unlink()
 
     def begin(
         self, config: Mapping[str, Any], metadata: RunMetadata, identity: RunIdentity, record: SplitRecord
@@ -185,6 +209,11 @@ class RunFolder:
         write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
         held_out = {name: _to_hexadecimal([image]) for name, image in record.held_out.items()}
         _write_json(self.path / _SPLIT, {"test": held_out, "seen": _to_hexadecimal(record.seen.numpy())})
+
+    def copy_description(self, other: RunFolder) -> None:
+        """Copy the settings, the identity and the split of the run in another folder."""
+        for name in (_CONFIG, _IDENTITY, _SPLIT):
+            shutil.copyfile(other.path / name, self.path / name)
 
     def write_metadata(self, metadata: RunMetadata) -> None:
         """Write run.json."""
@@ -205,8 +234,7 @@ class RunFolder:
     def write_weights(self, checkpoint: str, weights: Weights) -> None:
         """Write the state dict of the "best" or the "last" epoch."""
         with storing(self.weights_path(checkpoint)) as partial:
-            save_file(weights, partial, {"format": "pt", "toughen_format": str(FORMAT)})
-            partial.chmod((self.path / _METADATA).stat().st_mode)  # safetensors may ignore the umask
+            partial.write_bytes(to_safetensors(weights, {"toughen_format": str(FORMAT)}))
 
     def write_resume_state(self, state: dict[str, Any]) -> None:
         """Write a checkpoint. The one before is kept, in case this one is damaged later."""
@@ -243,6 +271,17 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def _allocate(path: Path, size: int) -> None:
+    """Write a file that really takes up `size` bytes. That also tries quotas, which free space does not show."""
+    with path.open("wb") as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except AttributeError, OSError:  # not every system has it, and a write tells whether room is lacking
+            file.write(bytes(size))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _is_whole(path: Path) -> bool:

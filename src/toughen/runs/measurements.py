@@ -1,9 +1,11 @@
 """The small JSON files in which a run keeps what was measured on it. Each can be made again."""
 
+import glob
 import json
 import logging
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,17 @@ def write_kept(path: Path, content: Mapping[str, Any]) -> None:
         with replacing(draft) as partial:
             partial.write_text(json.dumps({"format": FORMAT, **content}), encoding="utf-8")
         draft.replace(path)
+        for leftover in path.parent.glob(f"{glob.escape(path.name)}.[0-9]*"):  # of a process that was killed
+            leftover.unlink(missing_ok=True)
     except OSError as error:
-        log.warning("Nothing can be kept in %s (%s), so it will be measured again.", path.parent, error.strerror)
+        is_overtaken = isinstance(error, FileNotFoundError) and path.exists()  # by a process with the same figure
+        if not is_overtaken:
+            _warn_once(path.parent, error.strerror)
+
+
+@cache
+def _warn_once(folder: Path, reason: str | None) -> None:
+    log.warning("Nothing can be kept in %s (%s), so it will be measured again.", folder, reason)
 
 
 def read_kept(path: Path) -> dict[str, Any]:

@@ -48,3 +48,4 @@ class RunIdentity:
     split_version: int  # of the rules that divided the data
     model: dict[str, Any] | None  # the fingerprint of the user's own module
     parts: dict[str, str]  # a hash of the code of each of the user's own parts
+    start: dict[str, Any] | None = None  # the initial weights, unless they follow from the settings

@@ -1,13 +1,17 @@
 """Stores a run while it trains: often enough to lose little, and seldom enough to cost little."""
 
 import logging
+import shutil
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from toughen.data import cache_root
 from toughen.runs import RunFolder, RunMetadata
 from toughen.training.history import History
 from toughen.utils.distributed import Ranks
@@ -19,6 +23,13 @@ log = logging.getLogger("toughen")
 MOST_SHARE_OF_TIME = 0.01
 
 
+class StorageFailure(NamedTuple):
+    """A run that has trained to its end, but could not be stored in its folder."""
+
+    reason: str
+    rescued_to: Path | None  # another folder that holds the finished run
+
+
 class Checkpointer:
     """Every rank has one and makes the same calls, but only the leader's touches the folder.
 
@@ -27,10 +38,14 @@ class Checkpointer:
         metadata: The content of run.json, which is kept up to date.
         interval: The least seconds between two checkpoints within an epoch.
         ranks: The training processes.
+
+    Attributes:
+        failure: Set by `finish` if the run could not be stored.
     """
 
     def __init__(self, folder: RunFolder, metadata: RunMetadata, interval: float, ranks: Ranks) -> None:
         self.folder = folder
+        self.failure: StorageFailure | None = None
         self._metadata = metadata
         self._interval = interval
         self._ranks = ranks
@@ -83,14 +98,42 @@ class Checkpointer:
                 self.folder.write_metrics(history.lines)
 
     def finish(self, history: History, last_model: nn.Module, split: int) -> None:
-        """Write the run's results, and mark it as finished."""
+        """Write the run's results and mark it as finished: in its folder, or else wherever there is room."""
 
-        def write() -> None:
-            self._write_results(history, last_model, split)
-            self.folder.write_metadata(replace(self._metadata, finished=True))
+        def store() -> StorageFailure | None:
+            self.folder.release_room()
+            try:
+                self._write_results(history, last_model, split)
+                self.folder.write_metadata(replace(self._metadata, finished=True))
+            except ToughenError as error:
+                return StorageFailure(str(error), self._rescue(history, last_model, split))
             self.folder.remove_resume_state()
+            return None
 
-        self._ranks.on_leader(write)
+        self.failure = self._ranks.on_leader(store)
+
+    def _rescue(self, history: History, last_model: nn.Module, split: int) -> Path | None:
+        """Store the finished run in the cache or among the temporary files, and return its folder."""
+        for parent in (cache_root() / "rescued", None):
+            try:
+                if parent is not None:
+                    parent.mkdir(parents=True, exist_ok=True)
+                spare = RunFolder(tempfile.mkdtemp(prefix=f"{self.folder.path.name}-", dir=parent))
+            except OSError:
+                continue
+            try:
+                spare.copy_description(self.folder)
+                spare.write_weights("best", history.best_weights)
+                spare.write_weights("last", snapshot(last_model))
+                spare.write_metrics(history.lines)
+                spare.write_metadata(
+                    replace(self._metadata, best_epoch=history.best_epoch, split=split, finished=True)
+                )
+            except OSError, ToughenError:
+                shutil.rmtree(spare.path, ignore_errors=True)
+                continue
+            return spare.path
+        return None
 
     def _write_results(self, history: History, last_model: nn.Module | None, split: int) -> None:
         if history.best_epoch != self._stored_best_epoch:

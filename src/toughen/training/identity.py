@@ -13,7 +13,7 @@ from torch import nn
 from toughen.config import Config, Request, differences
 from toughen.data import Splits, from_arrays
 from toughen.methods import Method, Part
-from toughen.models import Fingerprint, LoadedModel, load_model
+from toughen.models import Fingerprint, LoadedModel, StartingWeights, load_model
 from toughen.runs import RunFolder, RunIdentity, RunMetadata, versions
 from toughen.utils.code_digest import code_digest
 from toughen.utils.errors import ToughenError, brief
@@ -36,6 +36,15 @@ def own_module_fingerprint(loaded: LoadedModel, module: nn.Module, shape: tuple[
     if loaded.name is not None:
         return None
     return Fingerprint.without_weights(module, shape).including(code_digest([loaded.factory]))
+
+
+def starting_weights(loaded: LoadedModel, module: nn.Module) -> StartingWeights | None:
+    """Return what tells the initial weights from others, or None if they follow from the network's name."""
+    if loaded.weights is not None:
+        return StartingWeights.of_file(loaded.weights)
+    if loaded.name is not None:
+        return None
+    return StartingWeights.of_module(module, holds_a_run=bool(loaded.info.config))
 
 
 def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
@@ -74,11 +83,14 @@ class RequestedRun:
         method: Method,
         metadata: RunMetadata,
         own_module: Fingerprint | None,
+        start: StartingWeights | None,
         split_version: int,
     ) -> RequestedRun:
         """Describe the run that a command asks for."""
         model = None if own_module is None else asdict(own_module)
-        identity = RunIdentity(sorted(request.chosen), split_version, model, part_digests(method.own_parts))
+        weights = None if start is None else asdict(start)
+        parts = part_digests(method.own_parts)
+        identity = RunIdentity(sorted(request.chosen), split_version, model, parts, weights)
         return cls(request, config, metadata, identity)
 
     def find_in(self, folder: RunFolder) -> RunMetadata | None:
@@ -93,12 +105,25 @@ class RequestedRun:
         if stored.data_fingerprint != self.metadata.data_fingerprint:
             found.append("its data differs")
         found += _code_differences(self.identity, self.metadata.model_fingerprint, folder)
+        if not self._has_same_start(stored, folder.identity()):
+            found.append("it began from other pretrained weights")
         if found:
             shown = ", ".join(found[:_SHOWN_DIFFERENCES])
             if len(found) > _SHOWN_DIFFERENCES:
                 shown += f", and {len(found) - _SHOWN_DIFFERENCES} more"
             raise ToughenError(f"{folder.path} holds another run ({shown}); choose a new folder for --out.")
         return stored
+
+    def _has_same_start(self, stored: RunMetadata, stored_identity: RunIdentity | None) -> bool:
+        if self.identity.start is None:
+            return True
+        start = StartingWeights(**self.identity.start)
+        if stored_identity is not None and stored_identity.start is not None:
+            return start.matches(StartingWeights(**stored_identity.start))
+        # toughen 0.1 kept one hash for all layers, which any fresh one changes.
+        if self.identity.model is None or not start.has_no_fresh_layer:
+            return True
+        return stored.start_fingerprint == self.metadata.start_fingerprint
 
 
 def changed_code(request: Request, folder: RunFolder) -> list[str]:

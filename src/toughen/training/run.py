@@ -18,10 +18,12 @@ class Run(TrainedModel):
         model: The chosen checkpoint, in eval mode, on the training device.
         config: Every setting, resolved.
         best_epoch: The epoch that `model` is from, counted from 1.
+        not_stored: The warning, if the run's own folder could not take the final model.
     """
 
     config: Config = field(repr=False)
     best_epoch: int
+    not_stored: ResultWarning | None = None
 
     def __repr__(self) -> str:
         return f"Run({self.config.method} against {self.threat}, best_epoch={self.best_epoch}, path={self.path})"
@@ -49,4 +51,7 @@ class Run(TrainedModel):
     @property
     def warnings(self) -> list[ResultWarning]:
         """How training failed, if it did."""
-        return run_warnings(self.info)
+        warnings = run_warnings(self.info)
+        if self.not_stored is not None:
+            warnings.append(self.not_stored)
+        return warnings

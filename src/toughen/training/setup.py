@@ -37,6 +37,7 @@ from toughen.data import (
     open_training,
 )
 from toughen.engine import Engine, forward_operations, peak_operations, resolve_device
+from toughen.evaluation import bypass_warning, not_stored_warning
 from toughen.methods import Method
 from toughen.models import (
     MOST_CLASSES,
@@ -53,9 +54,9 @@ from toughen.models import (
     stored_network,
 )
 from toughen.runs import RunFolder, RunMetadata
-from toughen.training.checkpointer import Checkpointer
+from toughen.training.checkpointer import Checkpointer, StorageFailure
 from toughen.training.history import History
-from toughen.training.identity import RequestedRun, initial_metadata, own_module_fingerprint
+from toughen.training.identity import RequestedRun, initial_metadata, own_module_fingerprint, starting_weights
 from toughen.training.run import Run
 from toughen.training.summary import describe_place, describe_run
 from toughen.training.tensorboard import require_tensorboard
@@ -64,6 +65,7 @@ from toughen.training.validation import split_off_validation
 from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks, joining, own_device
 from toughen.utils.errors import ToughenError
+from toughen.utils.isolation import left_alone
 from toughen.utils.modules import own_autograd
 from toughen.utils.progress import say
 from toughen.utils.random import seeded
@@ -90,6 +92,7 @@ class _Prepared:
     splits: Splits
     resolution: Resolution
     requested: RequestedRun
+    original: nn.Module | None  # the caller's, of which `module` is a copy
 
 
 def train(
@@ -123,14 +126,15 @@ def train(
         progress = progress and ranks.leads
         prepared = _prepare(request, objects, folder, device, ranks, started, progress)
         stored = ranks.on_leader(partial(_find_stored, prepared.requested, folder)) if folder else None
+        failure = None
         if folder is not None and stored is not None and stored.finished:
             say(f"{folder.path} is already finished; nothing was changed.", progress)
             history = ranks.on_leader(partial(History.of_finished_run, folder))
         else:
-            history = _run_trainer(prepared, folder, stored, device, ranks, started, progress)
+            history, failure = _run_trainer(prepared, folder, stored, device, ranks, started, progress)
         load_weights(prepared.module, history.best_weights, "The stored run")
 
-    run = _finished_run(prepared, history, folder)
+    run = _finished_run(prepared, history, folder, failure)
     if ranks.leads:
         for warning in run.warnings:
             log.warning("Warning: %s", warning)
@@ -180,6 +184,8 @@ def _prepare(
     with seeded(device, request.config.seed, "model"):
         loaded = _open_model(request, objects)
     earlier = _earlier_run(loaded, split_version)
+    if not earlier.finished and ranks.leads:
+        log.warning("Warning: %s has not finished training, so these are not its final weights.", earlier.path)
     request = starting_from(request, earlier.config)
 
     usual_size = loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size
@@ -212,8 +218,9 @@ def _prepare(
     shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})
     ranks.require_same("settings, data or models", (shared, metadata.data_fingerprint, metadata.model_fingerprint))
     fingerprint = own_module_fingerprint(loaded, module, splits.train.shape) if folder else None
-    requested = RequestedRun.of(request, config, method, metadata, fingerprint, split_version)
-    return _Prepared(module, method, splits, resolution, requested)
+    start = starting_weights(loaded, module) if folder else None
+    requested = RequestedRun.of(request, config, method, metadata, fingerprint, start, split_version)
+    return _Prepared(module, method, splits, resolution, requested, objects.module)
 
 
 def _with_run_as_weights(request: Request, objects: Objects) -> Request:
@@ -316,7 +323,7 @@ def _measure_budget(minutes: float, started: float, device: torch.device, ranks:
 def _find_stored(requested: RequestedRun, folder: RunFolder) -> RunMetadata | None:
     stored = requested.find_in(folder)
     is_own_module = requested.identity.model is not None
-    # Not refused, or a script that builds its module without a seed could never resume.
+    # Only layers that look fresh differ here, as they do in a script that sets no seed.
     if stored is not None and is_own_module and stored.start_fingerprint != requested.metadata.start_fingerprint:
         log.warning("%s began from other weights than this module's; the stored run is used.", folder.path)
     return stored
@@ -330,7 +337,7 @@ def _run_trainer(
     ranks: Ranks,
     started: float,
     progress: bool,
-) -> History:
+) -> tuple[History, StorageFailure | None]:
     config = prepared.resolution.config
     machine = _describe_machine(device)
     threads = torch.get_num_threads()
@@ -344,7 +351,8 @@ def _run_trainer(
         training_images, validation = split_off_validation(prepared.splits, config)
         loader = BatchLoader(training_images, device, prepared.splits.extra, config.extra.share)
         validation = validation.to(device) if validation else None
-        trainer = Trainer(prepared.module, prepared.method, loader, validation, config, ranks, started)
+        check = None if prepared.original is None else stack.enter_context(left_alone(prepared.original))
+        trainer = Trainer(prepared.module, prepared.method, loader, validation, config, ranks, started, check)
 
         checkpointer = None
         if folder is not None:
@@ -354,7 +362,10 @@ def _run_trainer(
         counts = (len(training_images), len(validation or ()))
         place = describe_place(device, ranks.count, trainer.engine.split)
         say(describe_run(prepared.resolution, prepared.module, prepared.splits, counts, place), progress)
-        return trainer.train(checkpointer, progress)
+        if trainer.engine.bypass:
+            say(bypass_warning(), progress)
+        history = trainer.train(checkpointer, progress)
+        return history, checkpointer.failure if checkpointer else None
 
 
 def _describe_machine(device: torch.device) -> str:
@@ -404,13 +415,22 @@ def _claimed(folder: RunFolder, prepared: _Prepared, metadata: RunMetadata) -> I
             raise ToughenError(f"Another process has just finished {folder.path}; nothing is left to do.")
         try:
             folder.begin(requested.config.tables(), metadata, requested.identity, prepared.splits.record)
+            folder.reserve_room(prepared.module.state_dict())
             yield
         except BaseException:
+            folder.release_room()
             folder.remove_if_untrained(remove_folder=is_new_folder)
             raise
 
 
-def _finished_run(prepared: _Prepared, history: History, folder: RunFolder | None) -> Run:
+def _finished_run(
+    prepared: _Prepared, history: History, folder: RunFolder | None, failure: StorageFailure | None
+) -> Run:
+    path = folder.path if folder else None
+    not_stored = None
+    if failure is not None:
+        path = failure.rescued_to
+        not_stored = not_stored_warning(failure.reason, failure.rescued_to)
     config = prepared.resolution.config
     splits = prepared.splits
     info = ModelInfo(
@@ -419,7 +439,7 @@ def _finished_run(prepared: _Prepared, history: History, folder: RunFolder | Non
         record=splits.record,
         config=config.tables(),
         history=history.lines,
-        path=folder.path if folder else None,
+        path=path,
     )
     remember(history.best_weights, info)
-    return Run(prepared.module.eval(), info, config, history.best_epoch)
+    return Run(prepared.module.eval(), info, config, history.best_epoch, not_stored)

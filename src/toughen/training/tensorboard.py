@@ -1,6 +1,7 @@
 """A run's metrics for TensorBoard."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,12 @@ class TensorBoardLogger:
 
     def log_epoch(self, line: Mapping[str, Any]) -> None:
         """Write the numbers of one line of metrics.jsonl."""
-        for name, value in line.items():
-            if name != "epoch" and not isinstance(value, str):
-                self._writer.add_scalar(name, value, line["epoch"])
-        self._writer.flush()
+        with suppress(OSError):  # a full disk must not end the run, and the next checkpoint reports it
+            for name, value in line.items():
+                if name != "epoch" and not isinstance(value, str):
+                    self._writer.add_scalar(name, value, line["epoch"])
+            self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        with suppress(OSError):
+            self._writer.close()

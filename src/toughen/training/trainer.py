@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from toughen.config import Config
 from toughen.data import BatchLoader, ImageSet
 from toughen.engine import Engine, recordable
-from toughen.evaluation import short_run_warning, warning_to_store
+from toughen.evaluation import bypass_warning, short_run_warning, warning_to_store
 from toughen.methods import Batch, EpochEnd, Meter, Method
 from toughen.runs import TENSORBOARD_FOLDER
 from toughen.training.checkpointer import Checkpointer
@@ -48,6 +48,7 @@ class Trainer:
         config: Every setting, resolved.
         ranks: The training processes.
         started: When the command began, by `time.monotonic`. A time budget counts from there.
+        check: Called after each epoch, before anything of it is stored. It may raise.
     """
 
     def __init__(
@@ -59,12 +60,14 @@ class Trainer:
         config: Config,
         ranks: Ranks,
         started: float,
+        check: Callable[[], None] | None = None,
     ) -> None:
         self.model = start_training(model)
         self.method = method
         self.loader = loader
         self.config = config
         self.ranks = ranks
+        self._check = check
         self.batch_sizes = batch_sizes(len(loader), config.batch_size)
         if ranks.count > 1 and min(self.batch_sizes) < 2 * ranks.count:
             raise ToughenError(
@@ -133,6 +136,8 @@ class Trainer:
         with progress_bar("Training", 1 - self.schedule.fraction, progress) as advance:
             while True:
                 self._train_rest_of_epoch(advance)
+                if self._check is not None:
+                    self._check()
                 means = self._checked_means(self.model.parameters())
                 means["lr"] = self.updater.optimizer.param_groups[0]["lr"]
                 line = self._validate_and_record(means)
@@ -216,6 +221,8 @@ class Trainer:
         is_too_short = schedule.done and schedule.updates_done < _FEWEST_USEFUL_UPDATES
         if warning is None and isinstance(schedule, ClockSchedule) and is_too_short:
             warning = short_run_warning(schedule.updates_done)
+        if warning is None and schedule.done and self.engine.bypass:
+            warning = bypass_warning()
         line |= warning_to_store(warning)
         self.history.add_epoch(line, self.final_model)
         return line

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from toughen.config import Config
 from toughen.data import BatchLoader, CropAndFlip, RawBatch, to_pixels
 from toughen.engine import Engine, TrainingForward
-from toughen.methods import Batch, Context, Meter, Method, Part, Step
+from toughen.evaluation import bypassing_engine
+from toughen.methods import Batch, Climb, Context, Meter, Method, Part, Step
+from toughen.models import BuiltInNetwork, parse_model_name
 from toughen.threats import Threat
 from toughen.training.optimizers import make_optimizer
 from toughen.utils.distributed import Ranks
@@ -23,6 +25,8 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.random import derive_seed, generator, seeded
 
 log = logging.getLogger("toughen")
+
+_DIAGNOSED_IMAGES = 8
 
 
 @dataclass
@@ -84,6 +88,10 @@ class Updater:
         self.engine = self._make_engine(model, passes_an_update=method.adversary.gradient_steps + 1)
         loader.require_outputs(self.engine.classes)
         self.forward = self._make_forward(self.engine, method.needs.features)
+        if method.adversary.attacks and config.eps > 0 and not _is_built_in(config):
+            self.engine = (
+                bypassing_engine(self.engine, loader.first(_DIAGNOSED_IMAGES), config.threat) or self.engine
+            )
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
         part_streams = ["adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
         self._generators = {name: generator(loader.device, config.seed, name) for name in ["views", *part_streams]}
@@ -225,7 +233,17 @@ class Updater:
                 f"{adversary.name} must return images in [0, 1] with the batch's shape; "
                 "end it with threat.project(batch.clean, images)."
             )
+        if images.requires_grad and self.engine.bypass:
+            # The adversary wants the gradient that the update would leave on its images, which is masked.
+            climb = Climb.cross_entropy(batch, self.engine)
+            images = images.detach()
+            images.grad = self.engine.gradient(images, climb.loss, climb.target).gradient
         return images
+
+
+def _is_built_in(config: Config) -> bool:
+    """Return whether the model is one of toughen's own networks, which mask no gradient."""
+    return isinstance(parse_model_name(config.model or ""), BuiltInNetwork)
 
 
 def _total_loss(parts: Iterable[Part[Any]], step: Step) -> Tensor:

@@ -1,40 +1,61 @@
 """Files that are either whole or absent."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from toughen.utils.errors import ToughenError, brief
 
 PARTIAL_SUFFIX = ".partial"
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` only once it is complete and on disk."""
+def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` only once it is complete and, with `sync`, on disk.
+
+    Its name is always the same, so what a killed process has left there goes with the next attempt.
+    """
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        if sync:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def storing(path: Path) -> Iterator[Path]:
-    """Work like `replacing`, but with a sentence for a full disk, which each library reports in its own way."""
+def storing(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Work like `replacing`, but with a sentence for a full disk or any other failure to write."""
     try:
-        with replacing(path) as partial:
+        with replacing(path, sync) as partial:
             yield partial
-    except (OSError, RuntimeError, SafetensorError) as error:
-        reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", None) or brief(error)
-        raise ToughenError(f"Cannot write {path} ({reason}); make room there.") from None
+    except (OSError, RuntimeError) as error:
+        raise cannot_write(path, error) from None
+
+
+def cannot_write(path: Path, error: BaseException) -> ToughenError:
+    """Return the refusal for an error in writing `path`."""
+    if isinstance(error.__context__, OSError) and not isinstance(error, OSError):
+        error = error.__context__  # torch.save hides it behind one of its own
+    reason = getattr(error, "strerror", None) or brief(error)
+    if isinstance(error, OSError) and error.errno not in _OUT_OF_ROOM:
+        return ToughenError(f"Cannot write {path} ({reason}); choose another place.")
+    return ToughenError(f"Cannot write {path} ({reason}); make room there.")
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove what killed processes have left in a folder that only the caller writes to."""
+    for partial in folder.glob(f"*{PARTIAL_SUFFIX}"):
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from toughen.models.checkpoints.inert_pickle import Inert, as_dict
 from toughen.models.checkpoints.torch_files import read_torch_file
 from toughen.utils.errors import ToughenError
+from toughen.utils.weight_files import read_safetensors
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _MAX_NESTING = 16  # a container may hold itself
@@ -32,7 +32,9 @@ def read_weights(file: str | PathLike[str]) -> dict[str, Tensor]:
         raise ToughenError(f"The weight file {file} does not exist; check the path.")
     if path.suffix.lower() == ".safetensors":
         try:
-            return load_file(path)
+            return read_safetensors(path)[0]
+        except ToughenError:
+            raise
         except Exception:
             raise ToughenError(
                 f"{file} is not a weight file, or is cut short; download or save it again."
