@@ -244,10 +244,9 @@ def test_any_kind_of_output_gives_the_same_gradient(wrap):
     assert relative_error(gradient, plain_answer(model, x, y)[1]) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("shape", "message"), [({"channels": 1}, "fails on 3x8x8"), ({"classes": 1}, "at least 2")]
-)
-def test_unusable_models_are_named(shape, message):
+def test_unusable_models_are_named():
     x, _ = blobs()
-    with pytest.raises(ToughenError, match=message):
-        Engine(tiny_net(**shape), x)
+    with pytest.raises(ToughenError, match="fails on 3x8x8"):
+        Engine(tiny_net(channels=1), x)
+    with pytest.raises(ToughenError, match="a row of float scores"):
+        Engine(Wrapped(tiny_net(), lambda z: z.argmax(1)), x)

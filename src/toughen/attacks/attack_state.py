@@ -55,6 +55,7 @@ class AttackState:
     gradients_misled: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
+        self.engine = self.engine.using(check_gradients=True)
         self.found = self.x.clone()
         self.broken = torch.zeros_like(self.y, dtype=torch.bool)
         self._best_margin = torch.full_like(self.y, -torch.inf, dtype=torch.float64)

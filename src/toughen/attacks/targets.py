@@ -25,7 +25,7 @@ def likely_and_near_targets(state: AttackState, index: Tensor, logits: Tensor, c
     """Return each image's `count` likeliest wrong classes, followed by the nearest few of the others.
 
     A class with a low score is still near if that score is steep. So the others are ranked by their margin over
-    what their gradient promises within the threat, which is the radius times its dual norm, less what [0, 1] forbids.
+    what their gradient promises: the radius times its dual norm, less what [0, 1] forbids.
 
     Args:
         state: The batch under attack.

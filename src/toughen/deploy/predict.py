@@ -49,7 +49,8 @@ def predict(
             x = batch.to(device)
             if engine is None:
                 engine = Engine(module, x, EngineSettings(fast=False))
-            confidences, labels = engine.logits(x).softmax(1).max(1)
+            chances = engine.scores(x) if engine.reader.probabilities else engine.logits(x).softmax(1)
+            confidences, labels = chances.max(1)
             for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True):
                 name = info.class_names[label] if info.class_names else str(label)
                 predictions.append(Prediction(files[len(predictions)], name, label, confidence))

@@ -1,6 +1,6 @@
 """Useful gradients for models that hide theirs (BPDA, Athalye et al. 2018)."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -9,7 +9,8 @@ from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
 from toughen.engine.backends.base import PlainBackend
-from toughen.models import SQUASHES, Output, OutputReader
+from toughen.models import SMOOTH_SQUASHES, Output, OutputReader, plain_name
+from toughen.threats import per_image
 from toughen.utils.modules import own_autograd
 
 type Bypass = Literal["steps", "preprocessing"]
@@ -17,30 +18,43 @@ type Bypass = Literal["steps", "preprocessing"]
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "fix"}
 _CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
 _LARGEST_LOGIT = 8.0  # exp(-8) is far from rounding to zero, and above the usual floor under a logarithm
+_LEAK = 0.05
 
 
-class _TemperatureScaling(TorchFunctionMode):
-    """Scales down the logits that go into a softmax or the like, if they would saturate it."""
+class _Unsaturated(TorchFunctionMode):
+    """Keeps a gradient through the calls that `OutputReader.squashes` names, however large their input is.
 
-    def __init__(self, images: int, classes: int) -> None:
+    What goes into a softmax or the like is scaled down. A clamp keeps its values, but leaks some gradient.
+    """
+
+    def __init__(self, squashes: Collection[tuple[str, tuple[int, ...]]]) -> None:
         super().__init__()
-        self.images = images
-        self.classes = classes
+        self.squashes = squashes
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in SQUASHES and args and self._has_shape_of_logits(args[0]):
-            logits = args[0].detach()
-            if name == "softmax":  # it depends only on the differences
-                logits = logits - logits.amax(1, keepdim=True)
-            temperature = (logits.abs().amax(1, keepdim=True) / _LARGEST_LOGIT).clamp(min=1)
-            args = (args[0] / temperature, *args[1:])
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        name = plain_name(func)
+        if not (args and isinstance(args[0], Tensor) and (name, tuple(args[0].shape[1:])) in self.squashes):
+            return func(*args, **kwargs)
+        logits, *rest = args
+        if name in SMOOTH_SQUASHES:
+            return func(_scaled_down(logits, name), *rest, **kwargs)
+        return func(logits.clone(), *rest, **kwargs) + _LEAK * (logits - logits.detach())
 
-    def _has_shape_of_logits(self, tensor: Tensor) -> bool:
-        return tensor.shape[:2] == (self.images, self.classes) and tensor[0].numel() == self.classes
+
+def _scaled_down(logits: Tensor, name: str) -> Tensor:
+    """Return `logits` so small that the function of this `name` does not saturate on them."""
+    if name not in ("softmax", "exp"):  # each value on its own, and still in order, so that progress shows
+        limit = _LARGEST_LOGIT / (2 if name in ("sigmoid", "expit") else 8)
+        excess = (logits.abs() - limit).clamp(min=0)
+        return logits.where(excess == 0, logits.sign() * limit * (1 + excess.log1p() / 8))
+    rows = logits.detach().reshape(len(logits), -1)
+    if name == "softmax":  # it depends only on the differences
+        rows = rows - rows.amax(1, keepdim=True)
+    temperature = (rows.abs().amax(1) / _LARGEST_LOGIT).clamp(min=1)
+    return logits / per_image(temperature, logits)
 
 
 class _StraightThrough(TorchFunctionMode):
@@ -105,6 +119,6 @@ class BPDABackend(PlainBackend):
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         with (
             _StraightThrough(x, self.bypass) if x.requires_grad else nullcontext(),
-            _TemperatureScaling(len(x), self.reader.classes) if self.reader.squashed else nullcontext(),
+            _Unsaturated(self.reader.squashes) if self.reader.squashes else nullcontext(),
         ):
             return super().__call__(x)

@@ -15,11 +15,14 @@ from toughen.engine.backends.base import Backend, PlainBackend
 from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
 from toughen.engine.backends.verify import report_fallback, verified_backend
 from toughen.engine.bpda import BPDABackend, Bypass
+from toughen.engine.finite_gradients import drop_non_finite_terms, extreme_images, mended, nudged
 from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
-from toughen.models import OutputReader, scores_of
+from toughen.engine.precision import is_too_fine_for_bfloat16
+from toughen.models import OutputReader
+from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
-from toughen.utils.random import generator, seeded
+from toughen.utils.random import all_seeded, generator
 
 type Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
@@ -56,7 +59,14 @@ class _Options:
     layer: str | None = None
     plain: bool = False
     bypass: Bypass | None = None
+    unsaturated: bool = False
     draws: int = 1
+    logit_range: tuple[float, float] | None = None
+    check_gradients: bool = False
+
+    def of_backend(self) -> _Options:
+        """Return the options without those that any backend serves."""
+        return replace(self, draws=1, logit_range=None, check_gradients=False)
 
 
 class _OptionChanges(TypedDict, total=False):
@@ -65,7 +75,10 @@ class _OptionChanges(TypedDict, total=False):
     layer: str | None
     plain: bool
     bypass: Bypass | None
+    unsaturated: bool
     draws: int
+    logit_range: tuple[float, float] | None
+    check_gradients: bool
 
 
 @dataclass
@@ -76,6 +89,7 @@ class _SharedState:
     micro_batch_count: int
     backends: dict[_Options, Backend] = field(default_factory=dict)
     pinned: bool = False
+    has_singular_points: bool | None = None  # where the gradient is not finite; None until that is looked into
 
 
 class Engine:
@@ -115,9 +129,10 @@ class Engine:
         self._options = _Options()
         self._frozen_norms = frozen_norms(module)
 
-        with frozen(module), seeded(self.device, "probe"), full_precision(self.device):
+        with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone())
             activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
+            self._least_batch = 1 if _runs_on_one_image(module, self.probe) else 2
         self._shared = _SharedState(
             chunk_size=chunk_size(module, activations, self.device, self.tuning, len(images)),
             micro_batch_count=settings.split or micro_batch_count(activations, self.device, len(images)),
@@ -153,6 +168,14 @@ class Engine:
         """The number of passes that `logits` and `gradient` average over."""
         return self._options.draws
 
+    @property
+    def is_low_precision(self) -> bool:
+        """Whether `logits` and `gradient` may compute in bfloat16, although the module does not."""
+        options = self._options
+        if self.tuning is None or options.float32 or options.plain or options.bypass:
+            return False
+        return self.tuning.dtype != torch.float32
+
     def logits(self, x: Tensor) -> Tensor:
         """Return the logits of `x`, for a search. They may be in low precision, so a verdict needs `scores`.
 
@@ -184,24 +207,15 @@ class Engine:
             target: One row for each image, such as its label or its clean logits.
 
         Returns:
-            Three detached tensors. The gradient has the shape of `x`, and zeros in place of NaN.
+            Three detached tensors. The gradient has the shape of `x`, and is finite.
         """
         self.passes.forward += len(x) * self.draws
         self.passes.backward += len(x) * self.draws
-
-        def differentiate(backend: Backend, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-            images = images.detach().requires_grad_()
-            logits = self._forward(backend, images)
-            losses = loss(logits, targets)
-            if not losses.requires_grad:
-                return logits, losses, torch.zeros_like(images)
-            with full_precision(self.device) if backend.config is None else nullcontext():
-                (gradient,) = torch.autograd.grad(losses.sum(), images, materialize_grads=True)
-            # `nan_to_num` copies, which matters: the next replay of a CUDA graph overwrites the gradient.
-            return logits.detach(), losses.detach(), gradient.nan_to_num()
-
-        with own_autograd():
-            return Gradient(*self._average_over_draws(differentiate, x, target))
+        with self.pinned():
+            logits, losses, gradient = self._gradient(x, loss, target)
+            if self._options.check_gradients or self._has_singular_points():
+                gradient = self._mend(gradient, x, loss, target)
+        return Gradient(logits, losses, gradient.nan_to_num_())
 
     def scores(self, x: Tensor) -> Tensor:
         """Return what the user's own module answers, in eval mode and at full precision.
@@ -212,7 +226,8 @@ class Engine:
             x: Images in [0, 1], of shape (n, channels, height, width).
 
         Returns:
-            A tensor of shape (n, classes): logits or probabilities, whichever the module returns.
+            A tensor of shape (n, classes): logits or probabilities, whichever the module returns. A single
+            logit z is returned as (0, z), and a single probability p as (1 - p, p).
         """
         self.passes.forward += len(x)
 
@@ -220,8 +235,8 @@ class Engine:
             outputs = []
             for images in x.split(self.chunk):
                 padded = self._pad(images.to(self.dtype, copy=True))
-                outputs.append(scores_of(self.module(padded)))
-            return torch.vstack(outputs)[: len(x)]
+                outputs.append(self.reader.scores(self.module(padded), len(padded))[: len(images)])
+            return torch.cat(outputs)
 
         with self.pinned(), torch.no_grad(), full_precision(self.device):
             return self.using(batch_statistics=False)._retry_if_out_of_memory(run_module)
@@ -232,7 +247,7 @@ class Engine:
         The two share their module and their count of passes. An option that is not given keeps its value.
 
         Args:
-            float32: Compute in float32, even where bfloat16 is faster.
+            float32: Compute in float32, even where bfloat16 is faster. Once it is on, it stays on.
             batch_statistics: Run in train mode, but leave BatchNorm's running statistics alone.
             layer: Return this submodule's output in place of the logits. `LAST_FEATURES` names the
                 features before the head.
@@ -240,10 +255,24 @@ class Engine:
             bypass: Approximate the gradient (BPDA). "steps" treats rounding as the identity, and
                 "preprocessing" also all that comes before the first layer.
             draws: Average over this many passes (EOT), for a model that is random.
+            unsaturated: Return the logits from before a final activation, such as a clamp or tanh.
+            logit_range: Clamp the logits to these bounds.
+            check_gradients: Look for NaN and infinity in every gradient, which makes the host wait for a GPU.
+                Otherwise that is done only for a model that has them on a few extreme images.
         """
+        if self._options.float32:
+            changes["float32"] = True
+        if self.reader.early_logits is None:  # the option would only build the same backend again
+            changes["unsaturated"] = False
         other = copy.copy(self)
         other._options = replace(self._options, **changes)
         return other
+
+    def precise_enough_for(self, threat: Threat) -> Self:
+        """Return an engine that searches in float32 if the threat is so small that bfloat16 would blur it."""
+        if self.is_low_precision and is_too_fine_for_bfloat16(threat, self.probe):
+            return self.using(float32=True)
+        return self
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -278,16 +307,58 @@ class Engine:
         with self.pinned():
             return str(self._backend())
 
+    def _gradient(self, x: Tensor, loss: Loss, target: Tensor, finite_terms_only: bool = False) -> Gradient:
+        def differentiate(backend: Backend, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+            images = images.detach().requires_grad_()
+            logits = self._forward(backend, images)
+            losses = loss(logits, targets)
+            if not losses.requires_grad:
+                return logits, losses, torch.zeros_like(images)
+            if finite_terms_only:
+                drop_non_finite_terms(losses)
+            with full_precision(self.device) if backend.config is None else nullcontext():
+                (gradient,) = torch.autograd.grad(losses.sum(), images, materialize_grads=True)
+            # The gradient is copied, as the next replay of a CUDA graph overwrites it.
+            return logits.detach(), losses.detach(), gradient.clone()
+
+        with own_autograd():
+            return Gradient(*self._average_over_draws(differentiate, x, target))
+
+    def _mend(self, gradient: Tensor, x: Tensor, loss: Loss, target: Tensor) -> Tensor:
+        """Return `gradient` with its NaN and infinities replaced from a second pass, at a point close by."""
+        rows = (~gradient.flatten(1).sum(1).isfinite()).nonzero()[:, 0]
+        if len(rows) == 0:
+            return gradient
+        if self.batch_statistics:  # no image may leave the batch
+            rows = torch.arange(len(x), device=x.device)
+        self.passes.forward += len(rows) * self.draws
+        self.passes.backward += len(rows) * self.draws
+        start = nudged(x[rows], self.dtype)
+        nearby = self.using(plain=True)._gradient(start, loss, target[rows], finite_terms_only=True).gradient
+        return gradient.index_copy(0, rows, mended(gradient[rows], nearby, x[rows]))
+
+    def _has_singular_points(self) -> bool:
+        """Return whether the gradient fails to be finite on a black, a white, a grey or a half-black image."""
+        if self._shared.has_singular_points is None:
+            plain = self.using(plain=True, batch_statistics=False, layer=None, draws=1)
+            x = extreme_images(self.probe)
+            with all_seeded(self.device, "probe"):
+                gradient = plain._gradient(x, lambda logits, _: logits[:, -1], x).gradient
+            self._shared.has_singular_points = not gradient.isfinite().all()
+        return self._shared.has_singular_points
+
     def _backend(self) -> Backend:
         """Return the backend for this engine's options. It is built and checked on first use."""
         backends = self._shared.backends
-        if self._options not in backends:
-            backends[self._options] = self._build_backend()
-        return backends[self._options]
+        options = self._options.of_backend()
+        if options not in backends:
+            with all_seeded(self.device, "check"):
+                backends[options] = self._build_backend()
+        return backends[options]
 
     def _build_backend(self) -> Backend:
         options = self._options
-        reader = self.reader
+        reader = self.reader.unsaturated() if options.unsaturated else self.reader
         if options.layer:
             reader = reader.with_features(options.layer, self.module, self.probe.clone())
         if options.bypass:
@@ -303,13 +374,14 @@ class Engine:
         padded = x if self.batch_statistics else self._pad(x, backend.compiled)
         output = backend(padded)
         result = output.logits if output.features is None else output.features.to(x.dtype)
+        if self._options.logit_range and output.features is None:
+            result = result.clamp(*self._options.logit_range)
         return result if len(result) == len(x) else result[: len(x)]
 
     def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
         """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
-        if self.tuning is None:
-            return x
-        missing = padded_size(len(x), self.chunk, x.device, compiled) - len(x)
+        size = len(x) if self.tuning is None else padded_size(len(x), self.chunk, x.device, compiled)
+        missing = max(size, self._least_batch) - len(x)
         if missing == 0:
             return x
         return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)])
@@ -338,7 +410,7 @@ class Engine:
                     raise
                 plain = PlainBackend(self.module, backend.reader)
                 results = [function(plain, *chunk) for chunk in chunks]
-                self._shared.backends[self._options] = plain
+                self._shared.backends[self._options.of_backend()] = plain
                 report_fallback(error, plain)
         if len(results) == 1:
             return list(results[0])
@@ -375,6 +447,16 @@ def _weight_dtype(module: nn.Module, default: torch.dtype) -> torch.dtype:
         if tensor.is_floating_point():
             return tensor.dtype
     return default
+
+
+def _runs_on_one_image(module: nn.Module, probe: Tensor) -> bool:
+    """Return whether the module takes a batch of one, which BatchNorm or a stray `squeeze()` may not."""
+    try:
+        with torch.no_grad():
+            module(probe[:1].clone())
+    except Exception:  # it has just run on a larger batch, so the size is at fault
+        return False
+    return True
 
 
 def _make_probe(images: Tensor) -> Tensor:

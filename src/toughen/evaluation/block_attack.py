@@ -16,7 +16,7 @@ from toughen.models import digest
 from toughen.threats import Threat
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
-from toughen.utils.random import seeded
+from toughen.utils.random import all_seeded
 
 _BLOCK_VALUES = 512 * 3 * 32 * 32
 _LEAST_BLOCK_IMAGES = 64
@@ -58,14 +58,18 @@ class BlockAttacker:
     source: Engine | None  # if set, the attack sees this model alone
     threat: Threat
     seed: int
+    tie_ranges: tuple[tuple[float, float], ...] = ()  # each attack runs again with the logits clamped to each
 
     def scores(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the model's scores.
 
         A random model makes the same draw whenever a block with these labels comes. Otherwise each further attack
-        would be another chance to lose by luck.
+        would be another chance to lose by luck. Each image gets a draw of its own, as some models make one for a
+        whole batch.
         """
-        with seeded(x.device, self.seed, "verdict", y.tolist()):
+        with all_seeded(x.device, self.seed, "verdict", y.tolist()):
+            if self.engine.draws > 1:
+                return torch.cat([self.engine.scores(image) for image in x.split(1)])
             return self.engine.scores(x)
 
     def passes(self) -> tuple[int, int]:
@@ -76,7 +80,7 @@ class BlockAttacker:
     def signature(self, x: Tensor, y: Tensor) -> str:
         """Return a hash of how the attacked model is searched: its backend, and its gradient on a few images."""
         engine = self.source or self.engine
-        with seeded(x.device, self.seed, "signature"):
+        with all_seeded(x.device, self.seed, "signature"):
             return digest(engine.describe(), engine.gradient(x[:4], log_odds, y[:4]).gradient.sign())
 
     def run(
@@ -115,12 +119,20 @@ class BlockAttacker:
         exempt = ~state.broken & (goal == y) & is_targeted
         state.broken |= exempt
         if self.source is None and attack.ila is None:
-            attack(state)
+            self._attack_directly(attack, state)
         else:
             self._craft_then_judge(attack, state)
         state.conclude(partial(self.scores, y=y))
         state.broken &= ~exempt
         return state
+
+    def _attack_directly(self, attack: Attack, state: AttackState) -> None:
+        attack(state)
+        engine = state.engine
+        for logit_range in self.tie_ranges:
+            state.engine = engine.using(logit_range=logit_range)
+            attack(state)
+        state.engine = engine
 
     def _craft_then_judge(self, attack: Attack, state: AttackState) -> None:
         """Run the attack to its end without asking the model under test, which then judges only the outcome."""

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toughen.attacks import log_odds
+from toughen.attacks import log_odds, margin
 from toughen.data import ImageSet
 from toughen.engine import Bypass, Engine
+from toughen.evaluation.batch_dependence import among_clean_images, depends_on_batch, with_fixed_statistics
+from toughen.evaluation.randomness import find_randomness
 from toughen.threats import Threat
-from toughen.utils.random import generator
+from toughen.utils.random import all_seeded, generator
 
 RANDOM_DRAWS = 20
 _PROBE_IMAGES = 8
 _HUGE_SPREAD = 200  # between logits; exp(-104) is already zero in float32
 _CLEAR_LEAD = 0.25  # a bypass must raise the loss by this share more than the model's own gradient does
+_MOST_ROUNDING = 0.05  # of the margin in bfloat16, as a share of what one step of an attack gains
+_REACHABLE_TIE = 4  # times the largest logit seen
 
 
 @dataclass(frozen=True)
@@ -28,44 +32,102 @@ class Diagnosis:
     can_saturate: bool
     has_huge_logits: bool
     is_random: bool  # the engine then averages over draws (EOT)
+    depends_on_batch: bool  # the engine then runs each image as if among the same clean ones
     has_gradient: bool
     has_masked_gradients: bool  # the engine then goes straight through what masks them (BPDA)
+    tie_ranges: tuple[tuple[float, float], ...]  # past the finite end of each, the model gives equal scores
 
 
 def diagnose(engine: Engine, images: ImageSet, threat: Threat) -> Diagnosis:
     """Probe the model with a few of the images."""
     probe = images[:: math.ceil(len(images) / _PROBE_IMAGES)].to(engine.device)
     x = probe.pixels()
+    randomness = find_randomness(engine, x)
+    independent = _independent_of_batch(engine, images, x, randomness.is_random)
+    engine = independent or engine
+    reader = engine.reader
     scores = engine.scores(x)
-    is_random = bool((scores - engine.scores(x)).norm() > 1e-5 * scores.norm())
-    if is_random:
+    engine = engine.using(unsaturated=True).precise_enough_for(threat)
+    if randomness.is_random:
         engine = engine.using(draws=RANDOM_DRAWS)
 
     start = threat.sample(x, generator(x.device, "diagnose"))
     gradients = _distinct_gradients(engine, start, probe.labels)
+    if None in gradients and not randomness.is_repeatable:  # other draws, and not the bypasses, made the others
+        gradients = {None: gradients[None]}
     bypass = _best_bypass(engine, gradients, x, start, probe.labels, threat)
-    only_undoes_saturation = engine.reader.squashed and bypass == "steps"
+    engine = engine.using(bypass=bypass)
+    if engine.is_low_precision and not randomness.is_random:
+        moved = threat.project(x, threat.step(x, gradients[None], threat.eps))
+        engine = engine.using(float32=_rounding_hides_progress(engine, x, moved, probe.labels))
+
+    only_undoes_saturation = bool(reader.squashes) and bypass == "steps"
     return Diagnosis(
-        engine=engine.using(bypass=bypass),
+        engine=engine,
         has_non_finite_outputs=not scores.isfinite().all(),
-        returns_probabilities=engine.reader.probabilities,
-        can_saturate=engine.reader.squashed,
+        returns_probabilities=reader.probabilities,
+        can_saturate=reader.can_saturate,
         has_huge_logits=float((scores.amax(1) - scores.amin(1)).median()) > _HUGE_SPREAD,
-        is_random=is_random,
+        is_random=randomness.is_random,
+        depends_on_batch=independent is not None,
         has_gradient=bool(gradients),
         has_masked_gradients=bool(gradients) and bypass is not None and not only_undoes_saturation,
+        tie_ranges=_tie_ranges(engine, x),
     )
+
+
+def _independent_of_batch(engine: Engine, images: ImageSet, x: Tensor, is_random: bool) -> Engine | None:
+    """Return an engine whose answers do not depend on the rest of the batch, or None if this one's do not."""
+    if is_random:  # its answers cannot be compared, but BatchNorm can still be seen
+        return with_fixed_statistics(engine, images)
+    if not depends_on_batch(engine, x):
+        return None
+    fixed = with_fixed_statistics(engine, images)
+    if fixed is not None and not depends_on_batch(fixed, x):
+        return fixed
+    return among_clean_images(engine, images)
+
+
+def _rounding_hides_progress(engine: Engine, x: Tensor, moved: Tensor, y: Tensor) -> bool:
+    """Return whether low precision blurs the change of the margin from `x` to `moved`, as on faint images."""
+    both = torch.cat([x, moved])
+
+    def gains(engine: Engine) -> Tensor:
+        before, after = margin(engine.logits(both), y.repeat(2)).chunk(2)
+        return after - before
+
+    exact = gains(engine.using(plain=True))
+    return bool((gains(engine) - exact).norm() > _MOST_ROUNDING * exact.norm())
+
+
+def _tie_ranges(engine: Engine, x: Tensor) -> tuple[tuple[float, float], ...]:
+    """Return a range for each end at which the final activation goes flat, if the logits come near it.
+
+    There a tie, which goes to the first class, can fool the model before any logit overtakes the true one.
+    """
+    early = engine.reader.early_logits
+    if early is None:
+        return ()
+    reach = _REACHABLE_TIE * float(engine.logits(x).abs().max())
+    ranges = []
+    if early.ceiling <= reach:
+        ranges.append((-math.inf, early.ceiling))
+    if early.floor >= -reach:
+        ranges.append((early.floor, math.inf))
+    return tuple(ranges)
 
 
 def _distinct_gradients(engine: Engine, x: Tensor, y: Tensor) -> dict[Bypass | None, Tensor]:
     """Return the model's own gradient and that of each bypass, as far as they differ and are not zero."""
     bypasses: list[Bypass | None] = [None, "steps", "preprocessing"]
-    if engine.reader.squashed:  # only a bypass undoes the saturation
+    if engine.reader.squashes:  # only a bypass undoes the saturation
         bypasses.remove(None)
     gradients: dict[Bypass | None, Tensor] = {}
     for bypass in bypasses:
         try:
-            gradient = engine.using(plain=True, bypass=bypass).gradient(x, log_odds, y).gradient
+            with all_seeded(x.device, "diagnose"):  # a random model makes the same draws for each
+                checked = engine.using(plain=True, bypass=bypass, check_gradients=True)
+                gradient = checked.gradient(x, log_odds, y).gradient
         except RuntimeError, IndexError:  # such as a call to NumPy, which refuses a tensor that needs a gradient
             if bypass == bypasses[-1] and not gradients:
                 raise
@@ -83,11 +145,16 @@ def _best_bypass(
     first: Bypass | None = next(iter(gradients), "steps")
     if len(gradients) < 2:
         return first
-    plain = engine.using(plain=True)
-    loss_at_start = log_odds(plain.logits(start), y)
+    plain = engine.using(plain=True, bypass="steps" if engine.reader.squashes else None)
+
+    def loss_at(points: Tensor) -> Tensor:
+        with all_seeded(x.device, "diagnose", "loss"):
+            return log_odds(plain.logits(points), y)
+
+    loss_at_start = loss_at(start)
     gains = {}
     for bypass, gradient in gradients.items():
         moved = threat.project(x, threat.step(start, gradient, threat.eps))
-        gains[bypass] = float((log_odds(plain.logits(moved), y) - loss_at_start).sum())
+        gains[bypass] = float((loss_at(moved) - loss_at_start).sum())
     gains[first] += _CLEAR_LEAD * abs(gains[first])
     return max(gains, key=lambda bypass: gains[bypass])

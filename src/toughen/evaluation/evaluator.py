@@ -30,7 +30,7 @@ from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
-from toughen.utils.random import generator, seeded
+from toughen.utils.random import all_seeded, generator
 
 log = logging.getLogger("toughen")
 
@@ -120,10 +120,10 @@ class Evaluator:
         with reusing_memory(), ExitStack() as stack:
             for engine in self._engines:
                 stack.enter_context(engine.pinned())
-            stack.enter_context(seeded(self.engine.device, self.seed, "evaluate"))
+            stack.enter_context(all_seeded(self.engine.device, self.seed, "evaluate"))
             diagnosis = diagnose(self.engine, self.images, threat)
             source = diagnose(self.source, self.images, threat).engine if self.source else None
-            yield BlockAttacker(diagnosis.engine, source, threat, self.seed), diagnosis
+            yield BlockAttacker(diagnosis.engine, source, threat, self.seed, diagnosis.tie_ranges), diagnosis
 
     @property
     def _engines(self) -> list[Engine]:
@@ -256,7 +256,7 @@ def _run_attack(
     key = (attacker.seed, attack.name, rows.start)
     started = time.perf_counter()
     forward_before, backward_before = attacker.passes()
-    with seeded(x.device, *key, "model"):
+    with all_seeded(x.device, *key, "model"):
         state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack)
         forward, backward = attacker.passes()
         outcome = BlockOutcome(

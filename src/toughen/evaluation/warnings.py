@@ -214,6 +214,16 @@ def _random_model(evidence: Evidence) -> str | None:
     )
 
 
+@_check("batch-dependent")
+def _batch_dependent(evidence: Evidence) -> str | None:
+    if not evidence.diagnosis.depends_on_batch:
+        return None
+    return (
+        "The model's answer depends on the rest of its batch, so each image was judged as if among the same clean "
+        "test images; other batches give other figures."
+    )
+
+
 @_check("no-gradient")
 def _no_gradient(evidence: Evidence) -> str | None:
     return gradient_warning(evidence.diagnosis)

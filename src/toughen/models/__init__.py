@@ -1,11 +1,12 @@
 """Models: their names, the one loader, weight files, and ways to read a module's outputs and features."""
 
+from toughen.models.activation import SMOOTH_SQUASHES, plain_name
 from toughen.models.checkpoints import load_weights, read_weights
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import ModelInfo
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
-from toughen.models.outputs import LAST_FEATURES, SQUASHES, Output, OutputReader, scores_of
+from toughen.models.outputs import LAST_FEATURES, Output, OutputReader, scores_of
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
 from toughen.models.pretraining import StartingWeights
@@ -31,7 +32,7 @@ __all__ = [
     "LAYER_SEPARATOR",
     "MODEL_SUMMARIES",
     "MOST_CLASSES",
-    "SQUASHES",
+    "SMOOTH_SQUASHES",
     "BuiltInNetwork",
     "Call",
     "Channels",
@@ -56,6 +57,7 @@ __all__ = [
     "load_weights",
     "parse_model",
     "parse_model_name",
+    "plain_name",
     "pooled",
     "read_weights",
     "remember",

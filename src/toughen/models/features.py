@@ -13,7 +13,7 @@ from toughen.models.trace import Call, Trace
 from toughen.utils.errors import ToughenError, unknown
 
 LAYER_SEPARATOR = "+"
-_HEADS = {"linear", "conv2d", "matmul", "mm", "__matmul__"}
+HEADS = {"linear", "conv2d", "matmul", "mm", "__matmul__"}
 _POOLS_AND_RESHAPES = {
     *("adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "mean"),
     *("contiguous", "dropout", "flatten", "reshape", "squeeze", "view"),
@@ -40,30 +40,39 @@ class FunctionInputHook:
     @classmethod
     def at(cls, call: Call, trace: Trace) -> Self:
         """Return the hook for the first argument of `call`, which is one of the calls in `trace`."""
-        later = trace.calls[trace.calls.index(call) + 1 :]
-        return cls(call.func, sum(other.func is call.func for other in later))
+        return cls(call.func, trace.later_calls(call))
 
     def capture(self, module: nn.Module, captured: list[Tensor]) -> AbstractContextManager[Any]:
-        return _KeepLastInputs(self.func, self.later_calls + 1, captured)
+        return _KeepLast(self.func, self.later_calls + 1, captured, keeps_results=False)
 
 
-class _KeepLastInputs(TorchFunctionMode):
-    """Keeps the first argument of each of the last `count` calls of `func` in `inputs`."""
+class FunctionOutputHook(FunctionInputHook):
+    """Captures the result of a torch function instead."""
 
-    def __init__(self, func: Callable[..., Any], count: int, inputs: list[Tensor]) -> None:
+    def capture(self, module: nn.Module, captured: list[Tensor]) -> AbstractContextManager[Any]:
+        return _KeepLast(self.func, self.later_calls + 1, captured, keeps_results=True)
+
+
+class _KeepLast(TorchFunctionMode):
+    """Keeps the first argument, or the result, of each of the last `count` calls of `func` in `kept`."""
+
+    def __init__(self, func: Callable[..., Any], count: int, kept: list[Tensor], keeps_results: bool) -> None:
         super().__init__()
         self.func = func
         self.count = count
-        self.inputs = inputs
+        self.kept = kept
+        self.keeps_results = keeps_results
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        result = func(*args, **(kwargs or {}))
         if func is self.func and args:
-            self.inputs.append(args[0])
-            if len(self.inputs) > self.count:
-                self.inputs.pop(0)
-        return func(*args, **(kwargs or {}))
+            # A result is copied, as an in-place activation may come next.
+            self.kept.append(result.clone() if self.keeps_results and isinstance(result, Tensor) else args[0])
+            if len(self.kept) > self.count:
+                self.kept.pop(0)
+        return result
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ class LayerOutputHook:
 def find_head(trace: Trace, logits: Tensor) -> Call | None:
     """Return the last weighted layer on the way to `logits`, which is never an auxiliary head."""
     for call in trace.leading_to(logits):
-        if call.name in _HEADS and call.args:
+        if call.name in HEADS and call.args:
             return call
     return None
 

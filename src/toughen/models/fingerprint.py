@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from toughen.models.outputs import scores_of
 from toughen.utils.code_digest import code_digest
 from toughen.utils.modules import copy_module, frozen, full_precision
-from toughen.utils.random import seeded
+from toughen.utils.random import all_seeded
 
 _PROBE_IMAGES = 2
 _PROBE_PASSES = 3  # to notice a random model
@@ -118,7 +118,7 @@ def _probe_outputs(module: nn.Module, shape: Sequence[int]) -> list[float]:
     passes = []
     with frozen(module), full_precision(like.device):
         for number in range(_PROBE_PASSES):
-            with seeded(like.device, "fingerprint", number):
+            with all_seeded(like.device, "fingerprint", number):
                 passes.append(scores_of(module(images.clone())).float().cpu().nan_to_num(0, 0, 0))
     first = passes[0].reshape(_PROBE_IMAGES, -1)
     if any((later - passes[0]).abs().max() > _TOLERANCE * first.abs().max() for later in passes[1:]):

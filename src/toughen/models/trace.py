@@ -15,22 +15,27 @@ class Call:
     func: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    result: Tensor
+    outputs: list[Tensor]
     source: Call | None  # the call that made the first argument
+    number: int  # its place among all calls, also those that do not depend on the images
     consumers: list[Call] = field(default_factory=list)  # the calls that read the result
+
+    @property
+    def result(self) -> Tensor:
+        return self.outputs[0]
 
     @property
     def name(self) -> str:
         return getattr(self.func, "__name__", "")
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:
     """Yield the tensors among `values`, also from nested lists and tuples."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from tensors_among(value)
 
 
 class Trace(TorchFunctionMode):
@@ -39,12 +44,21 @@ class Trace(TorchFunctionMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self._functions: list[Callable[..., Any]] = []
         self._producers: dict[int, Call | None] = {id(x): None}
         self._alive = [x]  # a freed tensor's id could be given to another
 
     def producer(self, tensor: Tensor) -> Call | None:
         """Return the call that made `tensor`, or None if it was not computed from the images."""
         return self._producers.get(id(tensor))
+
+    def depends_on_images(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is the images, or was computed from them."""
+        return id(tensor) in self._producers
+
+    def later_calls(self, call: Call) -> int:
+        """Return how often the function of `call` ran after it, on anything."""
+        return sum(func is call.func for func in self._functions[call.number :])
 
     def leading_to(self, tensor: Tensor) -> list[Call]:
         """Return the calls that `tensor` depends on, last first."""
@@ -59,14 +73,15 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        inputs = [tensor for tensor in _tensors([*args, *kwargs.values()]) if id(tensor) in self._producers]
+        self._functions.append(func)
+        inputs = [tensor for tensor in tensors_among([*args, *kwargs.values()]) if id(tensor) in self._producers]
         written = args[0] if func is Tensor.__setitem__ else result
-        outputs = list(_tensors([written]))
+        outputs = list(tensors_among([written]))
         if not inputs or not outputs:
             return result
 
         source = self.producer(args[0]) if args else None
-        call = Call(func, args, kwargs, outputs[0], source)
+        call = Call(func, args, kwargs, outputs, source, len(self._functions))
         self.calls.append(call)
         for tensor in inputs:
             producer = self.producer(tensor)

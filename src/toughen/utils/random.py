@@ -1,9 +1,11 @@
 """Named random streams. Each user of randomness has its own, so adding one never shifts another."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -32,3 +34,18 @@ def seeded(device: torch.device, *key: object) -> Iterator[None]:
     finally:
         for rng, state in zip(generators, states, strict=True):
             rng.set_state(state)
+
+
+@contextmanager
+def all_seeded(device: torch.device, *key: object) -> Iterator[None]:
+    """Do as `seeded` does, for NumPy's and Python's global generators too, which a user's model may draw from."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    random.seed(derive_seed(*key))
+    np.random.seed(derive_seed(*key) % 2**32)
+    try:
+        with seeded(device, *key):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -12,7 +12,7 @@ from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, copy_module, frozen, full_precision, own_autograd, untracked
-from toughen.utils.random import generator, seeded
+from toughen.utils.random import all_seeded, generator, seeded
 
 log = logging.getLogger("toughen")
 
@@ -117,11 +117,11 @@ def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def _logits_and_gradient(backend: Backend, probe: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits of `probe`, and the input gradient of a fixed random combination of them."""
-    with seeded(probe.device, "check"), own_autograd(), buffers_kept(backend.module):
+    with all_seeded(probe.device, "check"), own_autograd(), buffers_kept(backend.module):
         x = probe.clone().requires_grad_()
         logits = backend(x).logits
         if not logits.requires_grad:
             return logits, torch.zeros_like(x)
         weights = torch.empty_like(logits).normal_(generator=generator(x.device, "check"))
         (gradient,) = torch.autograd.grad(logits, x, weights, materialize_grads=True)
-        return logits.detach(), gradient
+        return logits.detach(), gradient.nan_to_num(0, 0, 0)  # the engine mends those entries
