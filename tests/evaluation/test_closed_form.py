@@ -40,7 +40,7 @@ def problem(outputs, seed=0, count=24):
 
 
 def greatest_rise(weight, x, threat):
-    """Return the maximum of <weight, move> within the threat and [0, 1], for weights of shape (n, classes, pixels)."""
+    """Return the greatest <weight, move> within the threat and [0, 1]. `weight` is (n, classes, pixels)."""
     pixels = x.flatten(1).double()[:, None]
     room = torch.where(weight > 0, 1 - pixels, pixels)
     slope = weight.double().abs()

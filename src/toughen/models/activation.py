@@ -153,8 +153,7 @@ class Activation:
         made_up = [(values, as_scores(self(values))) for values in self._made_up_logits()]
         for sign in (1, -1):
             if self.width == 1:
-                threshold = sign * _least(lambda value, sign=sign: predict([sign * value]) == 1)
-                early = EarlyLogits(hook, 1, sign, threshold)
+                early = EarlyLogits(hook, 1, sign, _threshold(predict, sign))
             else:
                 early = EarlyLogits(hook, self.width, sign, 0.0, *self._tie_bounds(predict, sign))
             if math.isfinite(early.threshold) and _keeps_order(early, made_up):
@@ -199,6 +198,11 @@ def activations(trace: Trace, calls: Sequence[Call], output: Tensor, images: int
         arguments = tensors_among([[*call.args, *call.kwargs.values()] for call in rest])
         if not is_harmless and not any(isinstance(tensor, nn.Parameter) for tensor in arguments):
             yield Activation(calls[position], rest, output, images)
+
+
+def _threshold(predict: Callable[[Sequence[float]], int], sign: int) -> float:
+    """Return the single logit past which, in the direction `sign`, class 1 is predicted."""
+    return sign * _least(lambda value: predict([sign * value]) == 1)
 
 
 def _least(holds: Callable[[float], bool]) -> float:

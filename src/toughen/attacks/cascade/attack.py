@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from toughen.attacks.apgd import apgd_on_unbroken, run_apgd
+from toughen.attacks.apgd import apgd_near_targets, apgd_on_unbroken, run_apgd
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.cascade.gradient_masking import is_nonlinear, run_square_rounds, square_beats_gradients
 from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, ApgdScheduler, Round
@@ -82,6 +82,8 @@ def _attack_random_model(state: AttackState) -> None:
         state.stage = "apgd-ce"
         apgd_on_unbroken(state, log_odds, steps=50)
         apgd_on_unbroken(state, margin, steps=50)
+        state.stage = "apgd-t"
+        apgd_near_targets(state, tried=0, steps=10)
     else:
         state.stage = "square"
         square(state, steps=1000)
