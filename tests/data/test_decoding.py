@@ -217,6 +217,13 @@ def test_a_large_transparent_image_is_read_as_a_whole_one_would_be(tmp_path):
     assert decoded.original_digest == digest(np.asarray(flat))
 
 
+def test_an_image_beyond_the_memory_limit_is_refused(tmp_path, monkeypatch):
+    Image.new("1", (5000, 5000)).save(tmp_path / "scan.png")
+    monkeypatch.setattr("toughen.data.image_file.memory_limit", lambda: 100 << 20)
+    with pytest.raises(ToughenError, match=r"scan needs 191 MiB .* only 100"):
+        decode(str(tmp_path / "scan.png"), "scan", ImageFormat(1, 8, 8))
+
+
 def test_threads_stay_within_a_memory_budget():
     budget = MemoryBudget(10)
     held = []

@@ -26,6 +26,8 @@ IMAGE_SUFFIXES = (
 )
 _DECODING_SHARE_OF_MEMORY = 0.25
 _USUAL_BYTES_A_PIXEL = 16  # Pillow holds a colour pixel in 4, and conversions make copies
+_LEAST_BYTES_A_PIXEL = 8
+_NEGLIGIBLE_BYTES = 64 << 20  # not worth looking up the limit for
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?);16([BLN])")  # Pillow's raw modes: big-endian, little-endian or native
 
 # A path, a file's content, or (height, width, 1 or 3) pixels.
@@ -51,6 +53,7 @@ def open_image(encoded: ImageInput, location: str) -> Iterator[Image.Image]:
             pixels = image.width * image.height
             if pixels > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            _require_memory(pixels, location)
             with _decoding_budget().reserve(pixels * _USUAL_BYTES_A_PIXEL):
                 yield image
                 image.close()  # frees the pixels before the next image takes their place
@@ -68,6 +71,16 @@ def open_image(encoded: ImageInput, location: str) -> Iterator[Image.Image]:
         ) from None
     except Exception as error:  # each decoder has errors of its own
         raise ToughenError(f"The image {location} cannot be read ({brief(error)}); repair or remove it.") from None
+
+
+def _require_memory(pixels: int, location: str) -> None:
+    """Refuse an image that would get the process killed even if it were decoded alone."""
+    needed = pixels * _LEAST_BYTES_A_PIXEL
+    if needed > _NEGLIGIBLE_BYTES and needed > memory_limit():
+        raise ToughenError(
+            f"The image {location} needs {needed / 2**20:,.0f} MiB to decode, but this process may use only "
+            f"{memory_limit() / 2**20:,.0f}; shrink it, or raise the memory limit."
+        )
 
 
 @cache

@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -50,11 +51,13 @@ def with_checked_labels(
     """Refuse labels that stand for no label, and turn negative numbers that are classes into names.
 
     Args:
-        splits: The splits that a reader found, each with a list of labels.
+        splits: The splits that a reader found, each with a list or a vector of labels.
         known_classes: Names that are classes whatever they look like.
         locate: Returns the place of a split's row, to start a sentence with.
     """
-    distinct = {label for split in splits.values() for label in split.labels}
+    distinct: set[Any] = set()
+    for split in splits.values():
+        distinct.update(np.unique(split.labels).tolist() if isinstance(split.labels, np.ndarray) else split.labels)
     missing = missing_labels(distinct, known_classes)
     if missing:
         for name, split in splits.items():

@@ -37,7 +37,7 @@ class _Peaks(NamedTuple):
 def survey_formats(store: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageFormat]:
     """Count the formats of a sample of the images, or of all if the sample is grey: one colour image matters."""
 
-    def count_formats() -> list[tuple[tuple[int, ...], int]]:
+    def count_formats() -> list[tuple[tuple[int, int, int, int], int]]:
         stride = math.ceil(len(rows) / _IMAGES_FOR_FORMATS)
         formats = Counter(map_images(read_format, store, rows[::stride]))
         if stride > 1 and all(image_format.channels == 1 for image_format in formats):
@@ -45,7 +45,7 @@ def survey_formats(store: ImageStore, rows: NDArray[np.int64]) -> Counter[ImageF
         return [((*each.shape, each.bits), count) for each, count in formats.items()]
 
     counts = remembered("formats", store, rows, count_formats)
-    return Counter({ImageFormat(*fields[:3], bits=fields[3]): count for fields, count in counts})
+    return Counter({ImageFormat(*fields): count for fields, count in counts})
 
 
 def choose_levels(

@@ -15,8 +15,9 @@ from toughen.methods import PARTS
 from toughen.reports import RUN_FIGURES, TABLE_FIGURES, attack_names
 from toughen.runs import require_known_format
 from toughen.studies.columns import Column, ThreatSettings
-from toughen.utils.errors import ToughenError, brief, unknown
+from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.settings import Settings, flatten
+from toughen.utils.toml_files import read_toml
 
 MOST_RUNS = 10_000  # in one table
 _MOST_BYTES = 1_000_000
@@ -105,10 +106,7 @@ def read_study(study: str | PathLike[str], allow_code: bool = False) -> StudySpe
         raise ToughenError(
             f"The study {study} is past the limit of {_MOST_BYTES:,} bytes; use a grid, or split it."
         )
-    try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise ToughenError(f"The study {study} is not TOML in UTF-8 ({brief(error)}); correct it.") from None
+    written = read_toml(path, "study")
     if "format" in written:
         require_known_format(written.pop("format"), path)
     return _parse_study(path.stem, written, allow_code)

@@ -20,7 +20,7 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
     """Return the table in a user's file. `kind` is what messages call the file, such as "recipe"."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         found = _pasted_character(error) if isinstance(error, tomllib.TOMLDecodeError) else None
         if found is None:
             raise ToughenError(f"The {kind} {path} is not TOML in UTF-8 ({brief(error)}); correct it.") from None

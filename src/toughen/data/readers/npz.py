@@ -50,7 +50,7 @@ def read_npz(file: Path, known_classes: Collection[str] = ()) -> DataSource:
                 splits[split] = LabelledImages(images, _as_strings(labels))
             else:
                 numbers = checked_shape(torch.from_numpy(labels.astype(np.float64)))
-                splits[split] = LabelledImages(images, numbers.tolist())
+                splits[split] = LabelledImages(images, numbers.numpy())
         if names_member:
             class_names = _as_strings(_read_array(archive, names_member))
 
