@@ -11,8 +11,7 @@ from typer.main import get_command
 
 from toughen.cli import app
 from toughen.config import make_request
-from toughen.studies.plan import Changes, plan_study
-from toughen.studies.spec import read_study
+from toughen.studies import Overrides, plan_study, read_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,7 +52,7 @@ def test_the_toml_examples_are_valid(tmp_path):
         (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{name}.md", "toml")[0][1])
     assert make_request(tmp_path / "recipes.toml").config.method == "fat+trades+faat"
     for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
-        assert plan_study(read_study(file), Changes()).tables[0].lines
+        assert plan_study(read_study(file), Overrides()).tables[0].rows
 
 
 def test_links_lead_somewhere():
