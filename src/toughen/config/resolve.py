@@ -26,6 +26,7 @@ class Resolution:
 
     config: Config
     presets: list[PresetChoice]
+    is_mirrorable: bool = False  # the data is known to keep its classes in a mirror
 
 
 def choose_model(request: Request, data: DataSummary, budget: ComputeBudget | None = None) -> str:
@@ -66,7 +67,7 @@ def resolve_config(
     if method.needs.validation and not config.validation:
         raise ToughenError(f"As it is set, {config.method} needs held-out images; set validation=0.02.")
     parts = {part.name: part.settings.model_dump(exclude_none=True) for part in method.parts}
-    return Resolution(config.model_copy(update={"parts": parts}), presets)
+    return Resolution(config.model_copy(update={"parts": parts}), presets, data.statistics.has_mirrorable_classes)
 
 
 def _presets(request: Request, data: DataSummary, model: ModelSummary | None) -> list[PresetChoice]:

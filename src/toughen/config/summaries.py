@@ -26,7 +26,7 @@ class DataSummary:
     def of(cls, splits: Splits) -> DataSummary:
         """Summarise opened data."""
         return cls(
-            statistics=ImageStatistics.of(splits.train),
+            statistics=ImageStatistics.of(splits.train, splits.mirrorable),
             classes=splits.train.classes,
             training_images=len(splits.train),
             validation_images=len(splits.validation or ()),

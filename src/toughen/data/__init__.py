@@ -12,8 +12,9 @@ from toughen.data.materialize import Sizing
 from toughen.data.open import NAMED_SETS, Data, open_source, source_name
 from toughen.data.own_outputs import EMPTY_OUTPUT_MARKER
 from toughen.data.readers.arrays import from_arrays
+from toughen.data.record import SplitRecord
 from toughen.data.sampling import select_limited
-from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, SplitRecord, Splits, open_training
+from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, Splits, open_training
 from toughen.data.statistics import ImageStatistics
 from toughen.data.test_images import TestImages, open_test
 from toughen.data.unlabelled import image_batches, image_files

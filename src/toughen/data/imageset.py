@@ -11,10 +11,11 @@ from torch import Tensor
 
 from toughen.data.decode import digest
 from toughen.data.resize import resize_batch
-from toughen.data.sampling import stratified_order
+from toughen.data.sampling import first_occurrences, stratified_order
 from toughen.utils.errors import ToughenError
 
 _CHUNK_BYTES = 16 << 20
+_CHUNK_IMAGES = 2048
 _CLASSES_IN_MESSAGE = 5
 
 
@@ -41,6 +42,9 @@ class ImageSet:
     rows: Tensor | None = None  # (n,): where each image is in `stored`, if that holds others or another order
     digests: Tensor | None = None  # (n, 2): hashes of each image as its source has it, and as it is stored
     mapped: bool = False  # `stored` is a read-only file
+    # These are set once near copies have been sought.
+    groups: Tensor | None = None  # (n,): a number that each image shares with its copies and near copies
+    balls: Tensor | None = None  # (n, 33): each image's signature, and the radius within which its near copies lie
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,14 +55,16 @@ class ImageSet:
         def select(column: Tensor) -> Tensor:
             return column[index if isinstance(index, slice) else index.to(column.device)]
 
-        labels = select(self.labels)
         digests = None if self.digests is None else select(self.digests)
+        groups = None if self.groups is None else select(self.groups)
+        balls = None if self.balls is None else select(self.balls)
+        subset = replace(self, labels=select(self.labels), digests=digests, groups=groups, balls=balls)
         if self.rows is not None:
-            return replace(self, labels=labels, digests=digests, rows=select(self.rows))
+            return replace(subset, rows=select(self.rows))
         if isinstance(index, slice):
-            return replace(self, labels=labels, digests=digests, stored=self.stored[index])
+            return replace(subset, stored=self.stored[index])
         rows = index.nonzero()[:, 0] if index.dtype == torch.bool else index
-        return replace(self, labels=labels, digests=digests, rows=rows.to(self.device))
+        return replace(subset, rows=rows.to(self.device))
 
     @property
     def images(self) -> Tensor:
@@ -87,6 +93,10 @@ class ImageSet:
         """The number of classes."""
         return len(self.class_names) if self.class_names else int(self.labels.max()) + 1
 
+    def class_name(self, label: int) -> str | int:
+        """Return the name of a class, or its number if it has none."""
+        return self.class_names[label] if self.class_names else label
+
     def to(self, device: torch.device) -> ImageSet:
         """Return the set with its images and labels on `device`."""
         if device == self.device:
@@ -97,8 +107,9 @@ class ImageSet:
         """Return floats in [0, 1]: by default in the images' own precision, and at least float32."""
         return to_pixels(self.images, dtype or torch.promote_types(self.stored.dtype, torch.float32))
 
-    def _chunks(self) -> Iterator[Tensor]:
-        size = max(1, _CHUNK_BYTES // self.image_bytes)
+    def chunks(self) -> Iterator[Tensor]:
+        """Yield the images on the CPU, a few megabytes at a time."""
+        size = min(max(1, _CHUNK_BYTES // self.image_bytes), _CHUNK_IMAGES)
         for start in range(0, len(self), size):
             yield self[start : start + size].images.cpu()
 
@@ -107,7 +118,7 @@ class ImageSet:
         if self.digests is not None:
             return self.digests
         hashes: list[int] = []
-        for chunk in self._chunks():
+        for chunk in self.chunks():
             eight_bit = chunk if chunk.dtype == torch.uint8 else (255 * chunk.float()).round().byte()
             channels_last = eight_bit.permute(0, 2, 3, 1).contiguous().numpy()
             hashes.extend(digest(image) for image in channels_last)
@@ -128,18 +139,22 @@ class ImageSet:
         resized = ImageSet(resize_batch(self.images, size), self.labels, self.class_names)
         return replace(resized, digests=torch.stack([self.identities(), resized.identities()], 1))
 
+    def fixed_order(self) -> Tensor:
+        """Return an order of the images that follows from their pixels and labels alone."""
+        by_pixels = self.hashes()[:, 1].argsort(stable=True)
+        return by_pixels[self.labels.cpu()[by_pixels].argsort(stable=True)]
+
     def in_fixed_order(self) -> ImageSet:
-        """Return the set in an order that follows from its pixels and labels, and not from how it was stored."""
+        """Return the set in its `fixed_order`."""
         hashed = self.hashed()
-        by_pixels = hashed[hashed.hashes()[:, 1].argsort(stable=True)]
-        return by_pixels[by_pixels.labels.argsort(stable=True)]
+        return hashed[hashed.fixed_order()]
 
     def fingerprint(self) -> str:
         """Return a hash of the images, labels and class names, in order."""
         content = hashlib.sha256(repr((len(self), self.shape, self.class_names)).encode())
         # Floats in memory may differ by less than their 8-bit hashes show.
         hashes_are_exact = self.stored.dtype == torch.uint8 or self.mapped
-        tensors: Iterable[Tensor] = [self.hashes()] if hashes_are_exact else self._chunks()
+        tensors: Iterable[Tensor] = [self.hashes()] if hashes_are_exact else self.chunks()
         for tensor in tensors:
             content.update(tensor.contiguous().view(torch.uint8).numpy().data)
         content.update(self.labels.cpu().contiguous().numpy().data)
@@ -194,6 +209,15 @@ class ImageSet:
         return replace(self, labels=labels, class_names=class_names)
 
     def hold_out(self, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
-        """Return the remaining images, and a seeded sample of `count` in which each class has its share."""
-        order = stratified_order(self.labels, seed)
-        return self[order[count:].sort().values], self[order[:count].sort().values]
+        """Return the remaining images, and a seeded sample of `count` in which each class has its share.
+
+        A group of near copies counts once, so the sample is then smaller, and none of a sampled group remains.
+        """
+        groups = torch.arange(len(self)) if self.groups is None else self.groups
+        labels = self.labels.cpu()
+        firsts = first_occurrences(groups)
+        group_count = max(1, round(count * len(firsts) / len(self)))
+        sampled = firsts[stratified_order(labels[firsts], seed)[:group_count]]
+        is_held = torch.isin(groups, groups[sampled])
+        held = is_held.nonzero()[:, 0]
+        return self[~is_held], self[held[first_occurrences(groups[held], labels[held])]]

@@ -95,6 +95,7 @@ class DataSource:
     published: bool = False  # a benchmark, whose splits are used exactly as they are
     in_memory: bool = False  # arrays or a Dataset, of which nothing is held out
     path: Path | None = None  # the file or folder that it was read from
+    mirrorable: bool = False  # a benchmark whose images keep their class in a mirror
 
     @property
     def lacks_test_split(self) -> bool:

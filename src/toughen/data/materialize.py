@@ -119,13 +119,6 @@ def load_rows(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progre
     )
 
 
-def load_identities(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progress: bool) -> Tensor:
-    """Return the identities of the images in the ascending `rows`. Files are cached in `image_format`."""
-    if isinstance(split.images, Tensor):
-        return ImageSet(_scaled(split.images, image_format.levels), split.labels)[rows].identities()
-    return load_rows(split, rows, image_format, progress).identities()
-
-
 def _scaled(images: Tensor, levels: Levels) -> Tensor:
     """Return an array's images as uint8, or as floats in [0, 1]."""
     if not has_deep_integers(images):

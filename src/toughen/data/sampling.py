@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,15 @@ def ranks_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
     class_starts = class_sizes.cumsum(0) - class_sizes
     sorted_positions = classes.argsort(stable=True).argsort()
     return sorted_positions - class_starts[classes], class_sizes[classes]
+
+
+def first_occurrences(*columns: Tensor) -> Tensor:
+    """Return the ascending rows at which each combination of the columns' values first occurs."""
+    table = torch.stack(columns, 1).numpy()
+    order = np.lexsort(table.T)
+    is_first = np.ones(len(table), bool)
+    is_first[1:] = (table[order[1:]] != table[order[:-1]]).any(1)
+    return torch.from_numpy(np.sort(order[is_first]))
 
 
 def stratified_order(

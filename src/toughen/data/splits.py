@@ -1,8 +1,7 @@
 """Divide a source into training, validation and test images, so that no image has two roles."""
 
 import hashlib
-import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
@@ -10,36 +9,37 @@ from pydantic import Field
 from torch import Tensor
 
 from toughen.data.blank import require_visible
+from toughen.data.copies import find_copies
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import DataSource, SplitIndex
+from toughen.data.leaks import (
+    group_copies,
+    has_two_labels,
+    is_copy_of,
+    leave_out,
+    report_untested_classes,
+    training_without_copies,
+)
 from toughen.data.levels import LEGACY_LEVELS
 from toughen.data.materialize import Sizing, load_rows
-from toughen.data.sampling import ranks_in_class, sample_by_class, select_limited, select_limited_v1
+from toughen.data.record import SplitRecord
+from toughen.data.sampling import (
+    first_occurrences,
+    ranks_in_class,
+    sample_by_class,
+    select_limited,
+    select_limited_v1,
+)
 from toughen.utils.errors import ToughenError
 from toughen.utils.random import derive_seed
 from toughen.utils.settings import Number, Settings
-
-log = logging.getLogger("toughen")
 
 # Raise this whenever the same settings would select other images: a stored run resumes under its own version.
 SPLIT_VERSION = 2
 
 _MAX_HELD_OUT_IMAGES = 10_000
-_MAX_RECORDED_EXTRA_IMAGES = 1_000_000  # each takes 16 bytes in the run
-
-
-@dataclass
-class SplitRecord:
-    """What a run remembers of its images.
-
-    Attributes:
-        seen: The identities of the images that trained the model or chose its checkpoint.
-        held_out: The identity of each test image by its name, if the source had no test split.
-    """
-
-    seen: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
-    held_out: dict[str, int] = field(default_factory=dict)
+_EXTRA_IMAGES_AT_ONCE = 1_000_000  # bounds the memory that the search for near copies takes
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Splits:
     image_format: ImageFormat
     image_size: int | None  # if the images were resized
     record: SplitRecord
+    mirrorable: bool = False  # a named set whose images keep their class in a mirror
 
     def fingerprint(self) -> str:
         """Return a hash that changes with any image that training depends on."""
@@ -68,27 +69,35 @@ class HoldOutSettings(Settings):
     share: Annotated[Number, Field(ge=0, lt=1)] = 0.2
     seed: int = 0  # not the run's, so that runs with different seeds are tested alike
 
-    def choose(self, images: ImageSet, seen: Tensor) -> Tensor:
+    def choose(self, images: ImageSet, is_barred: Tensor) -> Tensor:
         """Return the ascending positions of the images to hold out.
 
-        Each class gives its share and keeps at least one image. Copies count once, and `seen` images are never
-        chosen. The draw follows from the pixels, so it is the same whatever the files' names, format or order.
+        Each class gives its share and keeps at least one image. A group of copies counts once, and is never chosen
+        if one of it is barred. The draw follows from the pixels, not from the files' names, format or order.
         """
-        identities = images.identities()
-        draws = torch.tensor([derive_seed(self.seed, identity) for identity in identities.tolist()])
-        order = draws.argsort(stable=True)
+        labels = images.labels.cpu()
+        if images.groups is None:  # split version 1 knows exact copies only
+            groups = images.identities()
+            order = torch.arange(len(images))
+        else:
+            groups = images.groups
+            order = images.fixed_order()
+        draws = torch.tensor([derive_seed(self.seed, group) for group in groups.tolist()])
+        order = order[draws[order].argsort(stable=True)]
+        firsts = order[first_occurrences(groups[order])]
 
-        # Copies have the same draw, so they are now neighbours.
-        is_first_copy = torch.ones(len(order), dtype=torch.bool)
-        is_first_copy[1:] = identities[order[1:]] != identities[order[:-1]]
-        order = order[is_first_copy]
-
-        is_seen = torch.isin(identities, seen)
-        order = order[is_seen[order].argsort(stable=True)]  # unseen images first
-        ranks, class_sizes = ranks_in_class(images.labels.cpu()[order])
-        share = min(self.share, _MAX_HELD_OUT_IMAGES / len(order))
+        is_barred = torch.isin(groups, groups[is_barred])
+        firsts = firsts[is_barred[firsts].argsort(stable=True)]  # barred groups last
+        ranks, class_sizes = ranks_in_class(labels[firsts])
+        share = min(self.share, _MAX_HELD_OUT_IMAGES / len(firsts))
         quotas = (share * class_sizes).round().clamp(min=1).minimum(class_sizes - 1)
-        return order[(ranks < quotas) & ~is_seen[order]].sort().values
+        chosen = firsts[(ranks < quotas) & ~is_barred[firsts]]
+
+        if images.groups is not None:
+            # A photo with and without a defect is one group, and tests both of its classes.
+            members = order[torch.isin(groups[order], groups[chosen])]
+            chosen = members[first_occurrences(groups[members], labels[members])]
+        return chosen.sort().values
 
 
 def open_training(
@@ -111,13 +120,13 @@ def open_training(
         extra: A source of extra training images.
         earlier: The record of the run that training starts from. What that has seen is never held out.
         progress: Whether to show a progress bar while decoding.
-        split_version: The version of the rules that apply `limit`. A stored run passes its own.
+        split_version: The version of the rules for `limit` and for copies. A stored run passes its own.
     """
     if "train" not in source.splits:
         raise ToughenError("The data has a test split but no train split; add one, or name the split's own folder.")
     train_index = source.splits["train"]
     _require_two_classes(train_index)
-    seen_earlier = (earlier or SplitRecord()).seen
+    earlier = earlier or SplitRecord()
 
     # `select` picks rows of a split. `trim` cuts a selection down again, and must not undo its care for classes.
     select = select_limited_v1 if split_version == 1 else select_limited
@@ -142,38 +151,51 @@ def open_training(
         validation = load_split(source.splits["val"], limit)
 
     test = None
-    held_out = {}
     if "test" in source.splits:
         # Extra images are checked against the whole test split.
         test = load_split(source.splits["test"], None if extra else limit)
-    elif holds_out:
-        chosen = holdout.choose(train, seen_earlier)
+
+    keeps_apart = holds_out or not source.published
+    if keeps_apart and split_version > 1:
+        train, validation, test = group_copies(train, validation, test, lambda at: train_index.name(int(rows[at])))
+
+    held_out = {}
+    if holds_out:
+        chosen = holdout.choose(train, _unfit_for_testing(train, earlier))
+        report_untested_classes(train, chosen)
         chosen = chosen[trim(train.labels.cpu()[chosen], limit)]
         test = train[chosen]
         train = train[~torch.isin(torch.arange(len(train)), chosen)]
         names = [train_index.name(row) for row in rows[chosen].tolist()]
         held_out = dict(zip(names, test.identities().tolist(), strict=True))
 
-    if holds_out or not source.published:
+    if keeps_apart:
         if validation:
-            validation = _without_copies(validation, [test], "validation")
-        train = _without_copies(train, [test, validation], "training", keep_every_class=True)
+            validation = leave_out(validation, is_copy_of(validation, [test]), "validation")
+        train = training_without_copies(train, [test, validation])
     if limit is not None and len(train) > limit:
         train = train[trim(train.labels.cpu(), limit)]
     train = train.in_fixed_order()
 
+    records = [SplitRecord(held_out=held_out), earlier, SplitRecord.of([train, validation])]
     extra_images = None
     if extra:
         extra_images = load_split(extra.splits.get("train") or extra.splits["test"], limit)
-        extra_images = _prepare_extra(extra_images, train, validation, test)
+        own = [images for images in (train, validation, test) if images]
+        extra_images = _prepare_extra(extra_images, own, split_version)
+        records.append(_record_of_extra(extra_images))
+    record = SplitRecord.joined(records)
+    return Splits(
+        train, validation or None, test, extra_images, image_format, image_size, record, source.mirrorable
+    )
 
-    seen = [seen_earlier, train.identities()]
-    if validation:
-        seen.append(validation.identities())
-    if extra_images and len(extra_images) <= _MAX_RECORDED_EXTRA_IMAGES:
-        seen.append(extra_images.identities())
-    record = SplitRecord(torch.cat(seen).unique(), held_out)
-    return Splits(train, validation or None, test, extra_images, image_format, image_size, record)
+
+def _unfit_for_testing(images: ImageSet, earlier: SplitRecord) -> Tensor:
+    """Return a mask of the images that an earlier run has seen, or whose label is in doubt."""
+    if images.groups is None:
+        return torch.isin(images.identities(), earlier.seen)
+    is_seen, is_near_copy = earlier.recognise(images)
+    return is_seen | is_near_copy | has_two_labels(images.hashes()[:, 1], images.labels.cpu())
 
 
 def _require_two_classes(split: SplitIndex) -> None:
@@ -186,34 +208,27 @@ def _require_two_classes(split: SplitIndex) -> None:
         )
 
 
-def _prepare_extra(
-    extra: ImageSet, train: ImageSet, validation: ImageSet | None, test: ImageSet | None
-) -> ImageSet:
-    """Return the extra images with the training set's labels, and without copies of the data's own images."""
-    # The checkpoint is chosen on some of the training images, so their copies must go as well.
-    extra = _without_copies(extra.relabelled(train.class_names), [test, validation, train], "extra")
+def _prepare_extra(extra: ImageSet, own: list[ImageSet], split_version: int) -> ImageSet:
+    """Return the extra images with the training set's labels, and without copies of the data's own images.
+
+    `own` starts with the training set. The checkpoint is chosen on some of that, so its copies must go as well.
+    """
+    train = own[0]
+    extra = extra.relabelled(train.class_names)
+    if split_version == 1:
+        is_copy = is_copy_of(extra, own)
+    else:
+        if train.balls is None:  # a named set is searched only now
+            own = find_copies(own).image_sets
+        is_seen, is_near_copy = SplitRecord.of(own).recognise(extra)
+        is_copy = is_seen | is_near_copy
+    extra = leave_out(extra, is_copy, "extra")
     if not extra:
         raise ToughenError("Every extra image is already in the data; give other images as extra.data.")
     extra.require_labels_below(train.classes)
     return replace(extra, class_names=train.class_names).in_fixed_order()
 
 
-def _without_copies(
-    images: ImageSet, others: list[ImageSet | None], role: str, keep_every_class: bool = False
-) -> ImageSet:
-    """Return `images` without those that `others` also hold, and log how many there were.
-
-    With `keep_every_class`, a set that would lose a class is returned whole.
-    """
-    is_copy = torch.zeros(len(images), dtype=torch.bool)
-    for other in others:
-        if other:
-            is_copy |= torch.isin(images.identities(), other.identities())
-    if not is_copy.any():
-        return images
-    kept = images[~is_copy]
-    if keep_every_class and len(kept.labels.unique()) < len(images.labels.unique()):
-        log.warning("%d %s images are copies of held-out ones, but a class has no others.", is_copy.sum(), role)
-        return images
-    log.warning("%d %s images are copies of held-out ones, so they are left out.", is_copy.sum(), role)
-    return kept
+def _record_of_extra(extra: ImageSet) -> SplitRecord:
+    parts = [extra[start : start + _EXTRA_IMAGES_AT_ONCE] for start in range(0, len(extra), _EXTRA_IMAGES_AT_ONCE)]
+    return SplitRecord.joined([SplitRecord.of(find_copies([part]).image_sets) for part in parts])

@@ -8,9 +8,9 @@ from torch import Tensor
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import DataSource, SplitIndex
-from toughen.data.materialize import Sizing, load_identities, load_rows
+from toughen.data.materialize import Sizing, load_rows
+from toughen.data.record import SplitRecord
 from toughen.data.sampling import select_limited
-from toughen.data.splits import SplitRecord
 from toughen.utils.errors import ToughenError
 
 
@@ -26,6 +26,7 @@ class TestImages:
         all_seen: Whether the model was trained on every image of the split, so that none was dropped.
         taken_whole: Whether these are files without a test split, for a model whose training images are
             not known. It may have seen any of them.
+        near_copies: How many of the images that count as seen are only near copies of training images.
     """
 
     __test__ = False  # keeps pytest from collecting the class
@@ -35,6 +36,7 @@ class TestImages:
     left_out: int = 0
     all_seen: bool = False
     taken_whole: bool = False
+    near_copies: int = 0
 
 
 def open_test(
@@ -45,7 +47,7 @@ def open_test(
     is_own_source: bool,
     progress: bool = False,
 ) -> TestImages:
-    """Return the source's test images, without those that the model was trained on.
+    """Return the source's test images, without those that the model was trained on or their near copies.
 
     Args:
         source: The data.
@@ -74,32 +76,39 @@ def open_test(
         # Figures are comparable only on a benchmark's whole test split, duplicates included.
         return TestImages(load_rows(split, rows, image_format, progress), rows)
 
-    unseen_rows, left_out = _select_unseen(split, image_format, limit, record.seen, progress)
+    unseen_rows, left_out, near_copies = _select_unseen(split, image_format, limit, record, progress)
     if len(unseen_rows) == 0:
-        return TestImages(load_rows(split, rows, image_format, progress), rows, all_seen=True)
-    return TestImages(load_rows(split, unseen_rows, image_format, progress), unseen_rows, left_out)
+        return TestImages(
+            load_rows(split, rows, image_format, progress), rows, all_seen=True, near_copies=near_copies
+        )
+    return TestImages(
+        load_rows(split, unseen_rows, image_format, progress), unseen_rows, left_out, near_copies=near_copies
+    )
 
 
 def _select_unseen(
-    split: SplitIndex, image_format: ImageFormat, limit: int | None, seen: Tensor, progress: bool
-) -> tuple[Tensor, int]:
-    """Return up to `limit` rows whose images are not among `seen`, and how many seen ones were met.
+    split: SplitIndex, image_format: ImageFormat, limit: int | None, record: SplitRecord, progress: bool
+) -> tuple[Tensor, int, int]:
+    """Return up to `limit` rows of unseen images, the number of seen ones met, and the near copies among those.
 
     An image must be decoded to be recognised, so this chooses rows, drops the seen ones and chooses again.
     """
     is_checked = torch.zeros(len(split), dtype=torch.bool)
     is_seen = torch.zeros(len(split), dtype=torch.bool)
+    near_copies = 0
     while True:
         rows = select_limited(split.labels, limit, eligible=~is_seen)
         left_out = int(is_seen.sum())
         if is_checked[rows].all():
-            return rows, left_out
+            return rows, left_out, near_copies
         if limit is not None and left_out > 0:
             # Looking ahead keeps the rounds few when most images were seen.
             ahead = select_limited(split.labels, limit + left_out // 4, eligible=~is_seen)
             rows = torch.cat([rows, ahead]).unique()
         rows = rows[~is_checked[rows]]
-        is_seen[rows] = torch.isin(load_identities(split, rows, image_format, progress), seen)
+        is_same, is_near_copy = record.recognise(load_rows(split, rows, image_format, progress))
+        is_seen[rows] = is_same | is_near_copy
+        near_copies += int(is_near_copy.sum())
         is_checked[rows] = True
 
 

@@ -146,6 +146,10 @@ def _is_near_chance(predicted: Tensor, labels: Tensor) -> bool:
 def _tested_on_training_images(evidence: Evidence) -> str | None:
     if not evidence.test.all_seen:
         return None
+    if evidence.test.near_copies:
+        return (
+            "The model was trained on these images or near copies of them, so this figure overstates its accuracy."
+        )
     return "The model was trained on these very images, so this figure overstates its accuracy."
 
 
@@ -153,7 +157,9 @@ def _tested_on_training_images(evidence: Evidence) -> str | None:
 def _training_images_left_out(evidence: Evidence) -> str | None:
     if not evidence.test.left_out:
         return None
-    return f"{evidence.test.left_out} images were left out, as the model was trained on them."
+    near_copies = evidence.test.near_copies
+    detail = f" or, for {near_copies}, on a near copy" if near_copies else ""
+    return f"{evidence.test.left_out} images were left out, as the model was trained on them{detail}."
 
 
 @_check("no-test-split")

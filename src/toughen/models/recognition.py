@@ -57,8 +57,8 @@ def recognise(weights: Mapping[str, object]) -> ModelInfo:
     if first.names == frozenset(without_wrappers(weights)):
         return first.info
     # A wrapper or an ensemble has seen all that its members have, but it may number its outputs in another way.
-    seen = torch.cat([match.info.record.seen for match in matches]).unique()
-    return replace(first.info, class_names=None, record=SplitRecord(seen, first.info.record.held_out))
+    record = SplitRecord.joined([match.info.record for match in matches])
+    return replace(first.info, class_names=None, record=record)
 
 
 def _samples(weights: Mapping[str, object]) -> dict[str, str]:

@@ -37,6 +37,7 @@ _METADATA = "run.json"
 _IDENTITY = "identity.json"
 _METRICS = "metrics.jsonl"
 _SPLIT = "split.json"
+_SIGNATURES = "signatures.npy"
 _STATE = "resume.pt"
 _EARLIER_STATE = "resume-earlier.pt"
 _LOCK = ".lock"
@@ -44,7 +45,7 @@ _RESERVES = (f"room-for-best{PARTIAL_SUFFIX}", f"room-for-last{PARTIAL_SUFFIX}")
 _BYTES_BESIDE_A_TENSOR = 256  # its entry in the header
 _BYTES_OF_SMALL_FILES = 16_384
 _FILES_WITH_WEIGHTS = (_STATE, _EARLIER_STATE, *CHECKPOINT_FILES.values())
-_FILES_WITHOUT_WEIGHTS = (_CONFIG, _METADATA, _IDENTITY, _METRICS, _SPLIT)
+_FILES_WITHOUT_WEIGHTS = (_CONFIG, _METADATA, _IDENTITY, _METRICS, _SPLIT, _SIGNATURES)
 
 
 class RunFolder:
@@ -128,7 +129,15 @@ class RunFolder:
         with reading(path):
             stored = _read_json(path)
             held_out = {name: int(_from_hexadecimal(text)[0]) for name, text in stored["test"].items()}
-            return SplitRecord(_from_hexadecimal(stored["seen"]), held_out)
+            record = SplitRecord(_from_hexadecimal(stored["seen"]), held_out)
+        path = self.path / _SIGNATURES
+        if path.exists():
+            with reading(path):
+                balls = torch.from_numpy(np.load(path, allow_pickle=False))
+                if balls.dtype != record.balls.dtype or balls.shape[1:] != record.balls.shape[1:]:
+                    raise ValueError("it holds no signatures")
+            record.balls = balls
+        return record
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return a line of figures for each epoch. An unfinished run may have none yet."""
@@ -209,6 +218,9 @@ class RunFolder:
         write_text(self.path / _CONFIG, tomli_w.dumps({"format": FORMAT, **config}))
         held_out = {name: _to_hexadecimal([image]) for name, image in record.held_out.items()}
         _write_json(self.path / _SPLIT, {"test": held_out, "seen": _to_hexadecimal(record.seen.numpy())})
+        if len(record.balls) > 0:
+            with storing(self.path / _SIGNATURES) as partial, partial.open("wb") as file:
+                np.save(file, record.balls.numpy())
 
     def copy_description(self, other: RunFolder) -> None:
         """Copy the settings, the identity and the split of the run in another folder."""

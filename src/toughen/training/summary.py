@@ -55,6 +55,7 @@ def describe_run(
         f"Preset {'; and '.join(reasons)}. --preset overrides it.",
         _describe_classes(splits),
         _describe_images(splits, config, *image_counts),
+        _describe_mirroring(config, resolution.is_mirrorable),
         f"{_describe_length(config)}, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
         f"({config.schedule.name}), on {place}.",
     ]
@@ -95,7 +96,19 @@ def _describe_images(splits: Splits, config: Config, training_images: int, valid
     shape = "x".join(map(str, splits.train.shape))
     return (
         f"Images {'resized to' if splits.image_size else 'of'} {shape}: {', '.join(uses)}; "
-        f"crop {config.augment.crop}, {'mirrored' if config.augment.flip else 'not mirrored'}."
+        f"crop {config.augment.crop}."
+    )
+
+
+def _describe_mirroring(config: Config, is_mirrorable: bool) -> str:
+    if config.augment.flip and is_mirrorable:
+        return "Images are mirrored, as this set is known to keep its classes in a mirror."
+    if config.augment.flip:
+        return "Images are mirrored, as augment.flip asks; that merges classes such as b and d."
+    if is_mirrorable:
+        return "Images are not mirrored, as augment.flip is off."
+    return (
+        "Images are not mirrored, as that can merge classes such as b and d; if not yours, --set augment.flip=true."
     )
 
 

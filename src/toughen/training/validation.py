@@ -21,9 +21,10 @@ def split_off_validation(splits: Splits, config: Config) -> tuple[ImageSet, Imag
     if splits.validation:
         return splits.train, splits.validation
     count = max(1, round(config.validation * len(splits.train)))
-    if len(splits.train) - count < 2:
+    remaining, validation = splits.train.hold_out(count, config.seed)
+    if len(remaining) < 2:
         raise ToughenError(f"A validation share of {config.validation:g} leaves too few images; lower it.")
-    return splits.train.hold_out(count, config.seed)
+    return remaining, validation
 
 
 class Validator:

@@ -1,6 +1,7 @@
 """The named benchmark sets: where each is published, and how to recognise its files."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Benchmark(NamedTuple):
     subfolder: str  # where its archive or torchvision puts the files
     address: str  # the URL that the files' names are appended to
     files: dict[str, str]  # with their MD5 sums
+    mirrorable: bool = False  # an image keeps its class in a mirror
 
     def find(self, folder: Path) -> Path | None:
         """Return the folder that holds this set's files, which is `folder` or one under it, or else None."""
@@ -61,7 +63,8 @@ class Benchmark(NamedTuple):
             raise ToughenError(
                 f"The set in {folder} is damaged or incomplete ({brief(error)}); remove it and fetch it again."
             ) from None
-        return DataSource.from_splits(folder, splits, class_names, published=True)
+        source = DataSource.from_splits(folder, splits, class_names, published=True)
+        return replace(source, mirrorable=self.mirrorable)
 
 
 def _idx_files(train_images: str, train_labels: str, test_images: str, test_labels: str) -> dict[str, str]:
@@ -108,6 +111,7 @@ BENCHMARKS = {
         subfolder="cifar-10-batches-py",
         address="https://www.cs.toronto.edu/~kriz/",
         files={"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+        mirrorable=True,
     ),
     "cifar100": Benchmark(
         summary="60,000 photos of 32x32 pixels in 100 classes",
@@ -116,6 +120,7 @@ BENCHMARKS = {
         subfolder="cifar-100-python",
         address="https://www.cs.toronto.edu/~kriz/",
         files={"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+        mirrorable=True,
     ),
     "svhn": Benchmark(
         summary="99,289 house-number digits of 32x32 pixels",
@@ -135,6 +140,7 @@ BENCHMARKS = {
         subfolder="tiny-imagenet-200",
         address="http://cs231n.stanford.edu/",
         files={"tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"},
+        mirrorable=True,
     ),
 }
 
