@@ -1,4 +1,4 @@
-"""A model learns from its logits, whatever it does to them before it returns."""
+"""A model learns from its logits, whatever it does to them or to its input."""
 
 import pytest
 import torch
@@ -49,3 +49,20 @@ def test_a_model_with_one_probability_predicts_and_exports(tmp_path):
     assert prediction.confidence == pytest.approx(max(chance, 1 - chance))
     toughen.export(run, tmp_path / "model.pt2")
     torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), run.model(x))
+
+
+class Gamma(nn.Module):
+    """The identity, with a NaN gradient at black pixels."""
+
+    def forward(self, x):
+        return x.sqrt().square()
+
+
+def test_a_gradient_that_is_not_finite_does_not_weaken_the_adversary():
+    x, y = blobs(classes=2)
+    x = x * (x > 0.5)
+    losses = []
+    for first in (nn.Identity(), Gamma()):
+        model = nn.Sequential(first, Ending(2, nn.Identity()))
+        losses.append(quick_train(model, (x, y), method="pgd", epochs=1).history[-1]["loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=0.005)

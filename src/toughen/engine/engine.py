@@ -89,7 +89,6 @@ class _SharedState:
     micro_batch_count: int
     backends: dict[_Options, Backend] = field(default_factory=dict)
     pinned: bool = False
-    has_singular_points: bool | None = None  # where the gradient is not finite; None until that is looked into
 
 
 class Engine:
@@ -213,7 +212,7 @@ class Engine:
         self.passes.backward += len(x) * self.draws
         with self.pinned():
             logits, losses, gradient = self._gradient(x, loss, target)
-            if self._options.check_gradients or self._has_singular_points():
+            if self._options.check_gradients:
                 gradient = self._mend(gradient, x, loss, target)
         return Gradient(logits, losses, gradient.nan_to_num_())
 
@@ -257,8 +256,7 @@ class Engine:
             draws: Average over this many passes (EOT), for a model that is random.
             unsaturated: Return the logits from before a final activation, such as a clamp or tanh.
             logit_range: Clamp the logits to these bounds.
-            check_gradients: Look for NaN and infinity in every gradient, which makes the host wait for a GPU.
-                Otherwise that is done only for a model that has them on a few extreme images.
+            check_gradients: Mend NaN and infinity in each gradient. Looking for them makes the host wait for a GPU.
         """
         if self._options.float32:
             changes["float32"] = True
@@ -273,6 +271,11 @@ class Engine:
         if self.is_low_precision and is_too_fine_for_bfloat16(threat, self.probe):
             return self.using(float32=True)
         return self
+
+    def for_adversary(self, threat: Threat) -> Self:
+        """Return an engine for the attacks of training, where the host must not wait for a GPU without need."""
+        engine = self.using(unsaturated=True).precise_enough_for(threat)
+        return engine.using(check_gradients=engine._has_singular_points())
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -339,13 +342,10 @@ class Engine:
 
     def _has_singular_points(self) -> bool:
         """Return whether the gradient fails to be finite on a black, a white, a grey or a half-black image."""
-        if self._shared.has_singular_points is None:
-            plain = self.using(plain=True, batch_statistics=False, layer=None, draws=1)
-            x = extreme_images(self.probe)
-            with all_seeded(self.device, "probe"):
-                gradient = plain._gradient(x, lambda logits, _: logits[:, -1], x).gradient
-            self._shared.has_singular_points = not gradient.isfinite().all()
-        return self._shared.has_singular_points
+        x = extreme_images(self.probe)
+        with all_seeded(self.device, "probe"):
+            gradient = self.using(plain=True)._gradient(x, lambda logits, _: logits[:, -1], x).gradient
+        return not gradient.isfinite().all()
 
     def _backend(self) -> Backend:
         """Return the backend for this engine's options. It is built and checked on first use."""

@@ -88,12 +88,12 @@ class Updater:
         self.engine = self._make_engine(model, passes_an_update=method.adversary.gradient_steps + 1)
         loader.require_outputs(self.engine.classes)
         self.forward = self._make_forward(self.engine, method.needs.features)
-        if method.adversary.attacks:
-            self.engine = self.engine.using(unsaturated=True).precise_enough_for(config.threat)
         if method.adversary.attacks and config.eps > 0 and not _is_built_in(config):
             self.engine = (
                 bypassing_engine(self.engine, loader.first(_DIAGNOSED_IMAGES), config.threat) or self.engine
             )
+        if method.adversary.attacks and config.eps > 0:
+            self.engine = self.engine.for_adversary(config.threat)
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
         part_streams = ["adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
         self._generators = {name: generator(loader.device, config.seed, name) for name in ["views", *part_streams]}
