@@ -51,3 +51,9 @@ def test_minutes_replace_the_epochs_of_a_recipes_base(tmp_path):
     recipe.write_text('extends = "faat-cifar10"\nminutes = 0.001')
     config = toughen.train("smallcnn", blobs(), recipe=recipe, method="natural", progress=False).config
     assert (config.epochs, config.minutes) == (None, 0.001)
+
+
+def test_one_radius_cannot_serve_runs_of_two_norms_in_a_report(l2_run, tmp_path):
+    linf_run = quick_train("smallcnn", method="natural", out=tmp_path / "linf")
+    with pytest.raises(ToughenError, match="differ in norm"):
+        toughen.report([l2_run, linf_run], tmp_path / "page.html", data=blobs(), eps="8/255")

@@ -69,6 +69,16 @@ def test_every_way_to_load_a_model_gives_the_figure_of_its_run(way, run, photos)
     assert (result.threat, result.broken_by) == (expected.threat, expected.broken_by)
 
 
+def test_a_copy_in_bfloat16_is_recognised(run, photos):
+    assert toughen.evaluate(copy.deepcopy(run.model).bfloat16().float(), photos, **QUICK).n == 12
+
+
+def test_a_model_that_differs_in_one_small_tensor_is_not_the_runs(run, photos):
+    other = copy.deepcopy(run.model)
+    other[-1].bias.data += 0.1
+    assert toughen.evaluate(other, photos, image_size=8, **QUICK).n == 60
+
+
 def test_another_process_recognises_the_weights_too(run, photos, tmp_path):
     (tmp_path / "net.py").write_text(f"from {__name__} import network")
     command = ["evaluate", f"{tmp_path}/net.py:network", "--weights", copied_file(run), "--data", photos]

@@ -13,6 +13,7 @@ from torch import nn
 
 import toughen
 from toughen import ToughenError
+from toughen.methods import Objective
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -116,6 +117,53 @@ def test_other_preprocessing_is_another_model_but_another_random_start_is_not(fi
     assert same_weights(quick_train(Preprocessed(first), out=tmp_path).model, run.model)
     with pytest.raises(ToughenError, match="model differs"):
         quick_train(Preprocessed(second), out=tmp_path)
+
+
+class Shuffling(nn.Module):
+    def __init__(self, dropout=0.1, frozen=False):
+        super().__init__()
+        self.dropout = dropout
+        self.register_buffer("order", torch.randperm(192))
+        self.register_buffer("gain", torch.rand(1))
+        self.first = nn.Linear(192, 8).requires_grad_(not frozen)
+        self.last = nn.Linear(8, 3)
+
+    def forward(self, x):
+        features = self.first(self.gain * x.flatten(1)[:, self.order])
+        return self.last(nn.functional.dropout(features, self.dropout, self.training))
+
+
+@pytest.mark.parametrize("change", [{"dropout": 0.7}, {"frozen": True}])
+def test_what_only_training_sees_counts_but_random_buffers_do_not(change, tmp_path):
+    run = quick_train(Shuffling(), epochs=1, out=tmp_path)
+    assert same_weights(quick_train(Shuffling(), epochs=1, out=tmp_path).model, run.model)
+    with pytest.raises(ToughenError, match="model differs"):
+        quick_train(Shuffling(**change), epochs=1, out=tmp_path)
+
+
+mean_loss = 0.0
+
+
+def note_loss(loss):
+    global mean_loss
+    mean_loss = 0.9 * mean_loss + 0.1 * float(loss.detach())
+
+
+def weighted_by(weight):
+    class Weighted(Objective):
+        def loss(self, step):
+            loss = weight * nn.functional.cross_entropy(step.adversarial.logits, step.batch.y)
+            note_loss(loss)
+            return loss + 0 * mean_loss
+
+    return Weighted
+
+
+def test_a_parts_constants_count_but_its_state_does_not(tmp_path):
+    run = quick_train(method=weighted_by(1), epochs=1, out=tmp_path)
+    assert quick_train(method=weighted_by(1), epochs=1, out=tmp_path).history == run.history
+    with pytest.raises(ToughenError, match="part weighted differs"):
+        quick_train(method=weighted_by(2), epochs=1, out=tmp_path)
 
 
 def edit_json(path, **changes):

@@ -16,7 +16,7 @@ Data = Annotated[
         metavar="SOURCE", help="A folder for each class, a CSV, Parquet or .npz file, or a name such as cifar10."
     ),
 ]
-Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
+Norm = Annotated[str | None, Option(help="Such as linf, l2 or l1; `toughen list` has them.")]
 Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]

@@ -21,6 +21,7 @@ from toughen.data import NAMED_SETS
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODEL_SUMMARIES
 from toughen.studies import StudyResult, built_in_studies
+from toughen.threats import NORMS
 from toughen.utils.distributed import is_leader
 
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -134,6 +135,7 @@ def print_catalog() -> None:
     _print_names(
         "Attacks", {f"{name}-N" if attack.has_steps else name: attack.summary for name, attack in ATTACKS.items()}
     )
+    _print_names("Norms", {name: "may " + norm.sentence.format("the radius") for name, norm in NORMS.items()})
     _print_names("Presets", PRESET_SUMMARIES)
     _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
     print_studies()

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -20,7 +21,7 @@ _PROBE_PASSES = 3  # to notice a random model
 _OUTPUTS_AN_IMAGE = 8
 _TOLERANCE = 1e-3  # of the largest output: far above the rounding of another device or library
 _PATTERN_LENGTH = 4099  # a prime, so that the rows of a matrix differ
-_MOST_CHANNELS = 4
+_NORMALISATION_BUFFER = re.compile(r"(?<!running_)(mean|std|mu|sigma)s?$")
 
 
 def digest(*items: object) -> str:
@@ -49,7 +50,8 @@ class Fingerprint:
     @classmethod
     def without_weights(cls, module: nn.Module, shape: Sequence[int]) -> Fingerprint:
         """Identify a model whatever its weights, so that a script that sets no seed can resume its run."""
-        return cls._of(_with_fixed_weights(module), shape)
+        frozen_parameters = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+        return cls._of(_with_fixed_weights(module), shape).including(frozen_parameters)
 
     @classmethod
     def _of(cls, module: nn.Module, shape: Sequence[int]) -> Fingerprint:
@@ -71,8 +73,9 @@ class Fingerprint:
 
 
 def _code_of(module: nn.Module) -> Iterator[object]:
-    """Yield each layer's class, and whatever else it holds that could be a function, such as a hook."""
+    """Yield each layer, its class, and whatever else it holds that could be a function, such as a hook."""
     for layer in module.modules():
+        yield layer
         yield type(layer)
         for name, value in vars(layer).items():
             if name.endswith("_hooks") and isinstance(value, dict):
@@ -90,15 +93,14 @@ def _pattern(shape: Sequence[int], offset: int = 0) -> Tensor:
 
 @torch.no_grad()
 def _with_fixed_weights(module: nn.Module) -> nn.Module:
+    """Return a copy in which all that a checkpoint would replace has fixed values."""
     twin = copy_module(module)
-    # A value for each channel is most likely a mean or a deviation, which belongs to the model's definition.
-    buffers = [
-        (name, buffer)
-        for name, buffer in twin.named_buffers()
-        if buffer.numel() > _MOST_CHANNELS or "running_" in name or name.endswith(("_u", "_v"))
-    ]
-    for offset, (name, tensor) in enumerate(chain(twin.named_parameters(), buffers)):
-        if not tensor.is_floating_point() or tensor.numel() == 0:
+    for offset, (name, tensor) in enumerate(twin.state_dict(keep_vars=True).items()):
+        is_normalisation = not isinstance(tensor, nn.Parameter) and _NORMALISATION_BUFFER.search(name)
+        if is_normalisation or tensor.numel() == 0:  # that belongs to the model's definition
+            continue
+        if not tensor.is_floating_point():
+            tensor.fill_(tensor.dtype == torch.bool)  # a mask lets all through, and 0 is always a valid index
             continue
         pattern = _pattern(tensor.shape, offset)
         if tensor.dim() > 1:

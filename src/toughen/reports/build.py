@@ -10,6 +10,7 @@ from toughen.reports.figures import Entry
 from toughen.reports.measured_run import MeasuredRun
 from toughen.reports.measurement import Measurement, TestProtocol
 from toughen.reports.page import Page
+from toughen.threats import Threat
 from toughen.training import Run
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
@@ -35,6 +36,8 @@ def write_report(
         run = MeasuredRun(path, protocol, options, progress=progress)
         run.stated_threat(headline)  # refuses a wrong radius before any run is measured
         entries.append(Entry(name, run, headline))
+    trained_threats = [Threat(entry.run.config["norm"], entry.run.config["eps"]) for entry in entries]
+    headline.threat.require_one_norm(trained_threats, "The runs")
     _prepare_destination(out)
     page = Page(title, entries)
     for entry in entries:

@@ -363,13 +363,9 @@ def _data_notes(data_sets: Sequence[str | None], sources: Mapping[str | None, st
 def _require_attacks_fit(table: TablePlan) -> None:
     """Refuse an attack that is not defined for its threat, which may follow from the row."""
     trained_threats = [row.runs[0].config.threat for row in table.rows]
-    norms = {threat.norm for threat in trained_threats}
     for measurement in [*table.measurements(), table.headline]:
         choice = measurement.threat
-        if len(norms) > 1 and choice.eps is not None and choice.norm is None:
-            raise ToughenError(
-                f"The rows of {table.spec.title} differ in norm, so a radius needs its own; add norm."
-            )
+        choice.require_one_norm(trained_threats, f"The rows of {table.spec.title}")
         if not measurement.attacks:
             continue
         for attack, trained in product(parse_attacks(measurement.attacks), trained_threats):

@@ -53,6 +53,11 @@ class ThreatChoice:
             )
         return cls(norm, eps)
 
+    def require_one_norm(self, trained: Iterable[Threat], what: str) -> None:
+        """Refuse a radius without a norm for several models whose own norms differ. `what` names those."""
+        if self.eps is not None and self.norm is None and len({threat.norm for threat in trained}) > 1:
+            raise ToughenError(f"{what} differ in norm, so a radius needs its own; add norm.")
+
     def resolve(self, trained: Threat | None, default_radius: Callable[[str], float]) -> Threat:
         """Return the whole threat.
 

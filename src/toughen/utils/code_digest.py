@@ -24,12 +24,13 @@ def code_digest(roots: Iterable[object], own_packages: Iterable[str] = ()) -> st
     """Return the hash of the user's code behind `roots`. Those that belong to a library add nothing.
 
     Args:
-        roots: Classes and functions.
+        roots: Classes, functions, and objects of the user's classes, whose float attributes count.
         own_packages: Packages that count as the user's own, although they may be installed.
     """
     collector = _SourceCollector(set(own_packages))
     for root in roots:
         collector.visit(root)
+        collector.visit_attributes(root)
     return hashlib.sha256("\n".join(sorted(collector.sources)).encode(errors="replace")).hexdigest()
 
 
@@ -52,6 +53,13 @@ class _SourceCollector:
             self._visit_class(value)
         else:
             self._visit_function(value)
+
+    def visit_attributes(self, value: object) -> None:
+        """Collect the hyperparameters of an object of one of the user's classes, such as a rate of dropout."""
+        if self._is_own(type(value).__module__):
+            for name, attribute in getattr(value, "__dict__", {}).items():
+                if isinstance(attribute, float):  # an integer may be a counter
+                    self.sources.add(f"{type(value).__name__}.{name} = {attribute!r}")
 
     def _is_own(self, module_name: str | None) -> bool:
         package = str(module_name).partition(".")[0]
@@ -86,7 +94,7 @@ class _SourceCollector:
         attributes = {child.attr for child in children if isinstance(child, ast.Attribute)}
         for name in {child.id for child in children if isinstance(child, ast.Name)} - rebound:
             if closure and name in closure:
-                self._visit_value(name, closure[name])
+                self._visit_value(name, closure[name], constant_types=(float, int))
                 continue
             self._visit_global(name, namespace)
             module = namespace.get(name)
@@ -98,14 +106,16 @@ class _SourceCollector:
         if name not in namespace or (id(namespace), name) in self._visited:
             return
         self._visited.add((id(namespace), name))
-        self._visit_value(name, namespace[name])
-        for statement in self._tree(namespace.get("__file__")).body:
+        tree = self._tree(namespace.get("__file__"))
+        is_state = any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(tree))
+        self._visit_value(name, namespace[name], constant_types=() if is_state else (float,))
+        for statement in _module_level_assignments(tree):
             if name in _assigned_names(statement):
                 self._add(statement, namespace)
 
-    def _visit_value(self, name: str, value: object) -> None:
-        # A float is a hyperparameter. Other values, such as counters and lists, may be state that a run changes.
-        if isinstance(value, float):
+    def _visit_value(self, name: str, value: object, constant_types: tuple[type, ...]) -> None:
+        # Other values, such as flags and lists, may be state that a run changes.
+        if type(value) in constant_types:
             self.sources.add(f"{name} = {value!r}")
         self.visit(value)
 
@@ -154,11 +164,19 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _assigned_names(statement: ast.stmt) -> Iterator[str]:
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                yield node.id
+def _module_level_assignments(node: ast.AST) -> Iterator[ast.Assign | ast.AnnAssign | ast.AugAssign]:
+    """Yield the assignments outside any function or class, also those under an `if`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            yield child
+        elif not isinstance(child, _DEFINITIONS):
+            yield from _module_level_assignments(child)
+
+
+def _assigned_names(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> set[str]:
+    """Return the names that the statement sets, or whose items or attributes it sets."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
 
 
 def _without_docstrings(node: ast.AST) -> str:
