@@ -45,8 +45,20 @@ def test_training_attacks_through_a_masked_gradient(hiding, method, zero_head):
     assert [warning.code for warning in run.warnings] == ["trained-with-bpda"]
 
 
+def test_rounding_is_bypassed_in_front_of_a_saturating_head():
+    assert train(nn.Sequential(Prepared(HIDING["round"]), nn.Tanh())).history[-1]["train_accuracy"] < 0.6
+    assert train(nn.Sequential(Prepared(lambda x: x), nn.Tanh())).warnings == []
+
+
 def test_a_zero_head_is_no_masked_gradient():
     assert train(Prepared(lambda x: x, zero_head=True)).warnings == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sparse_gradient_is_no_masked_gradient(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(16, 2))
+    assert train(model, "fast").warnings == []
 
 
 def test_a_gradient_that_cannot_be_had_is_refused():

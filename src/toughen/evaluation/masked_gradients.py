@@ -1,12 +1,16 @@
 """The attacks of training need a gradient as much as those of evaluation do, and get the same remedy (BPDA)."""
 
+from toughen.attacks import ascend, log_odds, step_size
 from toughen.data import ImageSet
 from toughen.engine import Engine, EngineSettings, randomized_copy
 from toughen.evaluation.diagnose import diagnose
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import buffers_kept
-from toughen.utils.random import seeded
+from toughen.utils.random import generator, seeded
+
+_STEPS = 5
+_LEAST_SHARE_OF_GAIN = 0.5
 
 
 def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine | None:
@@ -20,11 +24,35 @@ def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine
             # A fresh network may have a zero head, which the first update mends.
             twin = Engine(randomized_copy(engine.module, engine.device), engine.probe, EngineSettings(fast=False))
             diagnosis = diagnose(twin, images, threat)
+        bypass = diagnosis.engine.bypass
+        is_masked = bypass is not None and not _own_gradient_serves(diagnosis.engine, images, threat)
     if not diagnosis.has_gradient:
         raise ToughenError(
             "The model gives its input no gradient, even with BPDA, so it would train on mere noise; "
             "remove the step that hides the gradient, or use the method natural."
         )
-    if not diagnosis.has_masked_gradients:
+    if not is_masked:
         return None
-    return engine.using(bypass=diagnosis.engine.bypass)
+    return engine.using(bypass=bypass)
+
+
+def _own_gradient_serves(bypassing: Engine, images: ImageSet, threat: Threat) -> bool:
+    """Return whether PGD gets about as far without the bypass.
+
+    A single step favours a bypass even where the gradient is only sparse, as after max pooling. That does no harm
+    to one evaluation, but training keeps its choice to the end.
+    """
+    x = images.pixels()
+    y = images.labels
+    start = threat.sample(x, generator(x.device, "diagnose"))
+    step = step_size(None, _STEPS, threat)
+    own = bypassing.using(plain=True, bypass=None)
+
+    def gain(engine: Engine) -> float:
+        end = ascend(engine, x, start, log_odds, y, threat, steps=_STEPS, step=step).points
+        return float((log_odds(own.logits(end), y) - log_odds(own.logits(start), y)).sum())
+
+    try:
+        return gain(own) > _LEAST_SHARE_OF_GAIN * abs(gain(bypassing))
+    except RuntimeError, IndexError:  # such as a call to NumPy, which refuses a tensor that needs a gradient
+        return False
