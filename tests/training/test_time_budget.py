@@ -28,7 +28,7 @@ def clock(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Trainer, "update", slow)
-    for module in ("schedule", "setup", "trainer", "validation", "collapse"):
+    for module in ("schedule", "setup", "preparation", "trainer", "validation", "collapse"):
         own = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
         monkeypatch.setattr(f"toughen.training.{module}.time", own)
     return clock
@@ -71,7 +71,7 @@ def test_time_is_kept_for_the_last_validation(seconds, clock, monkeypatch):
 
 
 def test_the_plan_is_for_the_time_that_decoding_leaves(clock, monkeypatch):
-    monkeypatch.setattr("toughen.training.setup.peak_operations", lambda device: 1e9)
+    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e9)
     clock.step = lambda: 60
     whole, late = (
         toughen.train(data=blobs(), minutes=5, device="cpu", progress=False, started=clock.now - spent).config
@@ -84,13 +84,13 @@ def test_a_resumed_run_keeps_its_choices_and_the_time_used(clock, tmp_path, monk
     def train():
         return toughen.train(data=blobs(), minutes=0.5, device="cpu", out=tmp_path, progress=False)
 
-    monkeypatch.setattr("toughen.training.setup.peak_operations", lambda device: 1e3)
+    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e3)
     clock.stop = 12
     with pytest.raises(KeyboardInterrupt):
         train()
     stored = (tmp_path / "config.toml").read_text()
     clock.now = 1000.0
-    monkeypatch.setattr("toughen.training.setup.peak_operations", lambda device: 1e15)
+    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e15)
     assert train().config.model == "compact-1-16-silu"
     assert 28.5 <= 12 + clock.now - 1000 <= 30
     assert (tmp_path / "config.toml").read_text() == stored

@@ -1,65 +1,35 @@
-"""From a request to a finished run: open the model and the data, resolve the config, then train."""
+"""From a request to a finished run, which is trained, resumed or found in its folder."""
 
 import logging
 import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
-from torch import nn
 
 from toughen.config import (
-    ComputeBudget,
-    DataSummary,
-    ModelSummary,
     Request,
-    Resolution,
-    choose_model,
-    resolve_config,
-    resuming,
-    starting_from,
 )
 from toughen.data import (
-    SPLIT_VERSION,
     BatchLoader,
-    Data,
-    ImageFormat,
-    ImageSet,
-    Levels,
-    Sizing,
-    SplitRecord,
-    Splits,
-    open_source,
-    open_training,
 )
-from toughen.engine import Engine, forward_operations, peak_operations, resolve_device
+from toughen.engine import resolve_device
 from toughen.evaluation import bypass_warning, not_stored_warning
-from toughen.methods import Method
 from toughen.models import (
-    MOST_CLASSES,
-    BuiltInNetwork,
-    LoadedModel,
     ModelInfo,
-    Normalize,
-    StoredRun,
-    WeightSource,
-    load_model,
     load_weights,
-    parse_model,
     remember,
-    stored_network,
 )
 from toughen.runs import RunFolder, RunMetadata
 from toughen.training.checkpointer import Checkpointer, StorageFailure
 from toughen.training.history import History
-from toughen.training.identity import RequestedRun, initial_metadata, own_module_fingerprint, starting_weights
+from toughen.training.identity import RequestedRun
+from toughen.training.preparation import Objects, PreparedRun, prepare_run, require_inputs, without_replaced_names
 from toughen.training.run import Run
 from toughen.training.summary import describe_place, describe_run
-from toughen.training.tensorboard import require_tensorboard
 from toughen.training.trainer import Trainer
 from toughen.training.validation import split_off_validation
 from toughen.utils.allocator import reusing_memory
@@ -68,31 +38,8 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.isolation import left_alone
 from toughen.utils.modules import own_autograd
 from toughen.utils.progress import say
-from toughen.utils.random import seeded
 
 log = logging.getLogger("toughen")
-
-
-@dataclass(frozen=True)
-class Objects:
-    """What a caller has passed as Python objects, where the settings could only hold a name."""
-
-    module: nn.Module | None = None
-    data: Data | None = None
-    extra: Data | None = None
-    weights: WeightSource | None = None
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    """A run whose every choice is made."""
-
-    module: nn.Module
-    method: Method
-    splits: Splits
-    resolution: Resolution
-    requested: RequestedRun
-    original: nn.Module | None  # the caller's, of which `module` is a copy
 
 
 def train(
@@ -117,14 +64,14 @@ def train(
     started = time.monotonic() if started is None else started
     objects = objects or Objects()
     folder = None if out is None else RunFolder(out)
-    request = _without_replaced_names(request, objects)
-    _require_inputs(request, objects, folder)
+    request = without_replaced_names(request, objects)
+    require_inputs(request, objects, folder)
     asked_device = request.config.device
     device = resolve_device(own_device(asked_device) if distributed else asked_device)
 
     with own_autograd(), reusing_memory(), joining(device, distributed) as ranks:
         progress = progress and ranks.leads
-        prepared = _prepare(request, objects, folder, device, ranks, started, progress)
+        prepared = prepare_run(request, objects, folder, device, ranks, started, progress)
         stored = ranks.on_leader(partial(_find_stored, prepared.requested, folder)) if folder else None
         failure = None
         if folder is not None and stored is not None and stored.finished:
@@ -141,185 +88,6 @@ def train(
     return run
 
 
-def _without_replaced_names(request: Request, objects: Objects) -> Request:
-    """Drop the names that a recipe gives for what the caller has passed as an object."""
-    replaced = {
-        "model": objects.module,
-        "data": objects.data,
-        "extra.data": objects.extra,
-        "weights": objects.weights,
-    }
-    chosen = {key: value for key, value in request.chosen.items() if replaced.get(key) is None}
-    return replace(request, chosen=chosen)
-
-
-def _require_inputs(request: Request, objects: Objects, folder: RunFolder | None) -> None:
-    """Refuse whatever can be refused before the data is read."""
-    if request.recipe_needs_module and objects.module is None:
-        raise ToughenError("The recipe is from a run of your own module; pass that model too.")
-    if objects.data is None and "data" not in request.chosen:
-        raise ToughenError("There is no data to train on; name it with --data.")
-    if "extra.share" in request.overridden and objects.extra is None and "extra.data" not in request.chosen:
-        raise ToughenError("extra.share has no effect without extra images; name them with --extra.")
-    if request.config.tensorboard:
-        require_tensorboard()
-        if folder is None:
-            raise ToughenError("TensorBoard's files go in the run's folder; give an `out`.")
-
-
-def _prepare(
-    request: Request,
-    objects: Objects,
-    folder: RunFolder | None,
-    device: torch.device,
-    ranks: Ranks,
-    started: float,
-    progress: bool,
-) -> _Prepared:
-    request = _with_run_as_weights(request, objects)
-    split_version = SPLIT_VERSION
-    has_begun = False
-    if folder is not None:
-        request, split_version, has_begun = _with_stored_run(request, folder, ranks)
-    with seeded(device, request.config.seed, "model"):
-        loaded = _open_model(request, objects)
-    earlier = _earlier_run(loaded, split_version)
-    if not earlier.finished and ranks.leads:
-        log.warning("Warning: %s has not finished training, so these are not its final weights.", earlier.path)
-    request = starting_from(request, earlier.config)
-
-    usual_size = loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size
-    sizing = Sizing(request.config.image_size, usual_size, _inherited_format(earlier))
-    stored_classes = ranks.on_leader(folder.metadata).class_names if folder and has_begun else None
-    splits = _open_data(request, objects, sizing, earlier.record, split_version, stored_classes, device, progress)
-    data = DataSummary.of(splits)
-    budget = None
-    if request.config.minutes and not has_begun:  # a second timing might choose otherwise
-        budget = _measure_budget(request.config.minutes, started, device, ranks)
-    if loaded is None:
-        name = choose_model(request, data, budget)
-        loaded = LoadedModel(BuiltInNetwork(name))
-        request = request.inheriting({"model": name})
-
-    pretrained = request.config.pretrained
-    with seeded(device, request.config.seed, "model"):
-        normalize = Normalize(data.statistics.mean, data.statistics.std)
-        module = loaded.module_to_train(splits.train, normalize, pretrained).to(device)
-    # An engine names the cause if the module cannot run on these images.
-    needs_probe = budget is not None or (folder is not None and loaded.name is None)
-    probe = Engine(module, splits.train[:2].to(device).pixels()).probe if needs_probe else None
-    operations = forward_operations(module, probe) if probe is not None and budget is not None else 0.0
-    model = ModelSummary.of(module, loaded.learned_from(pretrained), operations)
-
-    resolution = resolve_config(request, data, model, budget)
-    config = resolution.config
-    method = Method.build(config.method, config.parts, config.threat, request.registry)
-    metadata = initial_metadata(splits, module)
-    shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})
-    ranks.require_same("settings, data or models", (shared, metadata.data_fingerprint, metadata.model_fingerprint))
-    fingerprint = own_module_fingerprint(loaded, module, splits.train.shape) if folder else None
-    start = starting_weights(loaded, module) if folder else None
-    requested = RequestedRun.of(request, config, method, metadata, fingerprint, start, split_version)
-    return _Prepared(module, method, splits, resolution, requested, objects.module)
-
-
-def _with_run_as_weights(request: Request, objects: Objects) -> Request:
-    """Turn a run that is named as the model into the weights to start from, with that run's network."""
-    chosen = dict(request.chosen)
-    if "model" in chosen:
-        spec = parse_model(chosen["model"], prefer_run=False)
-        if not isinstance(spec, StoredRun):
-            return request
-        if "weights" in chosen or objects.weights is not None:
-            raise ToughenError(f"The run {chosen['model']} has its own weights; drop --weights.")
-        del chosen["model"]
-        chosen["weights"] = str(spec.folder.path.resolve())
-    if objects.module is not None or ("weights" not in chosen and objects.weights is None):
-        return request
-    path = Path(chosen.get("weights", "the run"))
-    network = stored_network(RunFolder.existing(path)) if "weights" in chosen and path.is_dir() else None
-    if network is None:
-        raise ToughenError(f"{path} does not bring its architecture; pass it as --weights, and name a --model.")
-    return replace(request, chosen=chosen).inheriting({"model": network.name})
-
-
-def _with_stored_run(request: Request, folder: RunFolder, ranks: Ranks) -> tuple[Request, int, bool]:
-    """Return the request with the defaults of the run in `folder`, its split version, and whether it exists."""
-    ranks.on_leader(folder.require_usable)
-    if not ranks.on_leader(folder.has_config):
-        return request, SPLIT_VERSION, False
-    identity = ranks.on_leader(folder.identity)
-    request = resuming(request, ranks.on_leader(folder.config), identity.chosen if identity else None)
-    return request, ranks.on_leader(folder.split_version), True
-
-
-def _open_model(request: Request, objects: Objects) -> LoadedModel | None:
-    """Return the model that training starts from, or None if that depends on the data."""
-    weights = objects.weights or request.settings.get("weights")
-    if objects.module is not None:
-        return load_model(objects.module, weights=weights)
-    if "model" not in request.settings:
-        return None
-    return load_model(parse_model(request.settings["model"], prefer_run=False), weights=weights)
-
-
-def _earlier_run(loaded: LoadedModel | None, split_version: int) -> ModelInfo:
-    """Return what the run that the model is from passes on to this one."""
-    if loaded is None:
-        return ModelInfo()
-    if not loaded.is_recognised:
-        return loaded.info
-    # The user did not name that run, so it sets nothing. But what it has seen still cannot test this one.
-    return ModelInfo(record=loaded.info.record) if split_version > 1 else ModelInfo()
-
-
-def _inherited_format(earlier: ModelInfo) -> ImageFormat | None:
-    """Return the format of the run that training starts from, without the levels that toughen 0.1 assumed."""
-    if earlier.image_format is not None and earlier.image_format.levels.is_legacy:
-        return earlier.image_format._replace(levels=Levels())
-    return earlier.image_format
-
-
-def _open_data(
-    request: Request,
-    objects: Objects,
-    sizing: Sizing,
-    earlier: SplitRecord,
-    split_version: int,
-    stored_classes: list[str] | None,
-    device: torch.device,
-    progress: bool,
-) -> Splits:
-    asked = request.config
-    extra_data = asked.extra.data if objects.extra is None else objects.extra
-    with seeded(device, asked.seed, "data"):
-        source = open_source(
-            request.chosen["data"] if objects.data is None else objects.data, progress, stored_classes or ()
-        )
-        extra = None if extra_data is None else open_source(extra_data, progress, stored_classes or ())
-    splits = open_training(source, sizing, asked.holdout, asked.limit, extra, earlier, progress, split_version)
-    _require_trainable(splits.train)
-    return splits
-
-
-def _require_trainable(images: ImageSet) -> None:
-    present = len(images.labels.unique())
-    if present < 2:
-        raise ToughenError("The limit leaves images of one class only; raise it.")
-    plausible_classes = max(1000, 2 * present, len(images.class_names or ()))
-    if images.classes > min(MOST_CLASSES, plausible_classes):
-        raise ToughenError(
-            f"The label {images.classes - 1} is out of range, as only {present} classes occur and the limit is "
-            f"{MOST_CLASSES:,}; number the classes from 0 without gaps."
-        )
-
-
-def _measure_budget(minutes: float, started: float, device: torch.device, ranks: Ranks) -> ComputeBudget:
-    seconds_left = max(60 * minutes - (time.monotonic() - started), 1)  # decoding may have taken much
-    slowest_rank = min(ranks.gathered(seconds_left * peak_operations(device)))
-    return ComputeBudget(ranks.count * slowest_rank, device.type)
-
-
 def _find_stored(requested: RequestedRun, folder: RunFolder) -> RunMetadata | None:
     stored = requested.find_in(folder)
     is_own_module = requested.identity.model is not None
@@ -330,7 +98,7 @@ def _find_stored(requested: RequestedRun, folder: RunFolder) -> RunMetadata | No
 
 
 def _run_trainer(
-    prepared: _Prepared,
+    prepared: PreparedRun,
     folder: RunFolder | None,
     stored: RunMetadata | None,
     device: torch.device,
@@ -405,7 +173,7 @@ def _metadata_of_command(
 
 
 @contextmanager
-def _claimed(folder: RunFolder, prepared: _Prepared, metadata: RunMetadata) -> Iterator[None]:
+def _claimed(folder: RunFolder, prepared: PreparedRun, metadata: RunMetadata) -> Iterator[None]:
     """Hold the folder for training. A run that fails before it has stored any weights leaves nothing behind."""
     is_new_folder = not folder.path.exists()
     requested = prepared.requested
@@ -424,7 +192,7 @@ def _claimed(folder: RunFolder, prepared: _Prepared, metadata: RunMetadata) -> I
 
 
 def _finished_run(
-    prepared: _Prepared, history: History, folder: RunFolder | None, failure: StorageFailure | None
+    prepared: PreparedRun, history: History, folder: RunFolder | None, failure: StorageFailure | None
 ) -> Run:
     path = folder.path if folder else None
     not_stored = None
