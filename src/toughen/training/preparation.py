@@ -1,5 +1,6 @@
 """Make every choice for a run: open the model and the data, and resolve the config."""
 
+import logging
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from toughen.data import (
     open_training,
 )
 from toughen.engine import Engine, forward_operations, peak_operations
+from toughen.evaluation import run_warnings
 from toughen.methods import Method
 from toughen.models import (
     MOST_CLASSES,
@@ -50,6 +52,8 @@ from toughen.training.tensorboard import require_tensorboard
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 from toughen.utils.random import seeded
+
+log = logging.getLogger("toughen")
 
 
 @dataclass(frozen=True)
@@ -118,8 +122,9 @@ def prepare_run(
     with seeded(device, request.config.seed, "model"):
         loaded = _open_model(request, objects)
     earlier = _earlier_run(loaded, split_version)
-    if not earlier.finished and ranks.leads:
-        log.warning("Warning: %s has not finished training, so these are not its final weights.", earlier.path)
+    if ranks.leads:
+        for warning in run_warnings(earlier):
+            log.warning("Warning for the run that this one starts from: %s", warning)
     request = starting_from(request, earlier.config)
 
     usual_size = loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size
