@@ -19,7 +19,8 @@ def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine
     A model without any gradient to bypass to is refused, as its attacks would be mere noise.
     """
     with seeded(engine.device, "diagnose"), buffers_kept(engine.module):
-        diagnosis = diagnose(engine, images, threat)
+        # In float32, it has no need to build and compile a backend just to test its precision.
+        diagnosis = diagnose(engine.using(float32=True), images, threat)
         if not diagnosis.has_gradient:
             # A fresh network may have a zero head, which the first update mends.
             twin = Engine(randomized_copy(engine.module, engine.device), engine.probe, EngineSettings(fast=False))
