@@ -51,3 +51,65 @@ def test_the_result_warns_of_them_and_pgd_alone_is_fooled():
     assert result.attacks["pgd-10"].robust_accuracy == 1
     assert torch.equal(result.robust, ~vulnerable)
     assert any("gradients mislead" in warning for warning in result.warnings)
+
+
+class PartlyHidden(nn.Module):
+    """A linear model. Where the first pixel is white, autograd sees only the weights in `visible`."""
+
+    def __init__(self, weights, visible):
+        super().__init__()
+        self.weights = nn.Parameter(weights)
+        self.visible = nn.Parameter(visible)
+
+    def forward(self, x):
+        pixels = x.flatten(1)
+        centred = pixels[:, 1:] - 0.5
+        score = centred @ self.weights
+        false_score = centred @ self.visible
+        hidden = score.detach() + (false_score - false_score.detach())
+        score = torch.where(pixels[:, 0] > 0.8, hidden, score)
+        return torch.stack([-score, score], 1)
+
+
+WEIGHTS = torch.tensor([1.0, -1.0]).repeat(18)[:35]
+FALSE_WEIGHTS = {
+    "zero": 0 * WEIGHTS,
+    "reversed": -WEIGHTS,
+    "half detached": WEIGHTS * (torch.arange(35) < 17),  # one full step gains just what it predicts
+}
+
+
+@pytest.mark.parametrize(
+    ("gradient", "norm", "eps", "dual_order", "share"),
+    [
+        ("reversed", "linf", 0.03, 1, 0.7),
+        ("half detached", "linf", 0.03, 1, 0.7),
+        ("reversed", "l2", 0.1, 2, 0.3),
+        ("zero", "l1", 0.2, torch.inf, 0.7),
+    ],
+)
+def test_one_image_in_hundreds_is_enough(gradient, norm, eps, dual_order, share):
+    reach = eps * WEIGHTS.norm(dual_order)  # the most that the threat can take from the score
+    vulnerable = torch.arange(200) == 77
+    scores = reach * torch.linspace(1.5, 4, 200).where(~vulnerable, share)
+    pixels = 0.5 + scores[:, None] * WEIGHTS / WEIGHTS.square().sum()
+    first_pixel = torch.where(vulnerable, 1.0, 0.5)
+    x = torch.cat([first_pixel[:, None], pixels], 1).view(-1, 1, 6, 6)
+    y = torch.ones(200, dtype=torch.long)
+    engine = Engine(PartlyHidden(WEIGHTS, FALSE_WEIGHTS[gradient]), x)
+    state = AttackState(engine, x, y, toughen.Threat(norm, eps), torch.Generator().manual_seed(0))
+    with engine.pinned():
+        parse_attack("cascade")(state)
+    assert torch.equal(state.broken, vulnerable)
+    assert engine.passes.forward < 300 * len(x)  # the other images do not pay for it
+
+
+def test_a_random_model_gets_square_on_each_image_without_a_gradient():
+    vulnerable = torch.arange(12) == 11
+    scores = torch.where(vulnerable, 0.5, 3.0)
+    pixels = 0.5 + scores[:, None] * WEIGHTS / WEIGHTS.square().sum()
+    x = torch.cat([torch.where(vulnerable, 1.0, 0.5)[:, None], pixels], 1).view(-1, 1, 6, 6)
+    engine = Engine(PartlyHidden(WEIGHTS, FALSE_WEIGHTS["zero"]), x).using(draws=2)
+    state = AttackState(engine, x, torch.ones(12, dtype=torch.long), THREAT, torch.Generator().manual_seed(0))
+    parse_attack("cascade")(state)
+    assert torch.equal(state.broken, vulnerable)

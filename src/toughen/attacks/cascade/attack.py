@@ -6,11 +6,11 @@ from torch import Tensor
 
 from toughen.attacks.apgd import apgd_near_targets, apgd_on_unbroken, run_apgd
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.cascade.gradient_masking import is_nonlinear, run_square_rounds, square_beats_gradients
-from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, ApgdScheduler, Round
+from toughen.attacks.cascade.gradient_masking import find_misleading, find_nonlinear, run_square_rounds
+from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, Round, Scheduler
 from toughen.attacks.losses import log_odds, margin, targeted_dlr
 from toughen.attacks.pgd_loop import ascend
-from toughen.attacks.square import square
+from toughen.attacks.square import square_search
 from toughen.threats import CascadeRules
 
 _FIRST_STEPS = 6
@@ -31,16 +31,16 @@ _NONLINEAR_ROUNDS = (
     Round(steps=100, threshold=0.06, float32=True),
 )
 _RESTART_ROUNDS = (
-    Round(steps=100, threshold=0.025, loss=targeted_dlr, float32=True, spot_checks=0),
-    Round(steps=100, threshold=0.025, float32=True, spot_checks=0),
-) * 2
+    Round(steps=100, threshold=0.025, loss=targeted_dlr, float32=True, spot_checks=0, restarts=2),
+    Round(steps=100, threshold=0.025, float32=True, spot_checks=0, restarts=2),
+)
 _EXHAUSTIVE_ROUND = Round(steps=100, threshold=1.0, loss=targeted_dlr)
 _REFINING_STEP_SIZES = (1, 1 / 4, 1 / 16, 1 / 64)  # in radii
 _REFINING_STEPS = 15
 
 
 def cascade(state: AttackState) -> None:
-    """Attack with ever longer runs of APGD on ever fewer images, and with Square if the gradients mislead.
+    """Attack with ever longer runs of APGD on ever fewer images, and with Square where the gradients mislead.
 
     Args:
         state: The batch under attack.
@@ -59,34 +59,49 @@ def cascade(state: AttackState) -> None:
     if len(index) == 0:
         return
 
-    rules = state.threat.rules(CascadeRules)
-    scheduler = ApgdScheduler(state, index, first.logits[survived])
-    nonlinear = rules.always_nonlinear or is_nonlinear(state, index)
-    rounds = _NONLINEAR_ROUNDS if nonlinear else _LINEAR_ROUNDS
-    for plan in (*rounds, *_RESTART_ROUNDS):
-        scheduler.run_apgd_round(plan)
-    remaining = scheduler.remaining_by_image()
-    _refine_nearly_broken(state, remaining)
+    scheduler = Scheduler(state, index, first.logits[survived])
+    _attack_with_gradients(state, scheduler)
+    _attack_where_gradients_mislead(state, scheduler)
 
+
+def _attack_with_gradients(state: AttackState, scheduler: Scheduler) -> None:
+    """Run the rounds of APGD that suit each image, and then refine the images that are nearly misclassified."""
+    nonlinear = ~state.broken if state.threat.rules(CascadeRules).always_nonlinear else find_nonlinear(state)
+    for plan in _LINEAR_ROUNDS:
+        scheduler.run_round(plan, ~nonlinear)
+    for plan in _NONLINEAR_ROUNDS:
+        scheduler.run_round(plan, nonlinear)
+    for plan in _RESTART_ROUNDS:
+        scheduler.run_round(plan, ~state.broken)
+    _refine_nearly_broken(state, scheduler.remaining_by_image())
+
+
+def _attack_where_gradients_mislead(state: AttackState, scheduler: Scheduler) -> None:
+    """Test the gradient of every unbroken image, and give those that fail AutoAttack's APGD and Square in full."""
     clean_margins = scheduler.clean_margin_by_image
-    if square_beats_gradients(state, clean_margins, remaining, suspected=nonlinear and rules.square_often_wins):
-        state.gradients_misled = True
-        run_square_rounds(state, clean_margins)
-        # The margins that spared most tasks a long run cannot be trusted either.
-        scheduler.run_apgd_round(_EXHAUSTIVE_ROUND)
+    misleading = find_misleading(state, clean_margins, scheduler.remaining_by_image())
+    # The margins that spared most of their tasks a long run cannot be trusted.
+    scheduler.run_round(_EXHAUSTIVE_ROUND, misleading)
+    remaining = run_square_rounds(state, misleading, clean_margins, scheduler.remaining_by_image())
+    state.gradients_misled = "square" in state.credits.values()
+    _refine_nearly_broken(state, remaining.where(misleading, 1))  # the others have been refined already
 
 
 def _attack_random_model(state: AttackState) -> None:
     """Give every image the same budget, since a random model's remaining margins are mostly noise."""
-    if state.has_gradient():
+    index = state.standing()
+    gradient = state.engine.gradient(state.x[index], margin, state.y[index]).gradient
+    has_gradient = gradient.flatten(1).any(1)
+    if has_gradient.any():
         state.stage = "apgd-ce"
         apgd_on_unbroken(state, log_odds, steps=50)
         apgd_on_unbroken(state, margin, steps=50)
         state.stage = "apgd-t"
         apgd_near_targets(state, tried=0, steps=10)
-    else:
+    without_gradient = index[~has_gradient & ~state.broken[index]]
+    if len(without_gradient) > 0:
         state.stage = "square"
-        square(state, steps=1000)
+        square_search(state, without_gradient, range(1000))
 
 
 def _refine_nearly_broken(state: AttackState, remaining: Tensor) -> None:

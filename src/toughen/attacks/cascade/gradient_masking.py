@@ -1,109 +1,130 @@
-"""The cascade's tests for gradient masking, and its answer to it."""
+"""The cascade's tests of each image's gradient, and its answer to gradient masking.
 
-from functools import partial
+Each test compares a real change of the logits with the one that the gradient at the clean image predicts.
+"""
 
 import torch
 from torch import Tensor
 
-from toughen.attacks.apgd import run_apgd, run_apgd_from_random_start
+from toughen.attacks.apgd import run_apgd
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.cascade.scheduler import Scheduler
-from toughen.attacks.losses import log_odds, margin
+from toughen.attacks.cascade.scheduler import remaining_share
+from toughen.attacks.losses import log_odds, logit_difference, margin
 from toughen.attacks.square import square_search
+from toughen.threats import CascadeRules
 
-SQUARE_ROUNDS = (range(150), range(150, 1000), range(1000, 5000))  # the queries of each
-_SQUARE_THRESHOLDS = (1.0, 1.0, 0.5)
-
-# On half of the images, MNIST models at 0.3 miss the linear prediction by this much. CIFAR-10 ones rarely do.
+# On half of the images, some MNIST models at 0.3 miss the linear prediction by this much. CIFAR-10 ones rarely do.
 _LINEARITY_TOLERANCE = 0.35
-_MIN_LINEAR_SHARE = 0.75
+_MOSTLY_LINEAR = 0.75  # of the images
 
-# Square's progress, as a multiple of APGD's.
-_WORTH_A_LONGER_TEST = 0.85
-_BEATS_GRADIENTS = 1.02
+_TEST_QUERIES = range(100)
+# For Square's unpredicted gain, as a share of APGD's gain. Under l-inf its median is about 0.2 on MNIST at 0.3,
+# and 0.02 on CIFAR-10. Under l1 it is 0.1 even there, since each changed pixel changes a lot.
+_STRICT_TOLERANCE = 0.15
+_LENIENT_TOLERANCE = 0.3
+_MEDIAN_TOLERANCE = 2 / 3  # of the tolerance for one image
+
+# The queries of each round, and the margin left by Square up to which an image always gets them.
+_SQUARE_ROUNDS = (
+    (range(150), 1.0),
+    (range(150, 1000), 1.0),
+    (range(1000, 2500), 0.5),
+    (range(2500, 5000), 0.4),
+)
+_STEPS_AFTER_SQUARE = 30
 
 
-def is_nonlinear(state: AttackState, index: Tensor) -> bool:
-    """Return whether, on many of the images, one full step gains much more or less than its gradient predicts."""
+def find_nonlinear(state: AttackState) -> Tensor:
+    """Return a mask of the unbroken images on which one full step gains much more or less than predicted."""
     threat = state.threat
-    sample = _evenly_spaced(index, 32)
-    x = state.x[sample]
-    y = state.y[sample]
-    _, clean_loss, gradient = state.engine.gradient(x, log_odds, y)
+    engine = state.engine.using(float32=True)
+    index = state.standing()
+    x = state.x[index]
+    y = state.y[index]
+    _, clean_loss, gradient = engine.gradient(x, log_odds, y)
     moved = threat.project(x, threat.step(x, gradient, threat.eps))
-    gain = log_odds(state.engine.logits(moved), y) - clean_loss
-    predicted_gain = ((moved - x) * gradient).flatten(1).sum(1)
-    is_linear = (gain / predicted_gain - 1).abs() < _LINEARITY_TOLERANCE
-    return float(is_linear.float().mean()) < _MIN_LINEAR_SHARE
+    gain = log_odds(engine.logits(moved), y) - clean_loss
+    is_linear = (gain / _predicted_gain(gradient, moved - x) - 1).abs() < _LINEARITY_TOLERANCE
+    if is_linear.float().mean() < _MOSTLY_LINEAR:  # then the others may have passed by luck
+        return ~state.broken
+    return _as_mask(state, index[~is_linear])
 
 
-def square_beats_gradients(state: AttackState, clean_margins: Tensor, remaining: Tensor, suspected: bool) -> bool:
-    """Return whether Square gets further than APGD on any image of a sample of the unbroken ones.
+def find_misleading(state: AttackState, clean_margins: Tensor, remaining: Tensor) -> Tensor:
+    """Run Square briefly on every unbroken image, and return a mask of those where it finds what gradients hide.
+
+    So short a search seldom gets as far as APGD, even where a long one would win. But it already picks up
+    the changes that matter to the model, and a sound gradient predicts what those gain.
 
     Args:
         state: The batch under attack.
         clean_margins: The margin of each of its images when clean.
         remaining: The share of that margin that APGD has left.
-        suspected: Whether Square is likely to win. That skips a short first test, and allows a larger sample.
     """
-    unbroken = state.standing()
-    if len(unbroken) == 0:
-        return False
-    closest_first = unbroken[remaining[unbroken].argsort(stable=True)]
+    index = state.standing()
+    if len(index) == 0:
+        return torch.zeros_like(state.broken)
+    state.stage = "square"
+    points, _ = square_search(state, index, _TEST_QUERIES)
 
-    def square_reaches(sample: Tensor, queries: int, wanted_progress: Tensor) -> bool:
-        state.stage = "square"
-        _, margins = square_search(state, sample, range(queries))
-        progress = 1 - margins / clean_margins[sample]
-        return bool((state.broken[sample] | (progress >= wanted_progress)).any())
+    engine = state.engine.using(float32=True)
+    x = state.x[index]
+    y = state.y[index]
+    logits = engine.logits(points)
+    closest_class = logits.scatter(1, y[:, None], -torch.inf).argmax(1)
+    pairs = torch.stack([y, closest_class], 1)
+    _, clean_difference, gradient = engine.gradient(x, logit_difference, pairs)
+    square_gain = logit_difference(logits, pairs) - clean_difference
+    unpredicted_gain = square_gain - _predicted_gain(gradient, points - x)
+    apgd_gain = (1 - remaining[index]) * -clean_margins[index]
+    error = (unpredicted_gain / apgd_gain).abs().nan_to_num(torch.inf)  # NaN if neither attack gained anything
 
-    if not suspected:
-        sample = _evenly_spaced(closest_first, 12)
-        if not square_reaches(sample, SQUARE_ROUNDS[0].stop, _WORTH_A_LONGER_TEST * (1 - remaining[sample])):
-            return False
-        if state.broken[sample].any():  # the longer test could not show this again, as it skips broken images
-            return True
-
-    # Square may win on only a few images in a hundred, so where it is likely to, the sample grows with the batch.
-    largest_sample = 256 if suspected else 32
-    sample = _evenly_spaced(closest_first, min(largest_sample, 6 + len(closest_first) // 8))
-    # Images far from the boundary have had only short attacks, so APGD gets a long one before the comparison.
-    state.stage = "apgd-ce"
-    best = run_apgd_from_random_start(state, state.engine, sample, log_odds, state.y[sample], 100)
-    after_apgd = torch.minimum(remaining[sample], margin(best.logits, state.y[sample]) / clean_margins[sample])
-    survived = ~state.broken[sample]
-    if not survived.any():
-        return False
-    return square_reaches(sample[survived], SQUARE_ROUNDS[1].stop, _BEATS_GRADIENTS * (1 - after_apgd[survived]))
+    square_often_wins = state.threat.rules(CascadeRules).square_often_wins
+    tolerance = _STRICT_TOLERANCE if square_often_wins else _LENIENT_TOLERANCE
+    if error.median() > _MEDIAN_TOLERANCE * tolerance:  # then an image may have passed by luck
+        return ~state.broken
+    return _as_mask(state, index[error > tolerance])
 
 
-def run_square_rounds(state: AttackState, clean_margins: Tensor) -> None:
-    """Attack every unbroken image with Square at length, and with APGD from where each round of Square ends.
+def run_square_rounds(state: AttackState, images: Tensor, clean_margins: Tensor, remaining: Tensor) -> Tensor:
+    """Attack with Square at length, and with APGD from where each round of Square ends.
 
     Args:
         state: The batch under attack.
-        clean_margins: The margin of each of its images when clean.
-    """
-    unbroken = state.standing()
-    scheduler = Scheduler(state, unbroken, clean_margins[unbroken])
-    points = state.x[unbroken]
+        images: A mask of the images to attack.
+        clean_margins: The margin of each image of the batch when clean.
+        remaining: The share of that margin that APGD has left.
 
-    def attack(queries: range, tasks: Tensor) -> Tensor:
-        index = unbroken[tasks]
-        y = state.y[index]
+    Returns:
+        The share that is left after all attacks.
+    """
+    points = state.x.clone()
+    after_square = torch.ones_like(remaining)
+    after_all = remaining.clone()
+    for queries, threshold in _SQUARE_ROUNDS:
+        # Where Square has caught up with APGD, the margin says nothing about how far Square can get.
+        is_promising = (after_square <= threshold) | (after_square <= remaining)
+        index = (images & is_promising & ~state.broken).nonzero()[:, 0]
+        if len(index) == 0:
+            break
         state.stage = "square"
-        start = points[tasks] if queries.start > 0 else None
-        points[tasks], margins = square_search(state, index, queries, start)
+        start = points[index] if queries.start > 0 else None
+        points[index], margins = square_search(state, index, queries, start)
+        after_square[index] = remaining_share(margins, clean_margins[index])
+
         # Gradients that mislead near the clean image often work from where the random search has got to.
         state.stage = "square+apgd"
-        best = run_apgd(state, state.engine, index, points[tasks], margin, y, 30)
-        return torch.maximum(margins, margin(best.logits, y))
+        y = state.y[index]
+        best = run_apgd(state, state.engine, index, points[index], margin, y, _STEPS_AFTER_SQUARE)
+        state.judge(index, best.points)  # stores the point, for refining
+        reached = remaining_share(margin(best.logits, y), clean_margins[index])
+        after_all[index] = torch.minimum(after_all[index], reached)
+    return after_all
 
-    for queries, threshold in zip(SQUARE_ROUNDS, _SQUARE_THRESHOLDS, strict=True):
-        scheduler.run_round(partial(attack, queries), threshold)
+
+def _predicted_gain(gradient: Tensor, change: Tensor) -> Tensor:
+    return (gradient * change).flatten(1).sum(1)
 
 
-def _evenly_spaced(values: Tensor, count: int) -> Tensor:
-    """Return at most `count` of the values, evenly spaced, with both ends."""
-    positions = torch.linspace(0, len(values) - 1, min(count, len(values)), device=values.device)
-    return values[positions.round().long()]
+def _as_mask(state: AttackState, index: Tensor) -> Tensor:
+    return torch.zeros_like(state.broken).index_fill(0, index, True)

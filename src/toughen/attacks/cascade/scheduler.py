@@ -6,7 +6,6 @@ whose remaining margin is under a threshold, and raises that threshold if its at
 So a nearly linear model needs few long runs, and one with misleading gradients gets many.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -33,69 +32,19 @@ class Round(NamedTuple):
     threshold: float  # tasks with at most this remaining margin always run
     loss: Loss = logit_difference
     float32: bool = False
-    spot_checks: int = _SPOT_CHECKS
+    spot_checks: int = _SPOT_CHECKS  # other tasks that run too, to catch gains that the close ones do not show
+    restarts: int = 1
+
+
+def remaining_share(margins: Tensor, clean_margins: Tensor) -> Tensor:
+    """Return the share of each clean margin that is left: 1 for no progress, and 0 for a misclassified image."""
+    return (margins / clean_margins).nan_to_num(1).clamp(0, 1)
 
 
 class Scheduler:
     """Tracks the remaining margin of each task, and chooses the tasks of each round.
 
-    Args:
-        state: The batch under attack.
-        index: The position in `state` of each task's image.
-        clean_margins: Each task's logit difference on the clean image, which is negative.
-    """
-
-    def __init__(self, state: AttackState, index: Tensor, clean_margins: Tensor) -> None:
-        self.state = state
-        self.index = index
-        self.clean_margins = clean_margins.clamp(max=-1e-12)
-        self.remaining = torch.ones_like(clean_margins)
-        self._ran_last_round = torch.ones_like(index, dtype=torch.bool)
-
-    def run_round(
-        self, attack: Callable[[Tensor], Tensor], threshold: float, spot_checks: int = _SPOT_CHECKS
-    ) -> None:
-        """Run `attack` on the tasks that it might break, closest first.
-
-        Args:
-            attack: Maps the numbers of some tasks to the logit differences that it reached.
-            threshold: Tasks with at most this remaining margin always run.
-            spot_checks: How many other tasks run too, to catch gains that the close ones do not show.
-        """
-        before = self.remaining.clone()
-        spot_checked = self._choose_spot_checks(threshold, spot_checks)
-        ran = torch.zeros_like(spot_checked)
-        batch_size = max(_MIN_BATCH, len(self.state.x))
-        while True:
-            due = (((before <= threshold) | spot_checked) & ~ran & self._unbroken()).nonzero()[:, 0]
-            if len(due) == 0:
-                break
-            tasks = due[before[due].argsort(stable=True)[:batch_size]]
-            ran[tasks] = True
-            reached = (attack(tasks) / self.clean_margins[tasks]).nan_to_num(1).clamp(min=0)
-            self.remaining[tasks] = torch.minimum(before[tasks], reached)
-            # A task that skipped the last round also gains what that round would have, so it does not count.
-            gains = (before - self.remaining)[tasks] * self._ran_last_round[tasks]
-            threshold = max(threshold, _SAFETY_FACTOR * float(gains.max()))
-        self._ran_last_round = ran
-
-    def remaining_by_image(self) -> Tensor:
-        """Return the smallest remaining margin of each image in the state."""
-        no_progress = self.remaining.new_ones(len(self.state.x))
-        return no_progress.scatter_reduce_(0, self.index, self.remaining, "amin")
-
-    def _unbroken(self) -> Tensor:
-        return ~self.state.broken[self.index]
-
-    def _choose_spot_checks(self, threshold: float, count: int) -> Tensor:
-        """Return a mask of `count` random tasks that ran in the last round, but are over the threshold."""
-        candidates = (self._ran_last_round & (self.remaining > threshold) & self._unbroken()).nonzero()[:, 0]
-        shuffle = torch.randperm(len(candidates), generator=self.state.generator, device=candidates.device)
-        return torch.zeros_like(self._ran_last_round).index_fill(0, candidates[shuffle[:count]], True)
-
-
-class ApgdScheduler(Scheduler):
-    """Schedules APGD. Each image has an untargeted task, and then one for each likely wrong class.
+    Each image has an untargeted task, and then one for each likely wrong class.
 
     Args:
         state: The batch under attack.
@@ -109,34 +58,75 @@ class ApgdScheduler(Scheduler):
         targets = torch.cat([y[:, None], likely_and_near_targets(state, images, clean_logits, _TARGETS)], 1)
         tasks_per_image = targets.shape[1]
         self.pairs = torch.stack([y[:, None].expand_as(targets), targets], 2).flatten(0, 1)
+        self.state = state
+        self.index = images.repeat_interleave(tasks_per_image, 0)  # of each task's image
         clean_margins = _task_margin(clean_logits.repeat_interleave(tasks_per_image, 0), self.pairs)
-        super().__init__(state, images.repeat_interleave(tasks_per_image, 0), clean_margins)
+        self.clean_margins = clean_margins.clamp(max=-1e-12)
+        self.remaining = torch.ones_like(clean_margins)
+        self._ran_last_round = torch.ones_like(self.index, dtype=torch.bool)
 
         untargeted = slice(0, None, tasks_per_image)
         self.clean_margin_by_image = self.clean_margins.new_zeros(len(state.x))
         self.clean_margin_by_image[images] = self.clean_margins[untargeted]
-        self.remaining[untargeted] = (margin(attacked_logits, y) / self.clean_margins[untargeted]).clamp(0, 1)
+        self.remaining[untargeted] = remaining_share(margin(attacked_logits, y), self.clean_margins[untargeted])
 
-    def run_apgd_round(self, plan: Round) -> None:
-        """Run one round of APGD as `plan` says."""
+    def run_round(self, plan: Round, images: Tensor) -> None:
+        """Run APGD on the tasks that it might break, closest first.
+
+        Args:
+            plan: How to attack, and up to which remaining margin.
+            images: A mask of the state's images that the round is for.
+        """
+        included = images[self.index]
+        threshold = plan.threshold
+        before = self.remaining.clone()
+        spot_checked = self._choose_spot_checks(included & (before > threshold), plan.spot_checks)
+        ran = torch.zeros_like(spot_checked)
+        batch_size = max(_MIN_BATCH, len(self.state.x)) // plan.restarts
+        while True:
+            wanted = included & ((before <= threshold) | spot_checked)
+            due = (wanted & ~ran & self._unbroken()).nonzero()[:, 0]
+            if len(due) == 0:
+                break
+            tasks = due[before[due].argsort(stable=True)[:batch_size]]
+            ran[tasks] = True
+            self.remaining[tasks] = torch.minimum(before[tasks], self._attack(plan, tasks))
+            # A task that skipped the last round also gains what that round would have, so it does not count.
+            gains = (before - self.remaining)[tasks] * self._ran_last_round[tasks]
+            threshold = max(threshold, _SAFETY_FACTOR * float(gains.max()))
+        self._ran_last_round = ran.where(included, self._ran_last_round)
+
+    def remaining_by_image(self) -> Tensor:
+        """Return the smallest remaining margin of each image in the state."""
+        no_progress = self.remaining.new_ones(len(self.state.x))
+        return no_progress.scatter_reduce_(0, self.index, self.remaining, "amin")
+
+    def _attack(self, plan: Round, tasks: Tensor) -> Tensor:
+        """Run APGD on the tasks, and return the remaining margin of each."""
         state = self.state
         state.stage = f"apgd-t-{plan.steps}"
         engine = state.engine.using(float32=plan.float32)
         loss = _task_loss(plan.loss, log_odds)
+        rows = tasks.repeat(plan.restarts)  # in one batch, since a step on a few images is mostly overhead
+        index = self.index[rows]
+        pairs = self.pairs[rows]
+        if plan.steps < _MIN_STEPS_FOR_RANDOM_START:
+            best = run_apgd(state, engine, index, state.x[index], loss, pairs, plan.steps)
+        else:
+            best = run_apgd_from_random_start(state, engine, index, loss, pairs, plan.steps)
+        remaining = remaining_share(_task_margin(best.logits, pairs), self.clean_margins[rows])
+        nearly_broken = remaining <= NEARLY_BROKEN
+        state.judge(index[nearly_broken], best.points[nearly_broken])  # stores the point, for refining
+        return remaining.view(plan.restarts, -1).amin(0)
 
-        def attack(tasks: Tensor) -> Tensor:
-            index = self.index[tasks]
-            pairs = self.pairs[tasks]
-            if plan.steps < _MIN_STEPS_FOR_RANDOM_START:
-                best = run_apgd(state, engine, index, state.x[index], loss, pairs, plan.steps)
-            else:
-                best = run_apgd_from_random_start(state, engine, index, loss, pairs, plan.steps)
-            margins = _task_margin(best.logits, pairs)
-            nearly_broken = margins / self.clean_margins[tasks] <= NEARLY_BROKEN
-            state.judge(index[nearly_broken], best.points[nearly_broken])  # stores the point, for refining
-            return margins
+    def _unbroken(self) -> Tensor:
+        return ~self.state.broken[self.index]
 
-        self.run_round(attack, plan.threshold, plan.spot_checks)
+    def _choose_spot_checks(self, skipped: Tensor, count: int) -> Tensor:
+        """Return a mask of `count` random tasks that ran in the last round, but are `skipped` in this one."""
+        candidates = (self._ran_last_round & skipped & self._unbroken()).nonzero()[:, 0]
+        shuffle = torch.randperm(len(candidates), generator=self.state.generator, device=candidates.device)
+        return torch.zeros_like(self._ran_last_round).index_fill(0, candidates[shuffle[:count]], True)
 
 
 def _task_loss(targeted: Loss, untargeted: Loss) -> Loss:
