@@ -18,18 +18,18 @@ _LINEARITY_TOLERANCE = 0.35
 _MOSTLY_LINEAR = 0.75  # of the images
 
 _TEST_QUERIES = range(100)
-# For Square's unpredicted gain, as a share of APGD's gain. Under l-inf its median is about 0.2 on MNIST at 0.3,
-# and 0.02 on CIFAR-10. Under l1 it is 0.1 even there, since each changed pixel changes a lot.
-_STRICT_TOLERANCE = 0.15
-_LENIENT_TOLERANCE = 0.3
-_MEDIAN_TOLERANCE = 2 / 3  # of the tolerance for one image
+# Square's unpredicted gain, as a share of APGD's gain. Under l-inf its median is about 0.2 on MNIST at 0.3,
+# and under 0.05 on CIFAR-10. Under l1 it is 0.1 even there, since each changed pixel changes a lot.
+_LARGE_ERROR = 0.3
+_SMALL_ERROR = 0.1
+_WITHIN_REACH = 0.1  # a remaining margin that a small error may hide
 
 # The queries of each round, and the margin left by Square up to which an image always gets them.
 _SQUARE_ROUNDS = (
     (range(150), 1.0),
     (range(150, 1000), 1.0),
     (range(1000, 2500), 0.5),
-    (range(2500, 5000), 0.4),
+    (range(2500, 5000), 0.3),
 )
 _STEPS_AFTER_SQUARE = 30
 
@@ -77,13 +77,14 @@ def find_misleading(state: AttackState, clean_margins: Tensor, remaining: Tensor
     square_gain = logit_difference(logits, pairs) - clean_difference
     unpredicted_gain = square_gain - _predicted_gain(gradient, points - x)
     apgd_gain = (1 - remaining[index]) * -clean_margins[index]
-    error = (unpredicted_gain / apgd_gain).abs().nan_to_num(torch.inf)  # NaN if neither attack gained anything
+    error = (unpredicted_gain / apgd_gain).nan_to_num(torch.inf)  # NaN if neither attack gained anything
 
-    square_often_wins = state.threat.rules(CascadeRules).square_often_wins
-    tolerance = _STRICT_TOLERANCE if square_often_wins else _LENIENT_TOLERANCE
-    if error.median() > _MEDIAN_TOLERANCE * tolerance:  # then an image may have passed by luck
-        return ~state.broken
-    return _as_mask(state, index[error > tolerance])
+    misleads = error.abs() > _LARGE_ERROR
+    if state.threat.rules(CascadeRules).square_often_wins:
+        if error.abs().median() > _SMALL_ERROR:  # then an image may have passed by luck
+            return ~state.broken
+        misleads |= (error > _SMALL_ERROR) & (remaining[index] < _WITHIN_REACH)
+    return _as_mask(state, index[misleads])
 
 
 def run_square_rounds(state: AttackState, images: Tensor, clean_margins: Tensor, remaining: Tensor) -> Tensor:
