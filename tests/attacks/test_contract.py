@@ -39,7 +39,7 @@ def every_attack_and_threat(options):
 @pytest.fixture(autouse=True)
 def _short_square(monkeypatch):
     monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 30)
-    short_rounds = (range(10), range(10, 20), range(20, 30))
+    short_rounds = (range(5), range(5, 10), range(10, 15), range(15, 20))
     monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", short_rounds)
 
 

@@ -24,13 +24,8 @@ _LARGE_ERROR = 0.3
 _SMALL_ERROR = 0.1
 _WITHIN_REACH = 0.1  # a remaining margin that a small error may hide
 
-# The queries of each round, and the margin left by Square up to which an image always gets them.
-_SQUARE_ROUNDS = (
-    (range(150), 1.0),
-    (range(150, 1000), 1.0),
-    (range(1000, 2500), 0.5),
-    (range(2500, 5000), 0.3),
-)
+SQUARE_ROUNDS = (range(150), range(150, 1000), range(1000, 2500), range(2500, 5000))  # the queries of each
+_SQUARE_THRESHOLDS = (1.0, 1.0, 0.5, 0.3)  # an image gets a round if Square has left at most this margin
 _STEPS_AFTER_SQUARE = 30
 
 
@@ -102,7 +97,7 @@ def run_square_rounds(state: AttackState, images: Tensor, clean_margins: Tensor,
     points = state.x.clone()
     after_square = torch.ones_like(remaining)
     after_all = remaining.clone()
-    for queries, threshold in _SQUARE_ROUNDS:
+    for queries, threshold in zip(SQUARE_ROUNDS, _SQUARE_THRESHOLDS, strict=True):
         # Where Square has caught up with APGD, the margin says nothing about how far Square can get.
         is_promising = (after_square <= threshold) | (after_square <= remaining)
         index = (images & is_promising & ~state.broken).nonzero()[:, 0]
