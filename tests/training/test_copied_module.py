@@ -1,5 +1,7 @@
 """The copy that is trained is the user's whole model, and the user's own module is left alone."""
 
+import logging
+import threading
 import weakref
 from functools import partial
 
@@ -89,6 +91,40 @@ def test_a_hook_trains_the_copy(kind, trained_without_hooks, notices):
     assert all(parameter.grad is None for parameter in model.parameters())
     assert not model.kept
     assert not notices()
+
+
+class Monitor:
+    """It holds the model beside things that cannot be copied."""
+
+    def __init__(self, model, file):
+        self.parts = {"model": model, "file": file}
+        self.lock = threading.Lock()
+        self.log = logging.getLogger("monitor")
+        self.batch_sizes = []
+
+    def __call__(self, layer, inputs, output):
+        with self.lock:
+            self.parts["file"].write(".")
+            self.batch_sizes.append(len(output))
+        return output + self.parts["model"].adapter(output)
+
+
+@pytest.mark.parametrize("kind", ["lambda", "method", "partial", "object"])
+def test_a_monitor_follows_the_copy_and_keeps_its_file(kind, trained_without_hooks, tmp_path):
+    model = Adapted("none")
+    with (tmp_path / "log").open("w") as file:
+        monitor = Monitor(model, file)
+        hooks = {
+            "lambda": lambda layer, inputs, output: monitor(layer, inputs, output),
+            "method": monitor.__call__,
+            "partial": partial(Monitor.__call__, monitor),
+            "object": monitor,
+        }
+        model.first.register_forward_hook(hooks[kind])
+        trained = train_exactly(model)
+    torch.testing.assert_close(trained.state_dict(), trained_without_hooks.state_dict())
+    assert monitor.parts["model"] is model
+    assert len((tmp_path / "log").read_text()) == len(monitor.batch_sizes) > 0
 
 
 def test_a_hook_that_names_a_global_variable_trains_the_copy(trained_without_hooks, tmp_path):

@@ -215,9 +215,13 @@ class _CopyComputedTensors(TorchFunctionMode):
 
 def copy_module(module: nn.Module) -> nn.Module:
     """Return a deep copy of `module`, with its parameters' hooks, and with all hooks working on the copy."""
-    copier = Copier()
     with torch.no_grad(), _CopyComputedTensors():
-        clone = copier.copy(module)
+        try:
+            copier = Copier()
+            clone = copier.copy(module)
+        except TypeError, RuntimeError:  # a hook's object may hold a file or a lock
+            copier = Copier()
+            clone = _copy_around_hooks(module, copier)
         for copied, original in zip(clone.parameters(), module.parameters(), strict=True):
             copied.requires_grad = original.requires_grad
             for name, value in vars(original).items():
@@ -225,6 +229,24 @@ def copy_module(module: nn.Module) -> nn.Module:
             if copied.requires_grad and copied is not original:
                 _copy_hooks(original, copied, copier)
     return clone
+
+
+def _copy_around_hooks(module: nn.Module, copier: Copier) -> nn.Module:
+    """Return a deep copy of `module`, but copy of its layers' hooks only what leads back to it."""
+    hooks = [hook for table in _hook_tables(module) for hook in table.values()]
+    layers = set(module.modules())
+    outside = [hook for hook in hooks if not (isinstance(hook, nn.Module) and hook in layers)]
+    clone = copier.copy(module, shared=outside)
+    for table in _hook_tables(clone):
+        table.update({key: copier.follow(hook) for key, hook in table.items()})
+    return clone
+
+
+def _hook_tables(module: nn.Module) -> Iterator[dict[int, Any]]:
+    for layer in module.modules():
+        for name, value in vars(layer).items():
+            if name.endswith("_hooks") and isinstance(value, dict):
+                yield value
 
 
 def _copy_hooks(original: nn.Parameter, copied: nn.Parameter, copier: Copier) -> None:

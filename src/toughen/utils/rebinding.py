@@ -6,15 +6,19 @@ on running the original's layer. Here such a function is made anew, around the c
 
 import copy
 import dis
+import io
+import logging
 import sys
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_LEAVES = (type(None), int, float, str, bytes, type, ModuleType)
+# Loggers, streams and threads belong to the process, and through it they may lead to anything.
+_LEAVES = (type(None), int, float, str, bytes, type, ModuleType, logging.Logger, io.IOBase, threading.Thread)
 _LIBRARIES = {"torch", *sys.stdlib_module_names}  # whose global variables hold nothing of a user's
 
 
@@ -26,16 +30,41 @@ class Copier:
         self._copy_ids: set[int] = set()
         self._rebound: dict[int, tuple[Any, Any]] = {}  # each visited object and what takes its place
 
-    def copy[T](self, original: T) -> T:
-        """Return a deep copy of `original`, in which no function refers to anything that has been copied."""
+    def copy[T](self, original: T, shared: Iterable[Any] = ()) -> T:
+        """Return a deep copy of `original`, in which no function refers to anything that has been copied.
+
+        The objects in `shared` are not copied.
+        """
+        kept = {id(value): value for value in shared if id(value) not in self._memo}
+        self._memo.update(kept)
         clone = copy.deepcopy(original, self._memo)
+        for key in kept:
+            del self._memo[key]
         self._copy_ids = {id(value) for value in self._memo.values()}
         rebound: T = self._rebind(clone)
         return rebound
 
     def follow[T](self, value: T) -> T:
-        """Return a copy of `value` if it leads to anything that has been copied, and otherwise `value` itself."""
-        return self.copy(value) if self._leads_to_original(value) else value
+        """Return `value` with copies of just those parts that lead to anything that has been copied."""
+        if not self._leads_to_original(value):
+            return value
+        return self.copy(value, shared=self._unrelated_parts(value))
+
+    def _unrelated_parts(self, start: Any) -> list[Any]:
+        """Return what `start` holds, at any depth, that does not lead to anything that has been copied."""
+        unrelated = []
+        seen = {}
+        waiting = [start]
+        while waiting:
+            value = waiting.pop()
+            if id(value) in seen or id(value) in self._memo:
+                continue
+            seen[id(value)] = value
+            if self._leads_to_original(value):
+                waiting.extend(_referents(value))
+            else:
+                unrelated.append(value)
+        return unrelated
 
     def _rebind(self, value: Any) -> Any:
         """Return what takes the place of `value` inside a copy. Containers and objects are mended in place."""
@@ -54,7 +83,7 @@ class Copier:
         if isinstance(value, BuiltinMethodType) and id(value.__self__) in self._memo:
             return getattr(self._memo[id(value.__self__)], value.__name__)
         if isinstance(value, weakref.WeakMethod) and self._leads_to_original(value):
-            return weakref.WeakMethod(self.copy(value()))
+            return weakref.WeakMethod(self.follow(value()))
         if isinstance(value, weakref.ref) and id(value()) in self._memo:
             return weakref.ref(self._memo[id(value())])
         if type(value) is tuple:
@@ -98,9 +127,9 @@ class Copier:
         self._rebound[id(function)] = (function, clone)
         self._rebound[id(clone)] = (clone, clone)
         for cell in new_cells:
-            self._memo[id(cell)].cell_contents = self.copy(cell.cell_contents)
+            self._memo[id(cell)].cell_contents = self.follow(cell.cell_contents)
         for name, value in moved_globals.items():
-            namespace[name] = self.copy(value)
+            namespace[name] = self.follow(value)
         clone.__defaults__ = tuple(self.follow(value) for value in function.__defaults__ or ())
         clone.__kwdefaults__ = {name: self.follow(value) for name, value in (function.__kwdefaults__ or {}).items()}
         vars(clone).update({name: self.follow(value) for name, value in vars(function).items()})
