@@ -177,6 +177,33 @@ def test_a_near_copy_of_what_an_earlier_run_saw_is_never_held_out(tmp_path):
     assert sorted(origins(split(tmp_path, earlier=earlier).test, originals)) == [16, 17, 18, 19]
 
 
+def tinted(images, colour):
+    return (images[:, :1] * torch.tensor(colour).view(3, 1, 1)).byte()
+
+
+@pytest.mark.parametrize("other", [(0, 1, 0), (0, 0, 1), (1, 0.8, 0)])
+def test_one_shape_in_two_colours_is_two_images(other, notices):
+    shapes = photos(20)
+    red = tinted(shapes, (1, 0, 0))
+    recoloured = tinted(shapes, other)
+    splits = split((torch.cat([red, recoloured]), torch.arange(40) // 20))
+    assert len(splits.train.groups.unique()) == 40
+    assert not notices()
+
+    (seen,) = find_copies([from_arrays(*alternating(red))]).image_sets
+    assert not is_near_copy(from_arrays(*alternating(recoloured)), seen.balls).any()
+    for copies in (as_jpeg(red, 90), tinted(shapes, (0.3, 0.3, 0.3))):
+        assert is_near_copy(from_arrays(*alternating(copies)), seen.balls).all()
+
+
+def test_colours_that_swap_places_make_another_image():
+    grey = photos(10)[:, :1].expand(-1, 3, -1, -1) // 2 + 64
+    tint = torch.tensor([60, -30, 0]).view(3, 1, 1) * torch.linspace(-1, 1, SIDE).sign()
+    pixels = torch.cat([grey + tint, grey - tint]).byte()
+    (images,) = find_copies([from_arrays(*alternating(pixels))]).image_sets
+    assert len(images.groups.unique()) == 20
+
+
 def test_signatures_never_change():
     pixels = (torch.arange(16 * 16) ** 2 % 251).byte().view(1, 1, 16, 16)
     assert signatures_of(from_arrays(pixels, [0]))[0, :8].tolist() == [100, 27, 7, 162, 82, 168, 17, 19]

@@ -4,8 +4,10 @@ Being close is not enough: all X-rays are close, and so are all photos of one ma
 much closer to each other than to any other image.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,18 @@ from torch import Tensor
 
 from toughen.data.imageset import ImageSet
 from toughen.data.neighbours import Rows, is_within, nearest_neighbours
-from toughen.data.signatures import SIGNATURE_BYTES, Signatures, grey_thumbnails, has_signatures, signatures_of
+from toughen.data.signatures import (
+    SIGNATURE_BYTES,
+    Hues,
+    Signatures,
+    colour_thumbnails,
+    colours_differ,
+    grey_thumbnails,
+    has_signatures,
+    hues_differ,
+    hues_of,
+    signatures_of,
+)
 
 # Distances between signatures. At 16 pixels, 95% of photos move less than 22 as a JPEG of quality 75, and less than
 # 65 at half the size. Half of CIFAR-10's images have no other within 170.
@@ -34,7 +47,7 @@ _COMPARED_SIDES = (8, 64)
 _PAIRS_AT_ONCE = 64
 _TOLERATED_FALSE_MATCHES = 0.02
 
-BALL_BYTES = SIGNATURE_BYTES + 1
+BALL_BYTES = SIGNATURE_BYTES + 2  # a signature, a hue and a radius
 
 
 @dataclass(frozen=True)
@@ -67,8 +80,9 @@ def find_copies(image_sets: Sequence[ImageSet]) -> Copies:
     near_pairs = np.zeros((0, 2), np.int64)
     if has_signatures(image_sets[0]):
         signatures = np.concatenate([signatures_of(images) for images in image_sets])[distinct]
-        near_pairs, radii = _find_near_pairs(image_sets, distinct, signatures, labels[distinct])
-        balls = np.column_stack([signatures, radii])
+        hues = np.concatenate([hues_of(images) for images in image_sets])[distinct]
+        near_pairs, radii = _find_near_pairs(image_sets, distinct, signatures, hues, labels[distinct])
+        balls = np.column_stack([signatures, hues, radii])
 
     # Near copies under two labels may be meant, as with and without a defect, so their pixels are compared.
     near_conflicts = _with_two_labels(near_pairs, labels)
@@ -90,12 +104,24 @@ def is_near_copy(images: ImageSet, balls: Tensor) -> Tensor:
     """Return whether each image is a near copy of one of those that `balls` stand for."""
     if len(balls) == 0 or not has_signatures(images):
         return torch.zeros(len(images), dtype=torch.bool)
-    stored = balls.numpy()
-    return torch.from_numpy(is_within(signatures_of(images), stored[:, :-1], stored[:, -1]))
+    centres = balls[:, :SIGNATURE_BYTES].numpy()
+    centre_hues, radii = balls[:, SIGNATURE_BYTES:].numpy().T
+    signatures = signatures_of(images)
+    is_copy = is_within(signatures, centres, radii)
+
+    # The few that match in grey are searched again, among the images whose hue fits.
+    matches = np.flatnonzero(is_copy)
+    hues = hues_of(images[torch.from_numpy(matches)])
+    for hue in np.unique(hues):
+        rows = matches[hues == hue]
+        fits = ~hues_differ(centre_hues, np.full_like(centre_hues, hue))
+        if not fits.all():
+            is_copy[rows] = is_within(signatures[rows], centres[fits], radii[fits])
+    return torch.from_numpy(is_copy)
 
 
 def _find_near_pairs(
-    image_sets: Sequence[ImageSet], rows: Rows, signatures: Signatures, labels: NDArray[np.int64]
+    image_sets: Sequence[ImageSet], rows: Rows, signatures: Signatures, hues: Hues, labels: NDArray[np.int64]
 ) -> tuple[Rows, NDArray[np.uint8]]:
     """Return the (k, 2) pairs of near copies among the images in `rows`, and the radius of each image's ball."""
     nodes, neighbours, distances = nearest_neighbours(signatures, _MOST_NEAR_COPIES, _HORIZON)
@@ -105,6 +131,9 @@ def _find_near_pairs(
     next_distances = distances[np.arange(len(nodes)), counts]
 
     owners, ranks = np.nonzero(np.arange(_MOST_NEAR_COPIES) < counts[:, None])
+    has_other_hue = hues_differ(hues[nodes[owners]], hues[neighbours[owners, ranks]])
+    owners = owners[~has_other_hue]
+    ranks = ranks[~has_other_hue]
     pairs = rows[np.stack([nodes[owners], neighbours[owners, ranks]], 1)]
 
     # Among images that are all alike, a signature is too coarse to decide alone.
@@ -118,6 +147,7 @@ def _find_near_pairs(
         # Signatures mislead in this set, and a ball is used without the pixels.
         is_copy[~is_checked] = _show_one_picture(image_sets, pairs[~is_checked])
         near_radii[is_crowded] = 0
+    is_copy[is_copy] = ~_differ_in_colour(image_sets, pairs[is_copy])
     near_radii[owners[~is_copy]] = 0
     radii = np.full(len(rows), _COPY_DISTANCE, np.uint8)
     radii[nodes] = near_radii
@@ -141,10 +171,11 @@ def _with_two_labels(pairs: Rows, labels: NDArray[np.int64]) -> Rows:
 def _show_one_picture(image_sets: Sequence[ImageSet], pairs: Rows) -> NDArray[np.bool_]:
     """Return whether the pixels of each pair differ only as compression or resizing would make them."""
     side = int(np.clip(min(image_sets[0].shape[1:]) // 2, *_COMPARED_SIDES))
+    shrink = partial(grey_thumbnails, side=side)
     answers = [np.zeros(0, bool)]
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         first, second = pairs[start : start + _PAIRS_AT_ONCE].T
-        difference = _thumbnails(image_sets, first, side) - _thumbnails(image_sets, second, side)
+        difference = _thumbnails(image_sets, first, shrink) - _thumbnails(image_sets, second, shrink)
         typical = np.sqrt(np.square(difference).mean((1, 2)))
         peak = np.abs(difference).max((1, 2))
         is_spread = peak <= _HARMLESS_GREY_LEVELS + _PEAK_OVER_TYPICAL_DIFFERENCE * typical
@@ -152,15 +183,29 @@ def _show_one_picture(image_sets: Sequence[ImageSet], pairs: Rows) -> NDArray[np
     return np.concatenate(answers)
 
 
-def _thumbnails(image_sets: Sequence[ImageSet], rows: Rows, side: int) -> NDArray[np.float64]:
-    """Return the grey thumbnails of rows that count through all the sets."""
-    thumbnails = np.empty((len(rows), side, side))
+def _differ_in_colour(image_sets: Sequence[ImageSet], pairs: Rows) -> NDArray[np.bool_]:
+    """Return whether the colours of each pair clearly differ in some place, which one hue cannot show."""
+    answers = [np.zeros(0, bool)]
+    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+        first, second = pairs[start : start + _PAIRS_AT_ONCE].T
+        colours = [_thumbnails(image_sets, rows, colour_thumbnails) for rows in (first, second)]
+        answers.append(colours_differ(*colours))
+    return np.concatenate(answers)
+
+
+def _thumbnails(
+    image_sets: Sequence[ImageSet], rows: Rows, shrink: Callable[[Tensor], NDArray[Any]]
+) -> NDArray[Any]:
+    """Return the thumbnails that `shrink` makes of rows that count through all the sets."""
+    parts = []
+    positions = []
     start = 0
     for images in image_sets:
         is_here = (start <= rows) & (rows < start + len(images))
-        thumbnails[is_here] = grey_thumbnails(images[torch.from_numpy(rows[is_here] - start)].images, side)
+        parts.append(shrink(images[torch.from_numpy(rows[is_here] - start)].images))
+        positions.append(np.flatnonzero(is_here))
         start += len(images)
-    return thumbnails
+    return np.concatenate(parts)[np.concatenate(positions).argsort()]
 
 
 def _least_connected(values: NDArray[np.int64], pairs: Rows) -> NDArray[np.int64]:

@@ -44,7 +44,7 @@ class ImageSet:
     mapped: bool = False  # `stored` is a read-only file
     # These are set once near copies have been sought.
     groups: Tensor | None = None  # (n,): a number that each image shares with its copies and near copies
-    balls: Tensor | None = None  # (n, 33): each image's signature, and the radius within which its near copies lie
+    balls: Tensor | None = None  # (n, 34): each image's signature, its hue, and the radius of its near copies
 
     def __len__(self) -> int:
         return len(self.labels)

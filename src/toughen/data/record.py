@@ -17,7 +17,7 @@ class SplitRecord:
     Attributes:
         seen: The hashes of the images that trained the model or chose its checkpoint.
         held_out: The identity of each test image by its name, if the source had no test split.
-        balls: The signatures of the seen images, each with the radius within which another is a near copy.
+        balls: The signatures and hues of the seen images, each with the radius within which another is a near copy.
     """
 
     seen: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
