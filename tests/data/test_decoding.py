@@ -142,6 +142,25 @@ def test_one_stray_deep_image_is_not_passed_over(tmp_path, notices):
     assert any("nearly black" in line for line in notices())
 
 
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+@pytest.mark.parametrize("flaw", ["none", "hot pixel", "dead pixel"])
+def test_faint_images_are_refused_at_the_default_radius(norm, flaw):
+    values = (4 * counts(8) + 32768).astype(np.uint16)
+    if flaw == "hot pixel":
+        values[0, 0, 0] = 65535
+    if flaw == "dead pixel":
+        values[:, 0, 0] = 0
+    with pytest.raises(ToughenError, match=r"default radius .* --eps"):
+        toughen.train("smallcnn", (values, LABELS), norm=norm, holdout={"share": 0}, progress=False)
+
+
+@pytest.mark.parametrize("choice", [{"eps": "8/255"}, {"method": "natural"}])
+def test_faint_images_train_with_a_warning_if_the_user_has_chosen(choice, notices):
+    values = (4 * counts(8) + 32768).astype(np.uint16)
+    toughen.train("smallcnn", (values, LABELS), epochs=1, progress=False, **choice)
+    assert any("spanning only 0.01" in line for line in notices())
+
+
 def drawings(inks):
     """Return RGBA images whose drawing is only in the alpha channel, and that channel."""
     alpha = np.uint8(255) * (counts(1) > 0)

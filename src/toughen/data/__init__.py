@@ -2,6 +2,7 @@
 
 from toughen.data.augment import AugmentSettings, CropAndFlip
 from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
+from toughen.data.blank import require_learnable
 from toughen.data.cache import cache_root
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
@@ -51,6 +52,7 @@ __all__ = [
     "open_source",
     "open_test",
     "open_training",
+    "require_learnable",
     "select_limited",
     "source_name",
     "to_pixels",

@@ -30,6 +30,7 @@ from toughen.data import (
     Splits,
     open_source,
     open_training,
+    require_learnable,
 )
 from toughen.engine import Engine, forward_operations, peak_operations
 from toughen.evaluation import run_warnings
@@ -153,6 +154,8 @@ def prepare_run(
     resolution = resolve_config(request, data, model, budget)
     config = resolution.config
     method = Method.build(config.method, config.parts, config.threat, request.registry)
+    if method.adversary.attacks and "eps" not in request.chosen and not has_begun:
+        require_learnable(splits.train, config.eps, config.threat.geometry.order)
     metadata = initial_metadata(splits, module)
     shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})
     ranks.require_same("settings, data or models", (shared, metadata.data_fingerprint, metadata.model_fingerprint))
