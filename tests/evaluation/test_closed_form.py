@@ -1,5 +1,6 @@
 """A linear model's robust accuracy has a closed form, which no wrapper may change."""
 
+import itertools
 import json
 import random
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 import toughen
 from toughen import Threat, ToughenError
+from toughen.engine import Engine
 
 SHAPE = (3, 4, 4)
 THREATS = [Threat("linf", 0.02), Threat("l2", 0.12), Threat("l1", 0.5)]
@@ -99,6 +101,17 @@ SINGULAR = {
     "polar form": through_polar_form,
     "an unused branch": lambda x: torch.where(x > 0.5, (x - 0.5).sqrt().square() + 0.5, x),
 }
+# Each of these is the identity, or nearly so, but loses gradient on black or white pixels.
+FLAT_AT_THE_EDGE = {
+    "clamp": lambda x: x.clamp(0, 1),
+    "ReLU": torch.relu,
+    "abs": torch.abs,
+    "hardtanh": lambda x: functional.hardtanh(x, 0, 1),
+    "a guarded root": lambda x: x.clamp(min=1e-8).sqrt() ** 2,
+    "a narrower clamp": lambda x: x.clamp(1e-8, 1 - 1e-5),
+    "one channel": lambda x: torch.cat([x[:, :1].relu(), x[:, 1:]], 1),
+    "one of two paths": lambda x: 2 * x.relu() - x,
+}
 HEADS_OF_ONE_LOGIT = {
     "logit": lambda z: z,
     "flat logit": lambda z: z.squeeze(),
@@ -134,7 +147,7 @@ def test_random_wrappers_scales_class_counts_and_norms_give_the_closed_form(seed
     outputs = draws.choice([1, 1, 2, 3, 10, 40])
     threat = draws.choice(THREATS)
     scale = draws.choice([1e-2, 1, 40, 300])
-    before = draws.choice([None, *SINGULAR.values()])
+    before = draws.choice([None, *SINGULAR.values(), *FLAT_AT_THE_EDGE.values()])
     head = draws.choice(list((HEADS_OF_ONE_LOGIT if outputs == 1 else HEADS_OF_MANY_LOGITS).values()))
     layer, x, y = problem(outputs, seed, count=8)
     # The cascade takes a second for each model, so most get a short attack on every class.
@@ -153,6 +166,35 @@ def test_gradients_that_are_not_finite_do_not_stall_an_attack(name, threat, noti
     assert torch.equal(result.robust, closed_form(layer, x, y, threat))
     assert codes(result) == {"weak-attacks"}
     assert not any("fastest path" in line for line in notices())
+
+
+@pytest.mark.parametrize("threat", THREATS[1:], ids=str)
+@pytest.mark.parametrize("name", FLAT_AT_THE_EDGE)
+def test_a_gradient_that_is_zero_at_the_edge_does_not_stall_an_attack(name, threat):
+    layer, x, y = problem(2, count=60)
+    result = evaluate(Wrapped(layer, FLAT_AT_THE_EDGE[name]), x, y, threat, attacks="apgd-ce-20:restarts=1")
+    assert torch.equal(result.robust, closed_form(layer, x, y, threat))
+    assert codes(result) == {"weak-attacks"}
+
+
+@pytest.mark.parametrize("name", ["clamp", "a narrower clamp", "one of two paths"])
+def test_the_adversary_of_training_gets_the_gradient_at_the_edge_even_if_the_head_starts_at_zero(name):
+    layer, x, y = problem(2)
+    weight = layer.weight.clone()
+    layer.weight.zero_()
+    engine = Engine(Wrapped(layer, FLAT_AT_THE_EDGE[name]), x).for_adversary(THREATS[0])
+    layer.weight.copy_(weight)
+    gradient = engine.using(float32=True).gradient(x, lambda logits, _: logits[:, 0], y).gradient
+    expected = (x + 0.01 * weight[0].view(SHAPE)).clamp(0, 1)
+    assert torch.allclose((x + 0.01 * gradient).clamp(0, 1), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_permuted_images_reach_the_model_with_the_standard_strides(channels):
+    model = Wrapped(nn.Linear(8, 2), before=nn.Conv2d(channels, 2, 5))
+    model.before.register_forward_hook(lambda _, __, output: output.view(len(output), -1))
+    x = torch.rand(6, 6, 6, channels).permute(0, 3, 1, 2)
+    assert evaluate(model, x, torch.arange(6) % 2, attacks="pgd-2").n == 6
 
 
 @pytest.mark.parametrize("name", HEADS_OF_ONE_LOGIT)
@@ -207,11 +249,13 @@ def test_a_steep_class_with_a_low_score_is_found(classes, attack):
 
 def coins():
     own = np.random.default_rng(0)
+    seeds = itertools.count()
     return {
         "torch": lambda: float(torch.rand(())),
         "NumPy": np.random.rand,
         "Python": random.random,
         "its own": lambda: own.random(),
+        "a fresh one": lambda: np.random.default_rng(next(seeds)).random(),
     }
 
 
@@ -232,6 +276,30 @@ def test_each_image_gets_its_own_draw_and_the_generators_are_put_back():
     state = random.getstate()
     assert evaluate(model, x, y, attacks="fgsm").clean_accuracy == pytest.approx(0.75, abs=0.1)
     assert random.getstate() == state
+
+
+def test_randomness_that_the_probe_misses_is_noticed_under_attack():
+    layer, x, y = problem(2)
+    model = Wrapped(layer)
+    events = [True]
+
+    def lie_once(_, inputs, logits):
+        distance = (inputs[0][0] - x).flatten(1).abs().amax(1).min()
+        is_verdict = not torch.is_grad_enabled() and len(logits) > 8 and 0 < distance < 0.021
+        return -logits if is_verdict and events and events.pop() else logits
+
+    model.register_forward_hook(lie_once)
+    result = evaluate(model, x, y, attacks="pgd-5")
+    assert codes(result) == {"random-model", "weak-attacks"}
+    assert torch.equal(result.robust, closed_form(layer, x, y, THREATS[0]))
+
+
+def test_an_unused_draw_costs_a_large_model_few_passes():
+    _, x, y = problem(2)
+    draws = []
+    layers = nn.Sequential(nn.Linear(48, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 2))
+    evaluate(Wrapped(layers, after=lambda z: draws.append(torch.rand([])) or z), x, y, attacks="fgsm")
+    assert len(draws) < 150
 
 
 def test_a_draw_without_effect_is_not_randomness():

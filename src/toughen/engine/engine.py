@@ -5,33 +5,32 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from toughen.engine.backends.base import Backend, PlainBackend
 from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
-from toughen.engine.backends.verify import report_fallback, verified_backend
+from toughen.engine.backends.verify import randomized_copy, report_fallback, verified_backend
 from toughen.engine.bpda import BPDABackend, Bypass
 from toughen.engine.finite_gradients import drop_non_finite_terms, extreme_images, mended, nudged
+from toughen.engine.flat_edges import find_inset, speckled_images, without_outward_entries
 from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
+from toughen.engine.options import OptionChanges, Options
 from toughen.engine.precision import is_too_fine_for_bfloat16
+from toughen.engine.probe import make_probe, runs_on_one_image, weight_dtype
 from toughen.models import OutputReader
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
-from toughen.utils.random import all_seeded, generator
+from toughen.utils.random import all_seeded
 
 type Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
 
 type _ChunkFunction = Callable[..., tuple[Tensor, ...]]
 """Maps a backend, and one chunk of each input, to tensors that have a row for each image."""
-
-_PROBE_IMAGES = 4
-_PROBE_NOISE = 0.05
 
 
 class Gradient(NamedTuple):
@@ -50,44 +49,13 @@ class Passes:
     backward: int = 0
 
 
-@dataclass(frozen=True)
-class _Options:
-    """How an engine answers. `Engine.using` describes each field."""
-
-    float32: bool = False
-    batch_statistics: bool = False
-    layer: str | None = None
-    plain: bool = False
-    bypass: Bypass | None = None
-    unsaturated: bool = False
-    draws: int = 1
-    logit_range: tuple[float, float] | None = None
-    check_gradients: bool = False
-
-    def of_backend(self) -> _Options:
-        """Return the options without those that any backend serves."""
-        return replace(self, draws=1, logit_range=None, check_gradients=False)
-
-
-class _OptionChanges(TypedDict, total=False):
-    float32: bool
-    batch_statistics: bool
-    layer: str | None
-    plain: bool
-    bypass: Bypass | None
-    unsaturated: bool
-    draws: int
-    logit_range: tuple[float, float] | None
-    check_gradients: bool
-
-
 @dataclass
 class _SharedState:
     """What an engine has in common with those that `Engine.using` makes from it."""
 
     chunk_size: int
     micro_batch_count: int
-    backends: dict[_Options, Backend] = field(default_factory=dict)
+    backends: dict[Options, Backend] = field(default_factory=dict)
     pinned: bool = False
 
 
@@ -119,19 +87,19 @@ class Engine:
             module = module.module  # the backends' overrides would not reach its threads
         self.module = module
         self.device = images.device
-        self.dtype = _weight_dtype(module, default=images.dtype)
+        self.dtype = weight_dtype(module, default=images.dtype)
         self.tuning: BackendConfig | None = None
         if settings.fast and self.dtype == torch.float32:
             self.tuning = choose_config(settings, self.device, expected_passes)
         self.passes = Passes()
-        self.probe = _make_probe(images).to(self.dtype)
-        self._options = _Options()
+        self.probe = make_probe(images).to(self.dtype)
+        self._options = Options()
         self._frozen_norms = frozen_norms(module)
 
         with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone())
             activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
-            self._least_batch = 1 if _runs_on_one_image(module, self.probe) else 2
+            self._least_batch = 1 if runs_on_one_image(module, self.probe) else 2
         self._shared = _SharedState(
             chunk_size=chunk_size(module, activations, self.device, self.tuning, len(images)),
             micro_batch_count=settings.split or micro_batch_count(activations, self.device, len(images)),
@@ -210,10 +178,14 @@ class Engine:
         """
         self.passes.forward += len(x) * self.draws
         self.passes.backward += len(x) * self.draws
+        inset = self._options.inset
+        point = x.clamp(inset, 1 - inset) if inset else x
         with self.pinned():
-            logits, losses, gradient = self._gradient(x, loss, target)
+            logits, losses, gradient = self._gradient(point, loss, target)
             if self._options.check_gradients:
                 gradient = self._mend(gradient, x, loss, target)
+        if inset:
+            gradient = without_outward_entries(gradient, x)
         return Gradient(logits, losses, gradient.nan_to_num_())
 
     def scores(self, x: Tensor) -> Tensor:
@@ -240,7 +212,7 @@ class Engine:
         with self.pinned(), torch.no_grad(), full_precision(self.device):
             return self.using(batch_statistics=False)._retry_if_out_of_memory(run_module)
 
-    def using(self, **changes: Unpack[_OptionChanges]) -> Self:
+    def using(self, **changes: Unpack[OptionChanges]) -> Self:
         """Return an engine whose `logits` and `gradient` answer in another way. This one is not changed.
 
         The two share their module and their count of passes. An option that is not given keeps its value.
@@ -257,6 +229,7 @@ class Engine:
             unsaturated: Return the logits from before a final activation, such as a clamp or tanh.
             logit_range: Clamp the logits to these bounds.
             check_gradients: Mend NaN and infinity in each gradient. Looking for them makes the host wait for a GPU.
+            inset: Take each gradient at least this far inside [0, 1]. `past_flat_edges` chooses it.
         """
         if self._options.float32:
             changes["float32"] = True
@@ -272,9 +245,20 @@ class Engine:
             return self.using(float32=True)
         return self
 
+    def past_flat_edges(self) -> Self:
+        """Return an engine that takes gradients just inside [0, 1], if the model hides them at 0 or 1."""
+        try:
+            inset = self._find_inset()
+            if inset is None:  # a fresh network may have a zero head
+                twin = Engine(randomized_copy(self.module, self.device), self.probe, EngineSettings(fast=False))
+                inset = twin.using(bypass=self.bypass)._find_inset()
+        except RuntimeError, IndexError, TypeError, ToughenError:  # the model calls NumPy, say, or cannot be copied
+            return self
+        return self.using(inset=inset) if inset else self
+
     def for_adversary(self, threat: Threat) -> Self:
         """Return an engine for the attacks of training, where the host must not wait for a GPU without need."""
-        engine = self.using(unsaturated=True).precise_enough_for(threat)
+        engine = self.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
         return engine.using(check_gradients=engine._has_singular_points())
 
     @contextmanager
@@ -346,6 +330,15 @@ class Engine:
         with all_seeded(self.device, "probe"):
             gradient = self.using(plain=True)._gradient(x, lambda logits, _: logits[:, -1], x).gradient
         return not gradient.isfinite().all()
+
+    def _find_inset(self) -> float | None:
+        plain = self.using(plain=True, draws=1, batch_statistics=False)
+
+        def gradient_at(x: Tensor) -> Tensor:
+            with all_seeded(self.device, "probe"):
+                return plain._gradient(x, lambda logits, _: logits[:, -1] - logits[:, 0], x).gradient
+
+        return find_inset(gradient_at, speckled_images(self.probe))
 
     def _backend(self) -> Backend:
         """Return the backend for this engine's options. It is built and checked on first use."""
@@ -439,30 +432,3 @@ class Engine:
     def _free_memory(self) -> None:
         for backend in self._shared.backends.values():
             backend.disable_graphs()
-
-
-def _weight_dtype(module: nn.Module, default: torch.dtype) -> torch.dtype:
-    """Return the dtype of the module's first floating-point tensor, or `default` if it has none."""
-    for tensor in chain(module.parameters(), module.buffers()):
-        if tensor.is_floating_point():
-            return tensor.dtype
-    return default
-
-
-def _runs_on_one_image(module: nn.Module, probe: Tensor) -> bool:
-    """Return whether the module takes a batch of one, which BatchNorm or a stray `squeeze()` may not."""
-    try:
-        with torch.no_grad():
-            module(probe[:1].clone())
-    except Exception:  # it has just run on a larger batch, so the size is at fault
-        return False
-    return True
-
-
-def _make_probe(images: Tensor) -> Tensor:
-    """Return the first few images, repeated if there are too few, with noise that makes them all differ."""
-    rows = torch.arange(_PROBE_IMAGES, device=images.device) % len(images)
-    picked = images[rows].detach()
-    noise = torch.empty_like(picked)
-    noise.uniform_(-_PROBE_NOISE, _PROBE_NOISE, generator=generator(images.device, "probe"))
-    return (picked + noise).clamp(0, 1)

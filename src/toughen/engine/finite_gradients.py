@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from toughen.engine.flat_edges import without_outward_entries
 from toughen.utils.random import generator
 
 _NUDGE = 1e-3  # a quarter of an 8-bit level
@@ -48,5 +49,4 @@ def mended(gradient: Tensor, nearby_gradient: Tensor, x: Tensor) -> Tensor:
 
     Such entries are steep. One that points out of [0, 1] would use up an l2 or l1 step for nothing, so it is zero.
     """
-    points_out = ((x <= 0) & (nearby_gradient < 0)) | ((x >= 1) & (nearby_gradient > 0))
-    return gradient.where(gradient.isfinite(), nearby_gradient.masked_fill(points_out, 0))
+    return gradient.where(gradient.isfinite(), without_outward_entries(nearby_gradient, x))

@@ -1,4 +1,4 @@
-"""How much arithmetic a model needs, and how fast a device does it. Only time budgets and benchmarks ask."""
+"""How much arithmetic a model needs, and how fast a device does it."""
 
 import math
 import time

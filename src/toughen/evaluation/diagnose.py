@@ -10,7 +10,7 @@ from toughen.attacks import log_odds, margin
 from toughen.data import ImageSet
 from toughen.engine import Bypass, Engine
 from toughen.evaluation.batch_dependence import among_clean_images, depends_on_batch, with_fixed_statistics
-from toughen.evaluation.randomness import find_randomness
+from toughen.evaluation.randomness import Randomness, find_randomness
 from toughen.threats import Threat
 from toughen.utils.random import all_seeded, generator
 
@@ -38,16 +38,16 @@ class Diagnosis:
     tie_ranges: tuple[tuple[float, float], ...]  # past the finite end of each, the model gives equal scores
 
 
-def diagnose(engine: Engine, images: ImageSet, threat: Threat) -> Diagnosis:
-    """Probe the model with a few of the images."""
+def diagnose(engine: Engine, images: ImageSet, threat: Threat, known_random: bool = False) -> Diagnosis:
+    """Probe the model with a few of the images. `known_random` says that it has already changed an answer."""
     probe = images[:: math.ceil(len(images) / _PROBE_IMAGES)].to(engine.device)
     x = probe.pixels()
-    randomness = find_randomness(engine, x)
+    randomness = Randomness(is_random=True, is_repeatable=False) if known_random else find_randomness(engine, x)
     independent = _independent_of_batch(engine, images, x, randomness.is_random)
     engine = independent or engine
     reader = engine.reader
     scores = engine.scores(x)
-    engine = engine.using(unsaturated=True).precise_enough_for(threat)
+    engine = engine.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
     if randomness.is_random:
         engine = engine.using(draws=RANDOM_DRAWS)
 
@@ -56,7 +56,8 @@ def diagnose(engine: Engine, images: ImageSet, threat: Threat) -> Diagnosis:
     if None in gradients and not randomness.is_repeatable:  # other draws, and not the bypasses, made the others
         gradients = {None: gradients[None]}
     bypass = _best_bypass(engine, gradients, x, start, probe.labels, threat)
-    engine = engine.using(bypass=bypass)
+    if bypass is not None:  # a clamp may show only now
+        engine = engine.using(bypass=bypass).past_flat_edges()
     if engine.is_low_precision and not randomness.is_random:
         moved = threat.project(x, threat.step(x, gradients[None], threat.eps))
         engine = engine.using(float32=_rounding_hides_progress(engine, x, moved, probe.labels))

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from toughen.attacks import Attack, misclassified
+from toughen.attacks import Attack, margin, misclassified
 from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
 from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
 from toughen.evaluation.diagnose import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
+from toughen.evaluation.randomness import ChangedAnswerError, require_same_mistakes
 from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
 from toughen.evaluation.save_images import ImageWriter
@@ -56,6 +57,7 @@ class Evaluator:
     progress: bool = False
     resumable: bool = False  # outcomes are cached, so that an interrupted evaluation goes on where it stopped
     save: Path | None = None  # a folder for the adversarial images; only with `resumable`
+    _known_random: bool = field(default=False, init=False)  # the model has changed an answer under attack
 
     @classmethod
     def of_images(cls, engine: Engine, images: ImageSet, seed: int = 0, ranks: Ranks | None = None) -> Evaluator:
@@ -121,7 +123,7 @@ class Evaluator:
             for engine in self._engines:
                 stack.enter_context(engine.pinned())
             stack.enter_context(all_seeded(self.engine.device, self.seed, "evaluate"))
-            diagnosis = diagnose(self.engine, self.images, threat)
+            diagnosis = diagnose(self.engine, self.images, threat, self._known_random)
             source = diagnose(self.source, self.images, threat).engine if self.source else None
             yield BlockAttacker(diagnosis.engine, source, threat, self.seed, diagnosis.tie_ranges), diagnosis
 
@@ -158,15 +160,23 @@ class Evaluator:
         """`smaller` is the result at a smaller radius of the same norm: what was broken there stays broken."""
         started = time.perf_counter()
         own_blocks = []
+        changed_answer = False
         title = f"Attacking at {threat}"
         with (
             self.attacking(threat) as (attacker, diagnosis),
             progress_bar(title, len(self.images) / self.ranks.count, self.progress) as advance,
         ):
             source_predicted = self._source_predictions(attacker)
-            for block in blocks_of(self.images, self.engine.device, self.ranks):
-                own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, advance))
+            try:
+                for block in blocks_of(self.images, self.engine.device, self.ranks):
+                    own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, advance))
+            except ChangedAnswerError:
+                changed_answer = True
             path = (attacker.source or attacker.engine).describe() if attacks else "plain"
+
+        if any(self.ranks.gathered(changed_answer)):  # the probe missed that the model is random
+            self._known_random = True
+            return self._evaluate(attacks, threat, smaller, cache, writer)
 
         blocks = sorted(chain(*self.ranks.gathered(own_blocks)), key=lambda block: block.rows.start)
         outcomes = [outcome for block in blocks for outcome in block.outcomes]
@@ -221,8 +231,10 @@ def _attack_block(
     """Run each attack on the block, unless an interrupted command has."""
     rows, x, y = block
     scores = attacker.scores(x, y)
-    is_right = smaller.clean[rows].to(x.device) if smaller else ~misclassified(scores, y)
-    block_key = digest(attacker.signature(x, y), rows.start, x, y, scores) if cache else ""
+    is_wrong = misclassified(scores, y)
+    require_same_mistakes(attacker.engine, x[is_wrong], y[is_wrong])
+    is_right = smaller.clean[rows].to(x.device) if smaller else ~is_wrong
+    block_key = digest(attacker.signature(x, y), attacker.engine.draws, rows.start, x, y, scores) if cache else ""
     is_robust = is_right
     outcomes = []
     earlier_seconds = 0.0
@@ -267,6 +279,8 @@ def _run_attack(
             forward_passes=forward - forward_before,
             backward_passes=backward - backward_before,
         )
+        fooled = state.broken & to_attack
+        require_same_mistakes(attacker.engine, state.found[fooled], state.y[fooled], state.aimed(margin))
         if writer:
             may_retry = attacker.source is None
             outcome.unsaved_images = writer.write(state, is_unsaved & state.broken, y, rows.start, may_retry)

@@ -48,6 +48,8 @@ def checked_images(x: Any) -> Tensor:
         raise ToughenError(
             f"The images of shape {shape} have their channels last; move the axes to (n, channels, height, width)."
         )
+    # A model's `view` needs the standard strides. `contiguous` would keep others where there is one channel.
+    images = images.contiguous().view(-1).view(images.shape)
     if images.dtype == torch.uint8:
         if images.max() == 1:
             raise ToughenError("The uint8 images hold only 0 and 1, where 255 is white; pass them as floats.")

@@ -1,0 +1,41 @@
+"""The ways in which an engine can answer."""
+
+from dataclasses import dataclass, replace
+from typing import TypedDict
+
+from toughen.engine.bpda import Bypass
+
+
+@dataclass(frozen=True)
+class Options:
+    """How an engine answers. `Engine.using` describes each field."""
+
+    float32: bool = False
+    batch_statistics: bool = False
+    layer: str | None = None
+    plain: bool = False
+    bypass: Bypass | None = None
+    unsaturated: bool = False
+    draws: int = 1
+    logit_range: tuple[float, float] | None = None
+    check_gradients: bool = False
+    inset: float = 0.0
+
+    def of_backend(self) -> Options:
+        """Return the options without those that any backend serves."""
+        return replace(self, draws=1, logit_range=None, check_gradients=False, inset=0.0)
+
+
+class OptionChanges(TypedDict, total=False):
+    """The keyword arguments of `Engine.using`."""
+
+    float32: bool
+    batch_statistics: bool
+    layer: str | None
+    plain: bool
+    bypass: Bypass | None
+    unsaturated: bool
+    draws: int
+    logit_range: tuple[float, float] | None
+    check_gradients: bool
+    inset: float
