@@ -9,7 +9,8 @@ from typer import Option
 import toughen
 
 _METHODS = ("natural", "fat", "faat")
-_SETTINGS = {"eps": 0.15, "epochs": 12, "batch_size": 64, "lr": 0.004, "validation": 0}
+_MODEL = "compact-0-16"  # a tenth of smallcnn's operations, and enough for 8 x 8 digits
+_SETTINGS = {"eps": 0.15, "epochs": 6, "batch_size": 64, "optimizer.name": "muon", "lr": 0.02, "validation": 0}
 _ATTACKS = "pgd-20,cw-20"
 _REPORT = "report.html"
 
@@ -34,7 +35,7 @@ def demo(
             say(f"Training {method} ...")
             folder = (out or Path(scratch)) / method
             runs[method] = toughen.train(
-                "smallcnn", "digits", method=method, settings=_SETTINGS, out=folder, progress=False
+                _MODEL, "digits", method=method, settings=_SETTINGS, out=folder, progress=False
             )
         toughen.report(runs, page, attacks=_ATTACKS, title="Natural training, FAT and FAAT on small digits")
     results = {method: toughen.evaluate(run, attacks=_ATTACKS, progress=False) for method, run in runs.items()}
