@@ -77,7 +77,7 @@ def test_an_earlier_run_of_ones_own_module_needs_that_module(tmp_path):
     ("name", "message"),
     [
         ("timm:resnet18.a1_in1", "timm:resnet18.a1_in1k"),
-        ("timm:hf-hub:someone/something", "Unknown model"),
+        ("timm:someone/something", "timm:hf-hub:someone/something"),
         ("timm:test_vit", "multiple of 16"),
     ],
 )

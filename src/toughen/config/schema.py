@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings
+from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings, ResizeChoice
 from toughen.engine import EngineSettings
 from toughen.methods import PARTS, PartRegistry, part_names
 from toughen.threats import Threat, norm_name
-from toughen.utils.settings import NonNegative, Number, Positive, Settings, Share, nest
+from toughen.utils.settings import NonNegative, Number, Positive, Settings, Share, nest, parse_numbers
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
+ChannelValues = Annotated[list[float], BeforeValidator(parse_numbers)]
 
 
 class OptimizerSettings(Settings):
@@ -38,7 +39,7 @@ class Config(Settings):
     data: str | None = None
     model: str | None = None
     weights: str | None = None  # a run or a weight file to start from
-    pretrained: bool = True  # for timm's models
+    pretrained: bool = True  # for the models of timm, torchvision and transformers
     preset: str | None = None  # several are joined by "+"
     method: str = "pgd"
     norm: Annotated[str, AfterValidator(norm_name)] = "linf"
@@ -54,6 +55,12 @@ class Config(Settings):
     device: str = "auto"
     limit: PositiveInt | None = None
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    # These five override the model's own preprocessing.
+    crop_pct: Number | None = None
+    crop_mode: str | None = None
+    interpolation: str | None = None
+    mean: ChannelValues | None = None
+    std: ChannelValues | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     augment: AugmentSettings = AugmentSettings()
@@ -68,6 +75,11 @@ class Config(Settings):
     def threat(self) -> Threat:
         """The norm and the radius as one value."""
         return Threat(self.norm, self.eps)
+
+    @property
+    def resize(self) -> ResizeChoice:
+        """The settings for resizing as one value."""
+        return ResizeChoice(self.crop_mode, self.crop_pct, self.interpolation)
 
     def tables(self) -> dict[str, Any]:
         """Return the settings as plain data, as config.toml holds them."""
@@ -91,4 +103,5 @@ def parse_config(settings: Mapping[str, Any], registry: PartRegistry = PARTS) ->
         registry[name].settings_type.parse(table, f"{name}.")
     config = Config.parse(tables | {"parts": parts})
     Threat(config.norm, config.eps)  # refuses a radius such as 8
+    config.resize.require_valid()
     return config.model_copy(update={"method": "+".join(part_names(config.method, registry))})

@@ -14,6 +14,7 @@ from toughen.data.open import NAMED_SETS, Data, open_source, source_name
 from toughen.data.own_outputs import EMPTY_OUTPUT_MARKER
 from toughen.data.readers.arrays import from_arrays
 from toughen.data.record import SplitRecord
+from toughen.data.resize import INTERPOLATIONS, Resize, ResizeChoice, crop_pct_of, resize_batch
 from toughen.data.sampling import select_limited
 from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, Splits, open_training
 from toughen.data.statistics import ImageStatistics
@@ -22,6 +23,7 @@ from toughen.data.unlabelled import image_batches, image_files
 
 __all__ = [
     "EMPTY_OUTPUT_MARKER",
+    "INTERPOLATIONS",
     "LEGACY_LEVELS",
     "NAMED_SETS",
     "SPLIT_VERSION",
@@ -37,6 +39,8 @@ __all__ = [
     "ImageStatistics",
     "Levels",
     "RawBatch",
+    "Resize",
+    "ResizeChoice",
     "Sizing",
     "SplitRecord",
     "Splits",
@@ -45,6 +49,7 @@ __all__ = [
     "cache_root",
     "class_key",
     "colour_jitter",
+    "crop_pct_of",
     "cutout",
     "from_arrays",
     "image_batches",
@@ -53,6 +58,7 @@ __all__ = [
     "open_test",
     "open_training",
     "require_learnable",
+    "resize_batch",
     "select_limited",
     "source_name",
     "to_pixels",

@@ -18,6 +18,7 @@ from toughen.data.image_file import (
     read_deep_colour,
 )
 from toughen.data.levels import Levels, flatten, peak_count, scale_deep, strips, visibility
+from toughen.data.resize import Resize, crop, scale_image
 from toughen.utils.errors import ToughenError
 
 _EXIF_ORIENTATION = 0x0112
@@ -25,13 +26,14 @@ _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 class ImageFormat(NamedTuple):
-    """The shape and bit depth that every image of a set is brought to."""
+    """The shape and bit depth that every image of a set is brought to, and how."""
 
     channels: int
     height: int
     width: int
     bits: int = 8  # images of more bits are kept as float32
     levels: Levels = Levels()
+    resize: Resize = Resize()
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -63,21 +65,20 @@ def decode(encoded: ImageInput, location: str, image_format: ImageFormat) -> Dec
             unchanged_digest = digest(encoded)
             return DecodedImage(encoded.transpose(2, 0, 1), unchanged_digest, unchanged_digest)
 
-    size = (image_format.width, image_format.height)
+    size = (image_format.height, image_format.width)
     with open_image(encoded, location) as opened:
         image = _load_standard(opened, encoded, image_format.levels, f"The image {location}")
         original_digest = _image_digest(image)
         if image.mode == "RGB" and image_format.channels == 1:
             image = image.convert("L")
-        if image.size != size:
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        pixels = _to_array(image)
+        pixels = _to_array(scale_image(image, size, image_format.resize))
 
     if pixels.dtype != image_format.dtype:
         pixels = (255 * pixels).round().astype(np.uint8) if image_format.bits == 8 else pixels / np.float32(255)
     if pixels.shape[2] != image_format.channels:
         pixels = pixels.repeat(image_format.channels, 2)
-    return DecodedImage(pixels.transpose(2, 0, 1), original_digest, digest(pixels))
+    pixels = crop(pixels.transpose(2, 0, 1), size, image_format.resize)
+    return DecodedImage(pixels, original_digest, digest(pixels.transpose(1, 2, 0)))
 
 
 def read_format(encoded: ImageInput, location: str) -> ImageFormat:

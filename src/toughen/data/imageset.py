@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toughen.data.decode import digest
-from toughen.data.resize import resize_batch
+from toughen.data.resize import Resize, resize_batch
 from toughen.data.sampling import first_occurrences, stratified_order
 from toughen.utils.errors import ToughenError
 
@@ -132,11 +132,11 @@ class ImageSet:
         """Return a number for each image that its copies share, whatever their names, formats and size here."""
         return self.hashes()[:, 0].contiguous()
 
-    def resized(self, size: tuple[int, ...]) -> ImageSet:
-        """Return the set at (height, width). The images keep their identities."""
+    def resized(self, size: tuple[int, ...], resize: Resize) -> ImageSet:
+        """Return the set at (height, width), unchanged if it has that size. The images keep their identities."""
         if self.shape[1:] == size:
             return self
-        resized = ImageSet(resize_batch(self.images, size), self.labels, self.class_names)
+        resized = ImageSet(resize_batch(self.images, size, resize), self.labels, self.class_names)
         return replace(resized, digests=torch.stack([self.identities(), resized.identities()], 1))
 
     def fixed_order(self) -> Tensor:

@@ -15,6 +15,7 @@ from toughen.data.imageset import ImageSet
 from toughen.data.index import SplitIndex
 from toughen.data.levels import LEGACY_LEVELS, Levels, full_scale
 from toughen.data.readers.arrays import has_deep_integers
+from toughen.data.resize import Resize, ResizeChoice
 from toughen.data.survey import choose_levels, survey_formats
 from toughen.utils.errors import ToughenError
 
@@ -29,14 +30,18 @@ class Sizing(NamedTuple):
     Attributes:
         image_size: The side of the square that the user asked for, if any.
         usual_size: The side for images that are large or of mixed sizes.
-        image_format: An earlier run's format, if any. `image_size` overrides its size.
+        image_format: The model's own format, if that is known. `image_size` overrides its size.
         levels: An earlier run's levels, for images that do not take the rest of its format.
+        usual_resize: How to resize images for a model without a format of its own.
+        chosen: What the user has said of the resizing. It overrides all else.
     """
 
     image_size: int | None = None
     usual_size: int = 64
     image_format: ImageFormat | None = None
     levels: Levels | None = None
+    usual_resize: Resize = Resize()
+    chosen: ResizeChoice = ResizeChoice()
 
     def choose(
         self, split: SplitIndex, rows: Tensor, others: Sequence[SplitIndex] = ()
@@ -60,6 +65,13 @@ class Sizing(NamedTuple):
             image_size = image_size or self._size_for(formats)
         if image_size:
             image_format = image_format._replace(height=image_size, width=image_size)
+        resize = self.usual_resize if image_size and not self.image_format else image_format.resize
+        image_format = image_format._replace(resize=self.chosen.applied_to(resize))
+        if self.chosen.applied_to(Resize()).crops and is_taken_as_it_is(split, image_format):
+            raise ToughenError(
+                "Arrays of the input size are the model's input as they are, so they are not cropped; "
+                "drop --crop-pct and --crop-mode, or set another --image-size."
+            )
 
         levels = choose_levels(
             images, rows.numpy(), self._earlier_levels(split), [other.images for other in others]
@@ -88,6 +100,14 @@ class Sizing(NamedTuple):
         return min(self.usual_size, 32 * math.ceil(median_side / 32))
 
 
+def is_taken_as_it_is(split: SplitIndex, image_format: ImageFormat) -> bool:
+    """Return whether the images are arrays of the input size. Those count as resized and cropped already."""
+    images = split.images
+    if isinstance(images, Tensor):
+        return images.shape[2:] == image_format.shape[1:]
+    return images.image_format is not None and images.image_format.shape[1:] == image_format.shape[1:]
+
+
 def _count_sizes(formats: Counter[ImageFormat]) -> Counter[tuple[int, int]]:
     return Counter((each.height, each.width) for each in formats.elements())
 
@@ -104,13 +124,15 @@ def _commonest_format(formats: Counter[ImageFormat]) -> ImageFormat:
 def load_rows(split: SplitIndex, rows: Tensor, image_format: ImageFormat, progress: bool) -> ImageSet:
     """Return the images in the ascending `rows`. No others are decoded."""
     images = split.images
+    if is_taken_as_it_is(split, image_format):
+        image_format = image_format._replace(resize=Resize())
     if isinstance(images, Tensor):
-        if images.shape[1] == image_format.channels:
-            images = _scaled(images, image_format.levels)
+        if images.shape[1] == image_format.channels or (images.shape[1], image_format.channels) == (1, 3):
+            images = _scaled(images, image_format.levels).expand(-1, image_format.channels, -1, -1)
             in_memory = ImageSet(images, split.labels.to(images.device), split.class_names)
             if len(rows) < len(in_memory):
                 in_memory = in_memory[rows]
-            return in_memory.resized(image_format.shape[1:])
+            return in_memory.resized(image_format.shape[1:], image_format.resize)
     elif image_format.channels in (1, 3):
         pixels, positions, digests = load_cached(images, rows.numpy(), image_format, progress)
         return ImageSet(pixels, split.labels[rows], split.class_names, positions, digests, mapped=True)

@@ -13,7 +13,7 @@ from toughen.data import ImageFormat
 from toughen.deploy.formats import WRITERS, Scorer, Scores, is_our_export
 from toughen.engine import Engine, EngineSettings
 from toughen.evaluation import run_warnings
-from toughen.models import ModelInfo
+from toughen.models import ModelInfo, preprocessing_record
 from toughen.runs import RunFolder, versions
 from toughen.utils.atomic_io import cannot_write, storing
 from toughen.utils.errors import ToughenError, brief
@@ -22,7 +22,6 @@ from toughen.utils.random import generator
 
 log = logging.getLogger("toughen")
 
-_METADATA_FORMAT = 1
 _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 3, 8)
 _TOLERANCE = 1e-3  # of the largest score, or of 1
@@ -77,20 +76,14 @@ def _probe_images(count: int, image_format: ImageFormat) -> Tensor:
 
 def _metadata(engine: Engine, image_format: ImageFormat, info: ModelInfo) -> dict[str, Any]:
     run_faults = run_warnings(info)
+    # Programs that read format 1 stretch the whole image with the bilinear filter.
+    is_plain = not image_format.resize.crops and image_format.resize.interpolation == "bilinear"
     return {
-        "format": _METADATA_FORMAT,
+        "format": 1 if is_plain else 2,
         "class_names": list(info.class_names or map(str, range(engine.classes))),
         "input": {"layout": "NCHW", "dtype": "float32", "range": [0, 1]},
         "output": "probabilities" if engine.reader.probabilities else "logits",
-        "preprocessing": {
-            "channels": image_format.channels,
-            "height": image_format.height,
-            "width": image_format.width,
-            "exif_transpose": True,
-            "depth": image_format.levels.depth,
-            "background": image_format.levels.background or "white",
-            "resize": "Pillow BILINEAR, no crop",
-        },
+        "preprocessing": preprocessing_record(image_format),
         "model": info.config.get("model"),
         "method": info.config["method"],
         "threat": {"norm": info.config["norm"], "eps": info.config["eps"]},

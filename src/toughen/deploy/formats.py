@@ -15,14 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from toughen.models import load_weights, scores_of
+from toughen.models import METADATA_KEY, load_weights, scores_of
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import copy_module
 from toughen.utils.weight_files import to_safetensors
 
 Scorer = Callable[[Tensor], Tensor]
 
-METADATA_KEY = "toughen"
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _ONNX_OPSET = 18
 _MOST_ONNX_BYTES = 2**31 - (16 << 20)  # of weights, in one protobuf message with the graph

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from toughen.attacks import Ensemble
-from toughen.data import Data, ImageSet, Sizing, TestImages, open_source, open_test, source_name
+from toughen.data import Data, ImageSet, ResizeChoice, TestImages, open_source, open_test, source_name
 from toughen.engine import Engine, EngineSettings, resolve_device
 from toughen.evaluation.block_attack import block_size
 from toughen.evaluation.evaluator import Evaluator
@@ -80,10 +80,9 @@ def load_test_images(
     source = open_source(str(own_data) if data is None else data, progress, info.class_names or ())
     is_own_source = data is None or (own_data is not None and source_name(data) == own_data)
 
-    # Arrays are the model's input as it is, unless they are for a run that resizes its images.
-    is_resized = not source.in_memory or (loaded.is_run and "image_size" in info.config)
-    levels = info.image_format.levels if info.image_format else None
-    sizing = Sizing(image_size, loaded.usual_image_size, info.image_format if is_resized else None, levels)
+    sizing = loaded.sizing(image_size, ResizeChoice())
+    if source.in_memory and not loaded.resizes_arrays:
+        sizing = sizing._replace(image_format=None)
     test = open_test(source, sizing, limit, info.record, is_own_source, progress)
     if loaded.is_run and info.image_format and test.images.shape != info.image_format.shape:
         trained = "x".join(map(str, info.image_format.shape))

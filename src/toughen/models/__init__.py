@@ -4,8 +4,9 @@ from toughen.models.activation import SMOOTH_SQUASHES, plain_name
 from toughen.models.checkpoints import load_weights, read_weights
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.fingerprint import Fingerprint, digest
-from toughen.models.info import ModelInfo
+from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
+from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, ModelCard, NamedNetwork
 from toughen.models.outputs import LAST_FEATURES, Output, OutputReader, scores_of
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
@@ -15,9 +16,7 @@ from toughen.models.recognition import remember
 from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.spec import (
     MODEL_SUMMARIES,
-    BuiltInNetwork,
     Model,
-    NamedNetwork,
     StoredRun,
     TrainedModel,
     build,
@@ -30,6 +29,7 @@ from toughen.models.trace import Call, Trace
 __all__ = [
     "LAST_FEATURES",
     "LAYER_SEPARATOR",
+    "METADATA_KEY",
     "MODEL_SUMMARIES",
     "MOST_CLASSES",
     "SMOOTH_SQUASHES",
@@ -37,8 +37,10 @@ __all__ = [
     "Call",
     "Channels",
     "Fingerprint",
+    "LibraryNetwork",
     "LoadedModel",
     "Model",
+    "ModelCard",
     "ModelInfo",
     "NamedNetwork",
     "Normalize",
@@ -59,6 +61,7 @@ __all__ = [
     "parse_model_name",
     "plain_name",
     "pooled",
+    "preprocessing_record",
     "read_weights",
     "remember",
     "run_folder",

@@ -1,5 +1,6 @@
 """The one loader: from whatever names a model to its module and all that is known of it."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -9,19 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import ImageSet, class_key
+from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, class_key
 from toughen.models.checkpoints import load_weights, read_weights
-from toughen.models.info import ModelInfo
-from toughen.models.preprocessing import Normalize
+from toughen.models.info import METADATA_KEY, ModelInfo
+from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
+from toughen.models.preprocessing import Normalize, network_weights, normalized
 from toughen.models.rebuilding import build_from_weights, with_new_head
 from toughen.models.recognition import recognise, remember
 from toughen.models.spec import (
     Factory,
     Model,
     ModelSpec,
-    NamedNetwork,
     StoredRun,
-    TimmModel,
     TrainedModel,
     parse_model,
     parse_model_name,
@@ -32,6 +32,7 @@ from toughen.utils.errors import ToughenError, brief
 from toughen.utils.isolation import require_isolated
 from toughen.utils.modules import copy_module, in_mode
 from toughen.utils.plugins import imported
+from toughen.utils.weight_files import read_safetensors_metadata
 
 type Channels = float | Sequence[float] | None
 type WeightSource = TrainedModel | str | PathLike[str]
@@ -50,7 +51,7 @@ class LoadedModel:
     factory: Callable[..., Any] | None = None  # the user's function that made the module
     is_run: bool = False  # it was named as a run
     is_recognised: bool = False  # nothing but its weights ties it to the run that `info` describes
-    mean: Channels = None  # of a normalisation to put in front of the network
+    mean: Channels = None  # of a normalisation to put in front of the network, or in place of its library's
     std: Channels = None
 
     @property
@@ -59,28 +60,43 @@ class LoadedModel:
         return self.network.name if isinstance(self.network, NamedNetwork) else None
 
     @property
-    def usual_image_size(self) -> int:
-        """The side that large images are resized to, unless the user or the model's run sets one."""
-        if isinstance(self.network, NamedNetwork):
-            return self.network.usual_image_size
-        return _IMAGE_SIZE_OF_OWN_MODULES
+    def config_files(self) -> dict[str, Any] | None:
+        """The JSON files that define a model from the Hub or from a folder."""
+        if isinstance(self.network, LibraryNetwork) and self.network.config_files is not None:
+            return dict(self.network.config_files)
+        return None
+
+    @property
+    def is_backbone(self) -> bool:
+        """Whether it is just an architecture of timm or torchvision, which training fits to the data's size."""
+        return isinstance(self.network, LibraryNetwork) and not (self.config_files or self.info.threat)
+
+    @property
+    def resizes_arrays(self) -> bool:
+        """Whether arrays of another size are resized for it. Otherwise they are its input as they are."""
+        if self.config_files:
+            return True
+        if self.is_run and self.info.image_format:
+            return "image_size" in self.info.config or self.info.image_format.resize != Resize()
+        return self.weights is None and not self.info.config
+
+    def sizing(self, image_size: int | None, chosen: ResizeChoice) -> Sizing:
+        """Return how to size images for this model, given what the user has chosen."""
+        own = self.info.image_format
+        sizing = Sizing(image_size, _IMAGE_SIZE_OF_OWN_MODULES, own, own.levels if own else None, chosen=chosen)
+        if isinstance(self.network, BuiltInNetwork):
+            return sizing._replace(usual_size=self.network.usual_image_size)
+        if isinstance(self.network, LibraryNetwork):
+            usual = self.network.card.image_format
+            return sizing._replace(usual_size=usual.height, usual_resize=usual.resize)
+        return sizing
 
     def module(self, shape: Sequence[int]) -> nn.Module:
         """Return the model for images of `shape`. The caller's module is never changed."""
         module = self._bare_module(shape)
         if self.is_run:
             module.eval()
-        if self.mean is None and self.std is None:
-            return module
-        if any(isinstance(layer, Normalize) for layer in module.modules()):
-            raise ToughenError(
-                "The model normalises its input itself, so it would happen twice; drop --mean and --std."
-            )
-        normalize = Normalize.checked(self.mean, self.std, shape[0])
-        normalize.to(next(module.parameters(), normalize.mean))
-        wrapped = nn.Sequential(normalize, module)
-        wrapped.training = module.training
-        return wrapped
+        return self._with_chosen_normalisation(module, shape[0])
 
     def module_to_train(self, images: ImageSet, normalize: Normalize, pretrained: bool) -> nn.Module:
         """Return a module that training may change. A named network gets a head for the images' classes.
@@ -92,14 +108,16 @@ class LoadedModel:
         """
         if isinstance(self.network, nn.Module):
             return self.own_module_to_train(images)
-        if self.weights is not None:
-            earlier = self._bare_module(images.shape)
-            return with_new_head(self.network, earlier, images.shape, images.classes, self._earlier_labels(images))
-        if pretrained:
-            module = self.network.build_pretrained(images.shape, images.classes)
-            if module is not None:
-                return module
-        return self.network.build(images.shape, images.classes, normalize)
+        network = self.network
+        shape = images.shape
+        if self.weights is not None or (pretrained and self._has_head_for(images)):
+            earlier = self._bare_module(shape)
+            module = with_new_head(network, earlier, shape, images.classes, self._earlier_labels(images))
+        elif isinstance(network, LibraryNetwork) and pretrained:
+            module = network.build_pretrained(shape, images.classes)
+        else:
+            module = network.build(shape, images.classes, normalize)
+        return self._with_chosen_normalisation(module, shape[0], to_train=True)
 
     def learned_from(self, pretrained: bool) -> str | None:
         """Return where the weights that training starts from were learned, if that is a known fact."""
@@ -107,9 +125,45 @@ class LoadedModel:
             return f"it starts from the weights of {self.weights_origin}"
         if self.info.config:
             return "it is the model of an earlier run"
-        if pretrained and isinstance(self.network, TimmModel):
+        if pretrained and isinstance(self.network, LibraryNetwork):
             return f"{self.network.name} is pretrained"
         return None
+
+    def _has_head_for(self, images: ImageSet) -> bool:
+        """Return whether the head of a model from the Hub or a folder has learned any of these classes."""
+        if not (isinstance(self.network, LibraryNetwork) and self.config_files):
+            return False
+        earlier_labels = self._earlier_labels(images)
+        if earlier_labels is None:
+            return self.network.card.classes == images.classes
+        return any(label is not None for label in earlier_labels)
+
+    def _with_chosen_normalisation(self, module: nn.Module, channels: int, to_train: bool = False) -> nn.Module:
+        """Return the module with the user's mean and deviation, in place of a library's or else in front of it."""
+        if self.mean is None and self.std is None:
+            if isinstance(self.network, LibraryNetwork) and self.network.card.mean is None:
+                self._require_stored_normalisation()
+            return module
+        own = getattr(module, "normalize", None)
+        may_replace = isinstance(self.network, LibraryNetwork) or (to_train and self.name is not None)
+        if may_replace and isinstance(own, Normalize):
+            module.normalize = own.replaced(self.mean, self.std)
+            return module
+        if any(isinstance(layer, Normalize) for layer in module.modules()):
+            raise ToughenError(
+                "The model normalises its input itself, so it would happen twice; drop --mean and --std."
+            )
+        normalize = Normalize.checked(self.mean, self.std, channels)
+        if to_train and isinstance(self.network, BuiltInNetwork):
+            return nn.Sequential(OrderedDict([("normalize", normalize), *module.named_children()]))
+        return normalized(normalize, {"network": module})
+
+    def _require_stored_normalisation(self) -> None:
+        if network_weights(self.weights or {}) is None:
+            raise ToughenError(
+                f"{self.name} was saved without its image processor, so its normalisation is unknown; save that "
+                "beside it, or give --mean and --std (0 and 1 for none)."
+            )
 
     def _bare_module(self, shape: Sequence[int]) -> nn.Module:
         if isinstance(self.network, nn.Module):
@@ -156,9 +210,9 @@ class LoadedModel:
         if self.weights is not None:
             load_weights(module, self.weights, self.weights_origin)
         module.zero_grad()
-        if any(parameter.dtype == torch.float64 for parameter in module.parameters()):
-            return module
-        return module.float()
+        if not any(parameter.dtype == torch.float64 for parameter in module.parameters()):
+            module.float()
+        return self._with_chosen_normalisation(module, images.shape[0])
 
     def _earlier_labels(self, images: ImageSet) -> list[int | None] | None:
         """Return each class's output in the earlier run, if both have class names."""
@@ -201,12 +255,14 @@ def load_model(
         return _with_weights(loaded, weights, checkpoint)
     if isinstance(loaded.network, nn.Module):
         return replace(loaded, info=recognise(loaded.network.state_dict()), is_recognised=True)
-    return loaded
+    return replace(loaded, info=_published_info(loaded))
 
 
 def stored_network(folder: RunFolder) -> NamedNetwork | None:
     """Return the network of a stored run, or None if it was trained from the user's own module."""
     spec = parse_model_name(folder.config().get("model", ""))
+    if isinstance(spec, LibraryNetwork):
+        return replace(spec, stored_files=folder.metadata().network)
     return spec if isinstance(spec, NamedNetwork) else None
 
 
@@ -233,7 +289,7 @@ def _load_run(folder: RunFolder, own_module: nn.Module | str | None, checkpoint:
 
 def _with_weights(loaded: LoadedModel, source: WeightSource, checkpoint: str) -> LoadedModel:
     if isinstance(source, TrainedModel) and source.info.path is None:
-        return replace(loaded, weights=source.model.state_dict(), weights_origin="the run", info=source.info)
+        return replace(_holding(loaded, source.model.state_dict(), "the run"), info=source.info)
     path = source.folder().path if isinstance(source, TrainedModel) else Path(source).expanduser()
     if path.is_dir():
         folder = run_folder(path)
@@ -241,9 +297,47 @@ def _with_weights(loaded: LoadedModel, source: WeightSource, checkpoint: str) ->
     else:
         folder = RunFolder(path.parent)
         weights = read_weights(path)
-    loaded = replace(loaded, weights=weights, weights_origin=str(path))
     if not (path.is_dir() or folder.owns(path.name)):
-        return replace(loaded, info=recognise(weights), is_recognised=True)
+        return _with_info_of_file(_holding(loaded, weights, str(path)), path, recognise(weights))
+    runs_network = stored_network(folder)
+    if runs_network is not None and runs_network.name == loaded.name:
+        loaded = replace(loaded, network=runs_network)  # it has the run's copy of the config files
     info = ModelInfo.of_run(folder)
     remember(weights, info)
-    return replace(loaded, info=info)
+    return replace(_holding(loaded, weights, str(path)), info=info)
+
+
+def _holding(loaded: LoadedModel, weights: Weights, origin: str) -> LoadedModel:
+    """Return the model with weights to load. A normalisation that a run has put around a module is taken off."""
+    network = loaded.network
+    if isinstance(network, LibraryNetwork):
+        return replace(loaded, network=network.for_weights(weights), weights=weights, weights_origin=origin)
+    bare = network_weights(weights)
+    if bare is None or not isinstance(network, nn.Module) or network_weights(network.state_dict()) is not None:
+        return replace(loaded, weights=weights, weights_origin=origin)
+    mean = weights["normalize.mean"].flatten().tolist() if loaded.mean is None else loaded.mean
+    std = weights["normalize.std"].flatten().tolist() if loaded.std is None else loaded.std
+    return replace(loaded, weights=bare, weights_origin=origin, mean=mean, std=std)
+
+
+def _with_info_of_file(loaded: LoadedModel, path: Path, recognised: ModelInfo) -> LoadedModel:
+    """Return the model with what is known of a weight file: from its run, its metadata or its library."""
+    if recognised.config:
+        return replace(loaded, info=recognised, is_recognised=True)
+    metadata = read_safetensors_metadata(path).get(METADATA_KEY)
+    if metadata is not None:
+        return replace(loaded, info=ModelInfo.of_export(metadata, path))
+    return replace(loaded, info=_published_info(loaded))
+
+
+def _published_info(loaded: LoadedModel) -> ModelInfo:
+    """Return what a library says of the model. Weights with another head are for other data, so less holds."""
+    network = loaded.network
+    if not isinstance(network, LibraryNetwork):
+        return ModelInfo()
+    card = network.card
+    head_keys = tuple(f"{layer}.weight" for layer in network.library_head()) if loaded.weights else ()
+    heads = [tensor for key, tensor in (loaded.weights or {}).items() if key.endswith(head_keys)]
+    has_same_head = loaded.weights is None or any(head.shape[:1] == (card.classes,) for head in heads)
+    knows_format = card.knows_size and (has_same_head or network.config_files is not None)
+    return ModelInfo(card.image_format if knows_format else None, card.class_names if has_same_head else None)

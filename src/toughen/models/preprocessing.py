@@ -1,6 +1,7 @@
 """The preprocessing that happens inside a model, after the attack."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,5 +43,29 @@ class Normalize(nn.Module):
             )
         return cls(means, stds)
 
+    def replaced(self, mean: float | Sequence[float] | None, std: float | Sequence[float] | None) -> Normalize:
+        """Return the layer with a user's figures. One that is None stays as it is."""
+        given = Normalize.checked(mean, std, len(self.mean))
+        means = self.mean if mean is None else given.mean.expand_as(self.mean)
+        stds = self.std if std is None else given.std.expand_as(self.std)
+        return Normalize(means.flatten().tolist(), stds.flatten().tolist())
+
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
+
+
+def normalized(normalize: Normalize, stages: Mapping[str, nn.Module]) -> nn.Sequential:
+    """Return the stages, of which one is the `network`, behind the normalisation and in the network's mode."""
+    network = stages["network"]
+    normalize.to(next(network.parameters(), normalize.mean))
+    module = nn.Sequential(OrderedDict(normalize=normalize, **stages))
+    module.training = network.training
+    return module
+
+
+def network_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """Return the network's own state dict from that of a `normalized` module, or None if it is of another."""
+    others = {key for key in weights if not key.startswith("network.")}
+    if others != {"normalize.mean", "normalize.std"}:
+        return None
+    return {key.removeprefix("network."): tensor for key, tensor in weights.items() if key not in others}

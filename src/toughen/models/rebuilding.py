@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from toughen.models.checkpoints import load_weights, without_wrappers
+from toughen.models.named_network import LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize
-from toughen.models.spec import NamedNetwork, TimmModel
 from toughen.utils.errors import ToughenError
 
 MOST_CLASSES = 100_000
@@ -28,8 +28,8 @@ def build_from_weights(
     """Return the network with as many classes as the weights have, and their normalisation if they hold one."""
     stored = _with_our_wide_resnet_names(without_wrappers(weights))
     has_normalisation = "normalize.mean" in stored
-    is_timms_own_file = isinstance(network, TimmModel) and not has_normalisation
-    if is_timms_own_file:
+    is_librarys_own_file = isinstance(network, LibraryNetwork) and not has_normalisation
+    if is_librarys_own_file:
         stored = {f"network.{key}": tensor for key, tensor in stored.items()}
 
     classes = 2  # if the head is missing, loading says so
@@ -43,7 +43,7 @@ def build_from_weights(
     placeholder = Normalize([0.0] * shape[0], [1.0] * shape[0]) if has_normalisation else None
     with torch.random.fork_rng(devices=[]):
         module = network.build(shape, classes, placeholder)
-    if is_timms_own_file:
+    if is_librarys_own_file:
         stored |= module.get_submodule("normalize").state_dict(prefix="normalize.")
     load_weights(module, stored, origin)
     return module

@@ -1,6 +1,5 @@
 """Which model: a model's name is parsed here, once, into one of a few kinds."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -8,79 +7,32 @@ from pathlib import Path
 
 from torch import nn
 
-from toughen.models.architectures import (
-    ARCHITECTURE_SUMMARIES,
-    build_architecture,
-    head_layer,
-    is_architecture,
-    require_architecture,
-)
+from toughen.models.architectures import ARCHITECTURE_SUMMARIES, is_architecture, require_architecture
+from toughen.models.hub_files import CONFIG_FILE, read_config
 from toughen.models.info import ModelInfo
+from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize
-from toughen.models.timm_models import TIMM_PREFIX, build_timm, timm_card, timm_head
+from toughen.models.timm_models import TIMM_FOLDER_PREFIX, TIMM_HUB_PREFIX, TIMM_PREFIX, TimmModel, is_timm_config
+from toughen.models.torchvision_models import TORCHVISION_PREFIX, TorchvisionModel
+from toughen.models.transformers_models import TRANSFORMERS_PREFIX, TransformersModel
 from toughen.runs import RunFolder
 from toughen.utils.errors import ToughenError
 from toughen.utils.plugins import names_a_file
 
 MODEL_SUMMARIES = {
     **ARCHITECTURE_SUMMARIES,
-    "timm:NAME": "a pretrained network, such as timm:resnet18.a1_in1k",
+    "timm:NAME": "a pretrained network, such as timm:resnet18.a1_in1k or timm:hf-hub:OWNER/NAME",
+    "torchvision:NAME": "a network of torchvision, such as torchvision:resnet50",
+    "hf:OWNER/NAME": "an image classifier on the Hugging Face Hub, such as hf:microsoft/resnet-50",
+    "FOLDER": "a model that transformers or timm has saved",
     "file.py:factory": "a function or class that builds your own module",
     "RUN": "an earlier run's folder, to train on from its weights",
 }
-
-
-@dataclass(frozen=True)
-class NamedNetwork(ABC):
-    """A network that can be built from its name alone, so without running any code of the user's."""
-
-    name: str
-
-    @property
-    @abstractmethod
-    def usual_image_size(self) -> int:
-        """The side that large images are resized to, unless the user sets one."""
-
-    @abstractmethod
-    def head_layers(self, shape: Sequence[int]) -> list[str]:
-        """Return the names of the layers that have a row for each class."""
-
-    @abstractmethod
-    def build(self, shape: Sequence[int], classes: int, normalize: Normalize | None) -> nn.Module:
-        """Return the network with random weights, for images of `shape` (channels, height, width)."""
-
-    def build_pretrained(self, shape: Sequence[int], classes: int | None) -> nn.Module | None:
-        """Return the network with its published weights, or None if there are none. `classes` gives a new head."""
-        return None
-
-
-class BuiltInNetwork(NamedNetwork):
-    """One of toughen's own networks."""
-
-    usual_image_size = 64  # they keep the full resolution through their first group of blocks
-
-    def head_layers(self, shape: Sequence[int]) -> list[str]:
-        return [head_layer(self.name, shape)]
-
-    def build(self, shape: Sequence[int], classes: int, normalize: Normalize | None) -> nn.Module:
-        return build_architecture(self.name, shape, classes, normalize)
-
-
-class TimmModel(NamedNetwork):
-    """A network of timm. It brings its own normalisation."""
-
-    @property
-    def usual_image_size(self) -> int:
-        return int(timm_card(self.name).input_size[1])
-
-    def head_layers(self, shape: Sequence[int]) -> list[str]:
-        return timm_head(self.name)
-
-    def build(self, shape: Sequence[int], classes: int, normalize: Normalize | None) -> nn.Module:
-        return build_timm(self.name, shape, classes, pretrained=False)
-
-    def build_pretrained(self, shape: Sequence[int], classes: int | None) -> nn.Module:
-        return build_timm(self.name, shape, classes, pretrained=True)
+_LIBRARIES: dict[str, type[LibraryNetwork]] = {
+    TIMM_PREFIX: TimmModel,
+    TORCHVISION_PREFIX: TorchvisionModel,
+    TRANSFORMERS_PREFIX: TransformersModel,
+}
 
 
 @dataclass(frozen=True)
@@ -122,8 +74,9 @@ def parse_model_name(name: str) -> NamedNetwork | Factory | None:
     """Return what the name stands for, or None if it can only be a path. Nothing is opened, imported or run."""
     if names_a_file(name):
         return Factory(name)
-    if name.lower().startswith(TIMM_PREFIX):
-        return TimmModel(name)
+    for prefix, library in _LIBRARIES.items():
+        if name.lower().startswith(prefix):
+            return library(name)
     if is_architecture(name):
         require_architecture(name)
         return BuiltInNetwork(name)
@@ -145,8 +98,12 @@ def parse_model(model: object, prefer_run: bool = True) -> ModelSpec:
     if prefer_run and folder.is_run():
         return StoredRun(folder)
     named = parse_model_name(str(model))
+    if isinstance(named, TransformersModel):
+        return _saved_model(named.name[len(TRANSFORMERS_PREFIX) :])
     if named is not None:
         return named
+    if not folder.is_run() and (folder.path / CONFIG_FILE).is_file():
+        return _saved_model(str(folder.path))
     if folder.path.is_file():
         raise ToughenError(f"{model} is a file; name its architecture, and pass the file as --weights.")
     if not folder.path.exists() and len(Path(model).parts) == 1:
@@ -154,7 +111,23 @@ def parse_model(model: object, prefer_run: bool = True) -> ModelSpec:
             require_architecture(str(model))
         except ToughenError as error:
             raise ToughenError(f"A run called {model} does not exist. {error}") from None
+    if len(Path(model).parts) == 2 and not Path(model).parent.exists():
+        raise ToughenError(
+            f"{model} does not exist; give the --out folder of a train command, or for a model on the Hugging Face "
+            f"Hub write hf:{model}."
+        )
     return StoredRun(RunFolder.existing(model))
+
+
+def _saved_model(source: str) -> LibraryNetwork:
+    """Return the model in a folder or on the Hub. Its config tells which library has saved it."""
+    path = Path(source).expanduser()
+    is_folder = bool(source) and path.is_dir()
+    if is_folder:
+        source = str(path.resolve())
+    if is_timm_config(read_config(source)):
+        return TimmModel((TIMM_FOLDER_PREFIX if is_folder else TIMM_HUB_PREFIX) + source)
+    return TransformersModel(TRANSFORMERS_PREFIX + source)
 
 
 def run_folder(run: TrainedModel | str | PathLike[str]) -> RunFolder:

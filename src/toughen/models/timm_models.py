@@ -1,88 +1,144 @@
-"""timm's networks, named `timm:NAME`, behind the normalisation that their weights expect."""
+"""timm's networks: `timm:NAME`, `timm:hf-hub:OWNER/NAME` and `timm:local-dir:FOLDER`."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from statistics import mean
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from toughen.models.preprocessing import Normalize
+from toughen.data import ImageFormat, Resize
+from toughen.models.hub_files import CONFIG_FILE, as_folder, read_config
+from toughen.models.named_network import LibraryNetwork, ModelCard
 from toughen.utils.errors import ToughenError, brief, unknown
 
 TIMM_PREFIX = "timm:"
+TIMM_HUB_PREFIX = "timm:hf-hub:"
+TIMM_FOLDER_PREFIX = "timm:local-dir:"
 
 
-def _import_timm(name: str) -> Any:
-    try:
-        import timm
-    except ImportError:
-        raise ToughenError(f"{name} needs timm; install it with `pip install timm`.") from None
-    return timm
+def is_timm_config(config: Mapping[str, Any]) -> bool:
+    """Return whether timm has written this config.json. That of transformers has `architectures`."""
+    return "architecture" in config
 
 
-def timm_card(name: str) -> Any:
-    """Return what timm records of a model's weights. Only its own registry is asked, which needs no network."""
-    timm = _import_timm(name)
-    timm_name = name[len(TIMM_PREFIX) :]
-    known = timm.list_models(pretrained=True, include_tags=True) if "." in timm_name else timm.list_models()
-    card = timm.get_pretrained_cfg(timm_name) if timm_name in known else None
-    if card:
-        return card
-    listed = [TIMM_PREFIX + known_name for known_name in known]
-    if get_close_matches(name.lower(), listed):
-        raise unknown("model", name, listed)
-    raise ToughenError(f"Unknown model {name!r}; timm.list_pretrained() has the names, such as resnet18.a1_in1k.")
+class TimmModel(LibraryNetwork):
+    """A network of timm."""
 
+    library = "timm"
 
-def timm_head(name: str) -> list[str]:
-    """Return the names of the layers that have a row for each class."""
-    layers = timm_card(name).classifier or ()
-    if isinstance(layers, str):
-        layers = [layers]
-    return [f"network.{layer}" for layer in layers]
+    @cached_property
+    def config_files(self) -> Mapping[str, Any] | None:
+        kind, _, source = self._timm_name.partition(":")
+        if self.stored_files is not None or not source:
+            return self.stored_files
+        config = read_config(str(Path(source).resolve()) if kind == "local-dir" else source)
+        if not is_timm_config(config):
+            raise ToughenError(f"{source} is not a model of timm; name it as hf:{source}.")
+        return {CONFIG_FILE: config}
 
+    @cached_property
+    def card(self) -> ModelCard:
+        data = self.import_library().data.resolve_data_config(pretrained_cfg=self._config)
+        resize = Resize(data["crop_mode"], data["crop_pct"], data["interpolation"])
+        if resize.crop_mode == "border":
+            resize = resize._replace(fill=tuple(round(255 * value) for value in data["mean"]))
+        image_format = ImageFormat(*data["input_size"])._replace(resize=resize)
+        classes = self._config.get("num_classes", 0)
+        return ModelCard(image_format, tuple(data["mean"]), tuple(data["std"]), classes, self._class_names(classes))
 
-def build_timm(name: str, shape: Sequence[int], classes: int | None, pretrained: bool) -> nn.Module:
-    """Return the network behind its normalisation, which also spreads a grey image over the colour channels.
+    def library_head(self) -> list[str]:
+        layers = self._config.get("classifier") or ()
+        return [layers] if isinstance(layers, str) else list(layers)
 
-    Args:
-        name: Such as "timm:resnet18.a1_in1k".
-        shape: Of an image: (channels, height, width).
-        classes: The outputs of a new head. None keeps the published head.
-        pretrained: Whether to download the published weights.
-    """
-    card = timm_card(name)
-    channels, height, width = shape
-    if pretrained and not card.has_weights:
-        raise ToughenError(f"{name} has no pretrained weights; choose another, or add --set pretrained=false.")
-    means = list(card.mean)
-    stds = list(card.std)
-    if channels not in (1, len(means)):
-        means = [mean(means)] * channels
-        stds = [mean(stds)] * channels
+    def create(self, shape: Sequence[int], classes: int | None, pretrained: bool) -> nn.Module:
+        channels, height, width = shape
+        timm = self.import_library()
+        if pretrained and not (self.config_files or timm.get_pretrained_cfg(self._timm_name).has_weights):
+            raise ToughenError(
+                f"{self.name} has no pretrained weights; choose another, or add --set pretrained=false."
+            )
+        if classes is None and self.card.classes == 0:
+            raise ToughenError(f"{self.name} has no classification head; train one with `toughen train` first.")
+        options: dict[str, Any] = {"in_chans": channels, "num_classes": classes}
+        if self._config.get("fixed_input_size") and (height, width) != self.card.image_format.shape[1:]:
+            options["img_size"] = (height, width)  # timm then resamples the position embedding
+        try:
+            if pretrained or self.config_files is None:
+                network: nn.Module = timm.create_model(self._timm_name, pretrained=pretrained, **options)
+            else:
+                with as_folder(self.config_files) as folder:
+                    network = timm.create_model(f"local-dir:{folder}", **options)
+        except Exception as error:
+            fix = "check the connection, or pass a file as --weights" if pretrained else "try another --image-size"
+            raise ToughenError(
+                f"{self.name} could not be built at {height}x{width} ({brief(error)}); {fix}."
+            ) from error
 
-    options: dict[str, Any] = {"in_chans": len(means)}
-    if classes is not None:
-        options["num_classes"] = classes
-    if card.fixed_input_size and (height, width) != tuple(card.input_size[1:]):
-        options["img_size"] = (height, width)  # timm then resamples the position embedding
-    try:
-        network = _import_timm(name).create_model(name[len(TIMM_PREFIX) :], pretrained=pretrained, **options)
-    except Exception as error:
-        fix = "check the connection, or pass a file as --weights" if pretrained else "try another --image-size"
-        raise ToughenError(f"{name} could not be built at {height}x{width} ({brief(error)}); {fix}.") from error
+        patch = getattr(getattr(network, "patch_embed", None), "patch_size", None)
+        if isinstance(patch, tuple) and (height % patch[0] or width % patch[1]):
+            raise ToughenError(
+                f"{self.name} would ignore the edge of {height}x{width} images; "
+                f"set --image-size to a multiple of {patch[0]}."
+            )
+        return network
 
-    patch = getattr(getattr(network, "patch_embed", None), "patch_size", None)
-    if isinstance(patch, tuple) and (height % patch[0] or width % patch[1]):
-        raise ToughenError(
-            f"{name} would ignore the edge of {height}x{width} images; "
-            f"set --image-size to a multiple of {patch[0]}."
+    def save_folder(self, module: nn.Module, card: ModelCard, folder: Path) -> None:
+        resize = card.image_format.resize
+        network: Any = module.get_submodule("network")
+        # Those of the weights that training began from would be kept beside the new ones.
+        network.pretrained_cfg = {
+            key: value for key, value in network.pretrained_cfg.items() if not key.startswith("label_")
+        }
+        data_config = {
+            "input_size": card.image_format.shape,
+            "crop_mode": resize.crop_mode,
+            "crop_pct": resize.crop_pct,
+            "interpolation": resize.interpolation,
+            "mean": card.mean,
+            "std": card.std,
+        }
+        self.import_library().models.save_for_hf(
+            network,
+            folder,
+            model_config={"label_names": card.class_names},
+            safe_serialization=True,
+            data_config=data_config,
         )
-    module = nn.Sequential(OrderedDict(normalize=Normalize(means, stds), network=network))
-    if classes is not None and pretrained:  # timm keeps a head that happens to have the right size
-        for layer in timm_head(name):
-            head: Any = module.get_submodule(layer)
-            head.reset_parameters()
-    return module
+
+    @property
+    def _timm_name(self) -> str:
+        return self.name[len(TIMM_PREFIX) :]
+
+    @cached_property
+    def _config(self) -> Mapping[str, Any]:
+        """What timm calls the `pretrained_cfg`. For a plain name only its registry is asked, offline."""
+        if self.config_files is not None:
+            config = self.config_files[CONFIG_FILE]
+            return dict(config.get("pretrained_cfg", {}) | config)
+        timm = self.import_library()
+        is_tagged = "." in self._timm_name
+        known = timm.list_models(pretrained=True, include_tags=True) if is_tagged else timm.list_models()
+        registered = timm.get_pretrained_cfg(self._timm_name) if self._timm_name in known else None
+        if registered:
+            return dict(registered.to_dict())
+        listed = [TIMM_PREFIX + known_name for known_name in known]
+        if "/" in self._timm_name:
+            raise ToughenError(f"Unknown model {self.name!r}; on the Hub it is {TIMM_HUB_PREFIX}{self._timm_name}.")
+        if get_close_matches(self.name.lower(), listed):
+            raise unknown("model", self.name, listed)
+        raise ToughenError(
+            f"Unknown model {self.name!r}; timm.list_pretrained() has the names, such as resnet18.a1_in1k."
+        )
+
+    def _class_names(self, classes: int) -> tuple[str, ...] | None:
+        """Return the names in the config, or else ImageNet's, as timm's own inference script does."""
+        names = self._config.get("label_names") or self._config.get("labels")
+        if isinstance(names, Mapping):
+            names = [names.get(str(label), label) for label in range(classes)]
+        if names:
+            return tuple(map(str, names)) if len(names) == classes else None
+        data = self.import_library().data
+        subset = data.infer_imagenet_subset({"num_classes": classes})
+        return tuple(data.ImageNetInfo(subset).label_descriptions()) if subset else None

@@ -118,7 +118,8 @@ class RunFolder:
 
     def image_format(self) -> ImageFormat:
         """Return what the run's images are brought to. A run that toughen 0.1 began reads them as that did."""
-        image_format = self.metadata().image_format
+        with reading(self.path / _METADATA):
+            image_format = self.metadata().image_format
         if self.split_version() == 1:
             return image_format._replace(levels=LEGACY_LEVELS)
         return image_format
@@ -230,7 +231,7 @@ class RunFolder:
     def write_metadata(self, metadata: RunMetadata) -> None:
         """Write run.json."""
         content = asdict(metadata)
-        for key in ("depth", "background"):
+        for key in ("depth", "background", "resize", "network"):
             if content[key] is None:
                 del content[key]
         _write_json(self.path / _METADATA, content)

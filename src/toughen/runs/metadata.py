@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from toughen.data import ImageFormat, Levels
+from toughen.data import ImageFormat, Levels, Resize
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,11 @@ class RunMetadata:
     best_epoch: int | None = None
     finished: bool = False
     bits: int = 8  # of the images
-    depth: int | None = None  # these two are the images' `Levels`, and are written only if they are set
+    # These four are written only if they are set.
+    depth: int | None = None  # with `background`, the images' `Levels`
     background: str | None = None
+    resize: dict[str, Any] | None = None  # the images' `Resize`, unless they are simply stretched
+    network: dict[str, Any] | None = None  # the config files of a model from the Hub or from a folder
     # The rest describes the latest command that trained the run.
     machine: str = ""
     threads: int = 0
@@ -34,7 +37,8 @@ class RunMetadata:
     def image_format(self) -> ImageFormat:
         """What the run's images are brought to."""
         channels, height, width = self.shape
-        return ImageFormat(channels, height, width, self.bits, Levels(self.depth, self.background))
+        levels = Levels(self.depth, self.background)
+        return ImageFormat(channels, height, width, self.bits, levels, Resize.from_dict(self.resize or {}))
 
 
 @dataclass(frozen=True)

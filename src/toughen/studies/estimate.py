@@ -10,13 +10,14 @@ import torch
 from toughen.analysis import ANALYSES
 from toughen.attacks import Attack, margin, parse_attacks
 from toughen.config import DataSummary, ModelSummary, choose_model, resolve_config
-from toughen.data import Sizing, open_source, open_training
+from toughen.data import open_source, open_training
 from toughen.evaluation import build_engine
 from toughen.methods import Method
-from toughen.models import BuiltInNetwork, Normalize, load_model, parse_model
+from toughen.models import BuiltInNetwork, ModelInfo, Normalize, load_model, parse_model
 from toughen.reports import Measurement
 from toughen.studies.run_spec import RunSpec
 from toughen.studies.workers import Task
+from toughen.training import training_sizing
 from toughen.utils.modules import own_autograd
 from toughen.utils.random import seeded
 
@@ -101,8 +102,10 @@ def _measure_workload(run: RunSpec, device: torch.device) -> _Workload:
     source = open_source(run.data, progress=True)
     sizes = {name: len(split.labels) for name, split in source.splits.items()}
     with own_autograd(), seeded(device, config.seed, "model"):
-        loaded = load_model(parse_model(config.model, prefer_run=False)) if config.model else None
-        sizing = Sizing(config.image_size, loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size)
+        loaded = None
+        if config.model:
+            loaded = load_model(parse_model(config.model, prefer_run=False), mean=config.mean, std=config.std)
+        sizing = training_sizing(config, loaded, loaded.info if loaded else ModelInfo())
         splits = open_training(source, sizing, config.holdout, limit=_TIMED_IMAGES[device.type])
         data = replace(DataSummary.of(splits), training_images=sizes["train"])
         loaded = loaded or load_model(BuiltInNetwork(choose_model(run.request, data)))

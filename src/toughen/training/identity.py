@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from toughen.config import Config, Request, differences
-from toughen.data import Splits, from_arrays
+from toughen.data import Resize, Splits, from_arrays
 from toughen.methods import Method, Part
 from toughen.models import Fingerprint, LoadedModel, StartingWeights, load_model
 from toughen.runs import RunFolder, RunIdentity, RunMetadata, versions
@@ -47,10 +47,11 @@ def starting_weights(loaded: LoadedModel, module: nn.Module) -> StartingWeights 
     return StartingWeights.of_module(module, holds_a_run=bool(loaded.info.config))
 
 
-def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
+def initial_metadata(splits: Splits, loaded: LoadedModel, module: nn.Module) -> RunMetadata:
     """Return what run.json says of the data and the model."""
     images = splits.train
     levels = splits.image_format.levels
+    resize = splits.image_format.resize
     first_values = [repr(parameter.detach().flatten()[:16].tolist()) for parameter in module.parameters()]
     return RunMetadata(
         shape=list(images.shape),
@@ -63,6 +64,8 @@ def initial_metadata(splits: Splits, module: nn.Module) -> RunMetadata:
         bits=splits.image_format.bits,
         depth=None if levels.is_legacy else levels.depth,
         background=None if levels.is_legacy else levels.background,
+        resize=None if resize == Resize() else resize._asdict(),
+        network=loaded.config_files,
     )
 
 
@@ -155,7 +158,7 @@ def _present_code(request: Request, folder: RunFolder) -> tuple[RunIdentity, str
     images = from_arrays(torch.zeros(2, *folder.metadata().shape), [0, 1])
     with own_autograd():
         with seeded(images.device, config.seed, "model"):
-            loaded = load_model(str(config.model), weights=config.weights)
+            loaded = load_model(str(config.model), weights=config.weights, mean=config.mean, std=config.std)
         with seeded(images.device, config.seed, "model"):
             module = loaded.own_module_to_train(images)
         fingerprint = own_module_fingerprint(loaded, module, images.shape)

@@ -10,6 +10,7 @@ from torch import nn
 
 from toughen.config import (
     ComputeBudget,
+    Config,
     DataSummary,
     ModelSummary,
     Request,
@@ -22,7 +23,6 @@ from toughen.config import (
 from toughen.data import (
     SPLIT_VERSION,
     Data,
-    ImageFormat,
     ImageSet,
     Levels,
     Sizing,
@@ -38,6 +38,7 @@ from toughen.methods import Method
 from toughen.models import (
     MOST_CLASSES,
     BuiltInNetwork,
+    LibraryNetwork,
     LoadedModel,
     ModelInfo,
     Normalize,
@@ -45,9 +46,10 @@ from toughen.models import (
     WeightSource,
     load_model,
     parse_model,
+    parse_model_name,
     stored_network,
 )
-from toughen.runs import RunFolder
+from toughen.runs import RunFolder, RunMetadata
 from toughen.training.identity import RequestedRun, initial_metadata, own_module_fingerprint, starting_weights
 from toughen.training.tensorboard import require_tensorboard
 from toughen.utils.distributed import Ranks
@@ -128,9 +130,9 @@ def prepare_run(
             log.warning("Warning for the run that this one starts from: %s", warning)
     request = starting_from(request, earlier.config)
 
-    usual_size = loaded.usual_image_size if loaded else BuiltInNetwork.usual_image_size
-    sizing = Sizing(request.config.image_size, usual_size, _inherited_format(earlier))
-    stored_classes = ranks.on_leader(folder.metadata).class_names if folder and has_begun else None
+    stored = ranks.on_leader(folder.metadata) if folder and has_begun else None
+    sizing = training_sizing(request.config, loaded, earlier, stored)
+    stored_classes = stored.class_names if stored else None
     splits = _open_data(request, objects, sizing, earlier.record, split_version, stored_classes, device, progress)
     data = DataSummary.of(splits)
     budget = None
@@ -138,7 +140,7 @@ def prepare_run(
         budget = _measure_budget(request.config.minutes, started, device, ranks)
     if loaded is None:
         name = choose_model(request, data, budget)
-        loaded = LoadedModel(BuiltInNetwork(name))
+        loaded = LoadedModel(BuiltInNetwork(name), mean=request.config.mean, std=request.config.std)
         request = request.inheriting({"model": name})
 
     pretrained = request.config.pretrained
@@ -156,7 +158,7 @@ def prepare_run(
     method = Method.build(config.method, config.parts, config.threat, request.registry)
     if method.adversary.attacks and "eps" not in request.chosen and not has_begun:
         require_learnable(splits.train, config.eps, config.threat.geometry.order)
-    metadata = initial_metadata(splits, module)
+    metadata = initial_metadata(splits, loaded, module)
     shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})
     ranks.require_same("settings, data or models", (shared, metadata.data_fingerprint, metadata.model_fingerprint))
     fingerprint = own_module_fingerprint(loaded, module, splits.train.shape) if folder else None
@@ -170,6 +172,8 @@ def _with_run_as_weights(request: Request, objects: Objects) -> Request:
     chosen = dict(request.chosen)
     if "model" in chosen:
         spec = parse_model(chosen["model"], prefer_run=False)
+        if isinstance(spec, LibraryNetwork):  # a folder's name holds its library and its absolute path
+            return replace(request, chosen=chosen | {"model": spec.name})
         if not isinstance(spec, StoredRun):
             return request
         if "weights" in chosen or objects.weights is not None:
@@ -198,11 +202,14 @@ def _with_stored_run(request: Request, folder: RunFolder, ranks: Ranks) -> tuple
 def _open_model(request: Request, objects: Objects) -> LoadedModel | None:
     """Return the model that training starts from, or None if that depends on the data."""
     weights = objects.weights or request.settings.get("weights")
+    config = request.config
     if objects.module is not None:
-        return load_model(objects.module, weights=weights)
+        return load_model(objects.module, weights=weights, mean=config.mean, std=config.std)
     if "model" not in request.settings:
         return None
-    return load_model(parse_model(request.settings["model"], prefer_run=False), weights=weights)
+    name = request.settings["model"]
+    spec = parse_model_name(name) or parse_model(name, prefer_run=False)
+    return load_model(spec, weights=weights, mean=config.mean, std=config.std)
 
 
 def _earlier_run(loaded: LoadedModel | None, split_version: int) -> ModelInfo:
@@ -215,11 +222,30 @@ def _earlier_run(loaded: LoadedModel | None, split_version: int) -> ModelInfo:
     return ModelInfo(record=loaded.info.record) if split_version > 1 else ModelInfo()
 
 
-def _inherited_format(earlier: ModelInfo) -> ImageFormat | None:
-    """Return the format of the run that training starts from, without the levels that toughen 0.1 assumed."""
-    if earlier.image_format is not None and earlier.image_format.levels.is_legacy:
-        return earlier.image_format._replace(levels=Levels())
-    return earlier.image_format
+def training_sizing(
+    config: Config, loaded: LoadedModel | None, earlier: ModelInfo, stored: RunMetadata | None = None
+) -> Sizing:
+    """Return how to size a run's images.
+
+    Args:
+        config: The run's settings.
+        loaded: The model that it starts from, or None if that depends on the data.
+        earlier: What that model passes on.
+        stored: The run's metadata, if it has begun. It then resizes as it did, whatever the model says today.
+    """
+    image_format = earlier.image_format
+    if loaded is not None and loaded.is_backbone:
+        image_format = None
+    if image_format is not None and image_format.levels.is_legacy:
+        image_format = image_format._replace(levels=Levels())
+    if loaded is None:
+        sizing = Sizing(config.image_size, BuiltInNetwork.usual_image_size, chosen=config.resize)
+    else:
+        sizing = loaded.sizing(config.image_size, config.resize)._replace(image_format=image_format, levels=None)
+    if stored is None:
+        return sizing
+    resize = stored.image_format.resize
+    return sizing._replace(usual_resize=resize, image_format=image_format and image_format._replace(resize=resize))
 
 
 def _open_data(

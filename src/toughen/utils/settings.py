@@ -20,6 +20,15 @@ def parse_number(value: Any) -> Any:
         raise ToughenError(f"{value!r} is not a number; write it like 0.3 or 8/255.") from None
 
 
+def parse_numbers(value: Any) -> list[float]:
+    """Read one number or several, from text such as "0.5,0.4,0.3", a list, an array or a tensor."""
+    if isinstance(value, str):
+        value = value.strip("[]() ").replace(",", " ").split()
+    if hasattr(value, "flatten"):
+        value = value.flatten().tolist()
+    return [parse_number(number) for number in (value if isinstance(value, list | tuple) else [value])]
+
+
 def format_number(value: float) -> str:
     """Write a radius as papers do: 8/255 where it is exactly that."""
     levels = Fraction(value * 255).limit_denominator(1)
