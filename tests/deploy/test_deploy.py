@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import blobs, quick_train, read_split, write_images
 from PIL import Image
@@ -26,9 +27,9 @@ from safetensors import safe_open
 
 session = onnxruntime.InferenceSession("model.onnx")
 about = json.loads(session.get_modelmeta().custom_metadata_map["toughen"])
-size = about["preprocessing"]["width"], about["preprocessing"]["height"]
-pictures = [Image.open(file).convert("RGB").resize(size, Image.Resampling.BILINEAR) for file in sys.argv[1:]]
-x = np.stack(pictures).transpose(0, 3, 1, 2).astype(np.float32) / 255
+steps = {key: about["preprocessing"][key] for key in ("crop_pct", "crop_mode", "interpolation")}
+prepare = timm.data.create_transform(about["preprocessing"]["height"], normalize=False, **steps)
+x = np.stack([prepare(Image.open(file).convert("RGB")) for file in sys.argv[1:]]).astype(np.float32) / 255
 
 extra = {"toughen": ""}
 program = torch.export.load("model.pt2", extra_files=extra).module()
@@ -54,11 +55,14 @@ def folder(tmp_path_factory):
     return folder
 
 
+def timms_pixels(folder):
+    prepare = timm.data.create_transform(32, crop_pct=0.95, interpolation="bicubic", normalize=False)
+    return torch.stack([prepare(Image.open(file).convert("RGB")) for file in sorted(folder.glob("data/*/*"))]) / 255
+
+
 def test_predict_sees_what_training_saw(folder):
     found = toughen.predict(folder / "run", folder / "data")
-    confidences, labels = (
-        toughen.load(folder / "run")(read_split(folder / "data", "train", None, 32).pixels()).softmax(1).max(1)
-    )
+    confidences, labels = toughen.load(folder / "run")(timms_pixels(folder)).softmax(1).max(1)
     assert [prediction.path for prediction in found] == sorted(map(str, folder.glob("data/*/*")))
     assert [(prediction.label, prediction.class_name) for prediction in found] == [
         (label, CLASSES[label]) for label in labels.tolist()
@@ -78,7 +82,7 @@ def test_exports_work_without_toughen(folder, monkeypatch):
         assert toughen.export(folder / "run", folder / f"model.{suffix}") < 1e-4
     files = sorted(folder.glob("data/*/*"))
     answer = json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_TOUGHEN, *files], cwd=folder))
-    expected = toughen.load(folder / "run")(read_split(folder / "data", "train", None, 32).pixels())
+    expected = toughen.load(folder / "run")(timms_pixels(folder))
     assert all(torch.allclose(torch.tensor(logits), expected, atol=1e-5) for logits in answer["logits"])
     assert (answer["about"]["class_names"], answer["about"]["threat"]["eps"], answer["batch"]) == (
         CLASSES,
