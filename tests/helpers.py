@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import toughen
+from toughen.attacks.cascade.scheduler import Scheduler
 from toughen.data import Sizing, SplitRecord, open_source, open_test
 from toughen.methods import Batch, Context, Meter, Method
 
@@ -49,6 +50,33 @@ def linear_net(shape=(3, 8, 8), classes=2):
 def quick_train(model=None, data=None, **settings):
     defaults = {"threat": THREAT, "epochs": 2, "batch_size": 16, "progress": False, "device": "cpu"}
     return toughen.train(tiny_net() if model is None else model, data or blobs(), **defaults | settings)
+
+
+def shorten_square(monkeypatch):
+    """Give Square few queries in the cascade and in AutoAttack."""
+    short_rounds = (range(5), range(5, 10), range(10, 15), range(15, 20))
+    monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", short_rounds)
+    monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 30)
+
+
+def shorten_cascade(monkeypatch):
+    """Keep every stage of the cascade, but with few steps. It is for tests that are not about its strength."""
+    run_round = Scheduler.run_round
+
+    def run_short_round(scheduler, plan, images):
+        run_round(scheduler, plan._replace(steps=min(plan.steps, 20)), images)  # the fewest with a random start
+
+    monkeypatch.setattr(Scheduler, "run_round", run_short_round)
+    shorten_square(monkeypatch)
+
+
+def use_few_digits(monkeypatch):
+    """Make the data set `digits` 80 training and 20 test images."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    digits.update(images=digits.images[:100], target=digits.target[:100])
+    monkeypatch.setattr("sklearn.datasets.load_digits", lambda: digits)
 
 
 def set_up(spec, settings, features=None, y=None, clean=None, progress=0.0, padding=0):

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import write_images
+from helpers import shorten_cascade, use_few_digits, write_images
 from PIL import Image
 from typer.main import get_command
 
@@ -15,7 +15,7 @@ from toughen.studies import Overrides, plan_study, read_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OFFLINE = "--set pretrained=false --epochs 1 --set pgd.steps=1"
+OFFLINE = "--set pretrained=false --epochs 1 --set pgd.steps=1 --image-size 32"
 
 
 def blocks(page, languages):
@@ -27,6 +27,8 @@ def test_examples(page, tmp_path, monkeypatch):
     if any("onnx" in code for _, code in blocks(page, "sh|python")):
         pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
+    use_few_digits(monkeypatch)
+    shorten_cascade(monkeypatch)
     write_images(tmp_path, ["photos/cat", "photos/dog", "new-photos"], 5)
     Image.open("new-photos/000.png").save("one.jpg")
     for language, code in blocks(page, "sh|python"):
@@ -35,6 +37,7 @@ def test_examples(page, tmp_path, monkeypatch):
         elif code.startswith("toughen"):
             for line in code.splitlines():
                 command = f"{line} {OFFLINE}" if "timm:" in line else line
+                command = re.sub(r"--minutes [\d.]+", "--minutes 0.01", command)
                 app(shlex.split(command)[1:], standalone_mode=False)
     assert list(tmp_path.glob("**/runs/*/model.safetensors"))
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import THREATS, blobs, linear_net, same_weights, tiny_net
+from helpers import THREATS, blobs, linear_net, same_weights, shorten_cascade, shorten_square, tiny_net
 
 import toughen
 from toughen import Threat
@@ -38,14 +38,13 @@ def every_attack_and_threat(options):
 
 @pytest.fixture(autouse=True)
 def _short_square(monkeypatch):
-    monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 30)
-    short_rounds = (range(5), range(5, 10), range(10, 15), range(15, 20))
-    monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", short_rounds)
+    shorten_square(monkeypatch)
 
 
 @pytest.mark.parametrize(("shape", "classes"), [((1, 5, 13), 2), ((2, 2, 4), 3), ((3, 9, 8), 5)])
 @pytest.mark.parametrize(("name", "threat"), every_attack_and_threat(SHORT_OPTIONS))
-def test_returns_allowed_images_and_leaves_all_else_alone(name, threat, shape, classes, device):
+def test_returns_allowed_images_and_leaves_all_else_alone(name, threat, shape, classes, device, monkeypatch):
+    shorten_cascade(monkeypatch)
     model = tiny_net(classes, shape[0], dropout=0.5).to(device)
     x = (1.6 * blobs(4, shape=shape)[0] - 0.3).clamp(0, 1).to(device)
     y = copy.deepcopy(model).eval()(x).argmax(1)
