@@ -46,6 +46,36 @@ def device(request):
 
 
 @pytest.fixture
+def simulator(request):
+    """A simulated GPU. The arguments of the test's `simulated_gpu` mark are its hardware.
+
+    The test fails if it leaves a broken rule in `errors`, as toughen's fallbacks catch most exceptions.
+    """
+    from simulated_gpu import Gpu, simulate
+
+    if torch.accelerator.is_available():
+        pytest.skip("the simulator needs a process without a real GPU")
+    with simulate(Gpu(**request.node.get_closest_marker("simulated_gpu").kwargs)) as simulated:
+        torch.manual_seed(0)
+        yield simulated
+    assert not simulated.errors
+
+
+@pytest.fixture
+def gpu(request):
+    """The device of a real GPU where there is one, and else that of a simulated one."""
+    kind = request.node.get_closest_marker("simulated_gpu").kwargs.get("kind", "cuda")
+    if torch.get_device_module(kind).is_available():
+        return torch.device(kind, 0)
+    return request.getfixturevalue("simulator").device
+
+
+def pytest_itemcollected(item):
+    if {"gpu", "simulator"} & set(item.fixturenames) and not item.get_closest_marker("simulated_gpu"):
+        item.add_marker("simulated_gpu")
+
+
+@pytest.fixture
 def notices(caplog):
     """A function that returns the lines that toughen has logged."""
     return lambda: [record.getMessage() for record in caplog.records if record.name == "toughen"]

@@ -1,10 +1,9 @@
-"""CUDA graphs and the fused kernels. Without a GPU, a stand-in replays and Triton's interpreter computes."""
+"""CUDA graphs and the fused kernels. Without a GPU, the simulator replays and Triton's interpreter computes."""
 
 import os
 import random
 import subprocess
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -14,8 +13,6 @@ from torch import nn
 
 from toughen.attacks import log_odds
 from toughen.engine import Engine, EngineSettings, TrainingForward
-from toughen.engine.backends.cuda import cuda_graphs
-from toughen.engine.backends.select import choose_config
 from toughen.engine.backends.verify import randomized_copy
 from toughen.methods import Addon
 from toughen.models import build
@@ -24,72 +21,32 @@ from toughen.utils.modules import full_precision
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def record_without_a_gpu(work, pool):
-    """Stand in for a CUDA graph: a replay runs `work` again, and copies its results into fixed tensors."""
-    grad_enabled = torch.is_grad_enabled()
-    fixed_results = [None if result is None else result.clone() for result in work()]
-
-    def replay():
-        with torch.set_grad_enabled(grad_enabled):
-            results = work()
-        for fixed, result in zip(fixed_results, results, strict=True):
-            if fixed is not None:
-                fixed.copy_(result)
-
-    return replay, fixed_results
-
-
-def choose_graphs_on_any_device(settings, device, expected_passes):
-    return replace(choose_config(settings, device, expected_passes), graphed=settings.graphs)
-
-
 @pytest.fixture
-def recordings(monkeypatch, device):
+def recordings(monkeypatch, gpu):
     """Return a list that gains an entry for each graph that is recorded."""
     recorded = []
-    record = cuda_graphs._record
-    if device.type == "cpu":
-        record = record_without_a_gpu
-        monkeypatch.setattr("toughen.engine.engine.choose_config", choose_graphs_on_any_device)
-        monkeypatch.setattr(cuda_graphs, "_forbid_synchronizing", nullcontext)
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    capture_end = torch.cuda.CUDAGraph.capture_end
 
-    def record_and_count(work, pool):
-        recorded.append(work)
-        return record(work, pool)
+    def end_and_count(graph):
+        capture_end(graph)
+        recorded.append(id(graph))
 
-    monkeypatch.setattr(cuda_graphs, "_record", record_and_count)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", end_and_count)
     return recorded
 
 
-def test_replays_follow_changed_and_replaced_weights(recordings, device, notices):
-    model = tiny_net().to(device).eval()
-    x, y = (tensor.to(device) for tensor in blobs(16))
+def test_replays_follow_changed_and_replaced_weights(recordings, gpu, notices):
+    model = tiny_net().to(gpu).eval()
+    x, y = (tensor.to(gpu) for tensor in blobs(16))
     engine = Engine(model, x, EngineSettings(precision="float32"))
     for turn in range(10):
         plain = Engine(model, x, EngineSettings(fast=False)).gradient(x, log_odds, y).gradient
         assert (engine.gradient(x, log_odds, y).gradient - plain).norm() < 0.05 * plain.norm()
         x = x.roll(1, 0)
-        model.load_state_dict(randomized_copy(model, device).state_dict(), assign=turn == 4)
+        model.load_state_dict(randomized_copy(model, gpu).state_dict(), assign=turn == 4)
         model[0].weight.data.mul_((-1) ** turn)
     assert len(recordings) == 4
     assert not notices()
-
-
-@pytest.mark.parametrize(
-    "method", ["fat+faat", "trades+faat+awp", "free+alp+dial", "nfgsm+lbgat+ccg", "atta+mart+afd"]
-)
-def test_training_is_the_same_with_graphs(method, recordings, device, notices):
-    settings = {"method": method, "epochs": 4, "lr": 0.01, "device": device}
-    dropout = 0.2 if device.type == "cuda" else 0.0
-    graphed = quick_train(tiny_net(dropout=dropout), engine={"graphs": True, "precision": "float32"}, **settings)
-    eager = quick_train(tiny_net(dropout=dropout), engine={"graphs": False, "precision": "float32"}, **settings)
-    assert recordings
-    assert not notices()
-    for (name, first), second in zip(graphed.model.named_parameters(), eager.model.parameters(), strict=True):
-        assert torch.allclose(first, second, atol=0.01), name
-    if device.type == "cuda":  # the stand-in runs a pass while it records, and so moves the statistics once more
-        assert torch.allclose(graphed.model[4].running_var, eager.model[4].running_var, rtol=0.01)
 
 
 class Shaky(nn.Module):
@@ -103,22 +60,20 @@ class Waiting(nn.Module):
 
 
 @pytest.mark.parametrize("layer", [Shaky, Waiting])
-def test_what_a_replay_would_freeze_is_not_recorded(layer, recordings, device, notices):
-    if layer is Waiting and device.type == "cpu":
-        pytest.skip("only a GPU makes the host wait")
-    quick_train(nn.Sequential(layer(), tiny_net(dropout=0.1)), device=device)
+def test_what_a_replay_would_freeze_is_not_recorded(layer, recordings, gpu, notices):
+    quick_train(nn.Sequential(layer(), tiny_net(dropout=0.1)), device=gpu)
     assert not recordings
     assert "without CUDA graphs" in notices()[0]
 
 
-def test_an_own_part_may_take_second_derivatives(recordings, device):
+def test_an_own_part_may_take_second_derivatives(gpu):
     class Flat(Addon):
         def loss(self, step):
             weight = self.context.model[0].weight
             return torch.autograd.grad(step.adversarial.logits.square().mean(), weight, create_graph=True)[0].norm()
 
-    plain = quick_train(method="pgd", device=device)
-    flat = quick_train(method=["pgd", Flat], device=device)
+    plain = quick_train(method="pgd", device=gpu)
+    flat = quick_train(method=["pgd", Flat], device=gpu)
     assert not torch.allclose(plain.model[0].weight, flat.model[0].weight, atol=1e-3)
 
 

@@ -1,0 +1,65 @@
+"""The CPU's kernels, changed where a GPU's give other results."""
+
+from functools import partial
+
+import torch
+
+from simulated_gpu.generators import drawing_from
+
+aten = torch.ops.aten
+
+# The positions of the factors among each product's arguments.
+_CONVOLUTIONS = {aten.convolution.default: (0, 1), aten.convolution_backward.default: (0, 1, 2)}
+_MATRIX_PRODUCTS = {
+    aten.mm.default: (0, 1),
+    aten.bmm.default: (0, 1),
+    aten.addmm.default: (1, 2),
+    aten.baddbmm.default: (1, 2),
+}
+_BITS_THAT_TF32_DROPS = 13
+
+
+def kernel_for(gpu, func, args, kwargs):
+    """Return the function that computes `func` on the GPU. A graph keeps it, whatever switches change later."""
+    if func in _CONVOLUTIONS:
+        return _product(gpu, func, args, _CONVOLUTIONS[func], torch.backends.cudnn.conv)
+    if func in _MATRIX_PRODUCTS:
+        return _product(gpu, func, args, _MATRIX_PRODUCTS[func], torch.backends.cuda.matmul)
+    if func is aten.batch_norm_update_stats.default:
+        return _statistics_in_float32
+    if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
+        return partial(drawing_from, gpu.default_generator, func)
+    return func
+
+
+def _product(gpu, func, args, factors, switch):
+    dtype = args[factors[0]].dtype
+    has_tf32 = gpu.kind == "cuda" and gpu.capability >= (8, 0)
+    if dtype == torch.float32 and has_tf32 and switch.fp32_precision == "tf32":
+        gpu.products["tf32"] += 1
+        return partial(_rounded_product, func, factors, _to_tf32)
+    gpu.products[str(dtype).removeprefix("torch.")] += 1
+    if dtype in (torch.float16, torch.bfloat16):
+        return partial(_half_product, func, dtype)
+    return func
+
+
+def _rounded_product(func, factors, rounded, *args, **kwargs):
+    return func(*(rounded(arg) if position in factors else arg for position, arg in enumerate(args)), **kwargs)
+
+
+def _to_tf32(tensor):
+    half = 1 << (_BITS_THAT_TF32_DROPS - 1)
+    return ((tensor.view(torch.int32) + half) & -(2 * half)).view(torch.float32)
+
+
+def _half_product(func, dtype, *args, **kwargs):
+    """Sum in float32, as tensor cores do. Most CPUs are also far slower in half precision."""
+    result = func(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+    if isinstance(result, torch.Tensor):
+        return result.to(dtype)
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _statistics_in_float32(x, *args):
+    return aten.batch_norm_update_stats.default(x.float(), *args)
