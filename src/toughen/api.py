@@ -18,7 +18,16 @@ from toughen.config import make_request, resolve_threat
 from toughen.data import Data, ImageFormat, from_arrays, source_name
 from toughen.deploy import Prediction
 from toughen.engine import resolve_device
-from toughen.evaluation import EvaluationOptions, Evaluator, Result, build_engine, on_device, open_evaluator
+from toughen.evaluation import (
+    EvaluationOptions,
+    Evaluator,
+    ModelOptions,
+    Result,
+    build_engine,
+    open_evaluator,
+    open_model,
+    require_known_keywords,
+)
 from toughen.methods import MethodSpec
 from toughen.models import Model, ModelInfo, StoredRun, load_model, run_folder
 from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
@@ -169,29 +178,32 @@ def load(
 
 
 def predict(
-    run: Run | Location,
+    run: Model,
     images: Location | Sequence[Location],
     *,
     model: nn.Module | str | None = None,
     checkpoint: str = "best",
     device: str = "auto",
     progress: bool = True,
+    **options: Unpack[ModelOptions],
 ) -> list[Prediction]:
-    """Return a class and its confidence for each image, which is prepared exactly as in training.
+    """Return a class and its confidence for each image, which gets the model's own preprocessing.
 
     Args:
-        run: A `Run` or its folder.
+        run: A `Run`, its folder, or any other model that `evaluate` takes.
         images: Image files, and folders that are searched for them.
         model: As in `load`.
         checkpoint: "best" or "last".
         device: By default a GPU, if there is one.
         progress: Whether to show a progress bar.
+        **options: For a model that is not a run: its `weights` and preprocessing, as in `evaluate`.
     """
+    require_known_keywords(options, ModelOptions.__optional_keys__)
     paths = [images] if isinstance(images, str | PathLike) else images
     place = resolve_device(device)
     with own_autograd():
-        module, image_format, info = _open_run(run, model, checkpoint)
-        return deploy.predict(on_device(module, place), image_format, info, paths, place, progress)
+        loaded, sizing = open_model(run, {**options, "model": model, "checkpoint": checkpoint})
+        return deploy.predict(loaded, sizing, paths, place, progress)
 
 
 def export(
@@ -229,7 +241,7 @@ def evaluate(
     """Measure clean and robust accuracy on images that the model was not trained on.
 
     Args:
-        subject: A module, a `Run`, a run's folder, a network's name or "file.py:factory".
+        subject: A module, a `Run`, a run's folder, a model's name, folder or file, or "file.py:factory".
         data: Its test split is used, or all of it if it has none. A run brings its own.
         attacks: Their names, in a list or joined by commas. An image is robust if it withstands them all.
         threat: By default the one that the model was trained for, or else a preset's.
@@ -241,7 +253,11 @@ def evaluate(
 
     Keyword Args:
         limit: The most images to test.
-        image_size: The side to resize the images to, for a model that is not a run.
+        image_size: The side to resize the images to. Like the next three, it overrides a model's own
+            preprocessing, and is not for a run.
+        crop_pct: The share of the resized image that the center crop keeps, such as 0.875.
+        crop_mode: "center" fits the shorter side, "squash" both sides, and "border" the longer one.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
         device: By default a module stays where it is, and anything else goes to a GPU if there is one.
         model: For a run of your own module, as in `load`.
         checkpoint: "best" or "last", for a run.
@@ -309,7 +325,7 @@ def attack(
 
     Args:
         model: The module to attack. It is left as it was.
-        x: The images, as a tensor or an array.
+        x: The images, or one without a batch axis, as a tensor or an array.
         y: Their true classes.
         name: The attack, such as "pgd-20" or "apgd-ce".
         threat: By default the one that the model was trained for, or else a preset's.
@@ -321,12 +337,12 @@ def attack(
     chosen = parse_attack(name)
     choice = ThreatChoice.from_arguments(threat)
     with own_autograd():
-        images = from_arrays(x, y)
+        images = from_arrays(x[None] if _is_one_image(x, y) else x, y)
         loaded = load_model(model)
         threat = resolve_threat(choice, loaded.info.threat, images)
         built = build_engine(loaded.module(images.shape), images, device, engine)
         if target is not None:
-            targeted = from_arrays(x, [target] * len(images) if isinstance(target, int) else target)
+            targeted = from_arrays(images.images, [target] * len(images) if isinstance(target, int) else target)
             targeted.require_labels_below(built.classes)
             target = targeted.labels
         found = Evaluator.of_images(built, images, seed).adversarial_images(chosen, threat, target)
@@ -469,6 +485,12 @@ def study(
 
 def _as_text(value: object) -> str | None:
     return None if value is None else str(value)
+
+
+def _is_one_image(x: Any, y: Any) -> bool:
+    """Return whether `x` has no batch axis. With several labels, three axes are a batch of grey images."""
+    is_one_label = isinstance(y, int) or getattr(y, "ndim", None) == 0
+    return is_one_label and getattr(x, "ndim", None) in (2, 3)
 
 
 def _open_run(

@@ -9,7 +9,13 @@ from typer import Argument, Option
 from toughen.utils.errors import ToughenError
 
 Run = Annotated[str, Argument(metavar="RUN", help="The --out folder of a train command.")]
-Subject = Annotated[str, Argument(metavar="RUN|MODEL", help="A run's folder, an architecture, or file.py:factory.")]
+Subject = Annotated[
+    str,
+    Argument(
+        metavar="RUN|MODEL",
+        help="A run, hf:OWNER/NAME, timm:NAME, torchvision:NAME, a saved model, or file.py:factory.",
+    ),
+]
 Data = Annotated[
     str | None,
     Option(
@@ -21,6 +27,13 @@ Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0,
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
 ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]
+CropPct = Annotated[
+    float | None, Option(metavar="SHARE", help="What the center crop keeps of the resized image, such as 0.875.")
+]
+CropMode = Annotated[
+    str | None, Option(help="Which side is fitted: center (shorter), squash (both) or border (longer).")
+]
+Interpolation = Annotated[str | None, Option(help="bilinear, bicubic, lanczos or nearest.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
 ]
@@ -58,8 +71,6 @@ def parse_engine_settings(assignments: list[str] | None) -> dict[str, Any]:
 
 def parse_channels(text: str | None) -> list[float] | None:
     """Return the numbers of `--mean` or `--std`."""
-    from toughen.utils.settings import parse_number
+    from toughen.utils.settings import parse_numbers
 
-    if text is None:
-        return None
-    return [parse_number(value) for value in text.strip("[]() ").replace(",", " ").split()]
+    return None if text is None else parse_numbers(text)

@@ -48,6 +48,7 @@ def print_result(result: Result, as_json: bool) -> None:
         f"Robust accuracy {result.robust_accuracy:.2%} against {result.threat}, on {result.n:,} images "
         f"(95% interval {_interval(result)})."
     )
+    print(f"Input: {result.preprocessing}.")
     _print_warnings([result])
 
 
@@ -66,6 +67,7 @@ def print_sweep(results: Sequence[Result], as_json: bool) -> None:
         )
     _print_table(["Threat", "Accuracy", "95% interval", "Seconds"], rows)
     print(f"{first.n:,} images, attacked by {' and '.join(first.attacks)}.")
+    print(f"Input: {first.preprocessing}.")
     _print_warnings(results)
 
 

@@ -10,15 +10,35 @@ from toughen.cli import options
 
 
 def predict(
-    run: options.Run,
+    run: options.Subject,
     images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
+    weights: options.Weights = None,
+    image_size: options.ImageSize = None,
+    crop_pct: options.CropPct = None,
+    crop_mode: options.CropMode = None,
+    interpolation: options.Interpolation = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     device: options.Device = None,
     model: options.OwnModel = None,
     checkpoint: options.Checkpoint = "best",
     as_json: options.Json = False,
 ) -> None:
-    """Name the class of each image, which is prepared exactly as in training."""
+    """Name the class of each image, which gets the model's own preprocessing."""
     from toughen.cli import output
 
-    predictions = toughen.predict(run, images, model=model, checkpoint=checkpoint, device=device or "auto")
+    predictions = toughen.predict(
+        run,
+        images,
+        model=model,
+        checkpoint=checkpoint,
+        device=device or "auto",
+        weights=weights,
+        image_size=image_size,
+        crop_pct=crop_pct,
+        crop_mode=crop_mode,
+        interpolation=interpolation,
+        mean=options.parse_channels(mean),
+        std=options.parse_channels(std),
+    )
     output.print_predictions(predictions, as_json)

@@ -14,7 +14,8 @@ def train(
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
     data: options.Data = None,
     model: Annotated[
-        str | None, Option(help="A name such as timm:resnet18.a1_in1k or wrn-34-10, file.py:factory, or a run.")
+        str | None,
+        Option(help="Such as wrn-34-10, timm:NAME, hf:OWNER/NAME, a saved model, file.py:factory, or a run."),
     ] = None,
     method: Annotated[
         str | None, Option(help="Parts joined by +, such as fat+trades+faat. Your own is file.py:Class.")
@@ -31,6 +32,11 @@ def train(
     device: options.Device = None,
     limit: options.Limit = None,
     image_size: options.ImageSize = None,
+    crop_pct: options.CropPct = None,
+    crop_mode: options.CropMode = None,
+    interpolation: options.Interpolation = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     weights: Annotated[Path | None, Option(metavar="RUN|FILE", help="Start from these weights.")] = None,
     extra: Annotated[str | None, Option(metavar="SOURCE", help="More images to mix into each batch.")] = None,
     recipe: Annotated[str | None, Option(help="A recipe's name, or a TOML file of settings.")] = None,
@@ -58,6 +64,11 @@ def train(
         device=device,
         limit=limit,
         image_size=image_size,
+        crop_pct=crop_pct,
+        crop_mode=crop_mode,
+        interpolation=interpolation,
+        mean=options.parse_channels(mean),
+        std=options.parse_channels(std),
         weights=weights,
         extra=extra,
         recipe=recipe,

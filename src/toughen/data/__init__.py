@@ -19,7 +19,7 @@ from toughen.data.sampling import select_limited
 from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, Splits, open_training
 from toughen.data.statistics import ImageStatistics
 from toughen.data.test_images import TestImages, open_test
-from toughen.data.unlabelled import image_batches, image_files
+from toughen.data.unlabelled import format_for, image_batches, image_files
 
 __all__ = [
     "EMPTY_OUTPUT_MARKER",
@@ -51,6 +51,7 @@ __all__ = [
     "colour_jitter",
     "crop_pct_of",
     "cutout",
+    "format_for",
     "from_arrays",
     "image_batches",
     "image_files",

@@ -1,6 +1,6 @@
 """Choose the images that a model is measured on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import DataSource, SplitIndex
-from toughen.data.materialize import Sizing, load_rows
+from toughen.data.materialize import Sizing, is_taken_as_it_is, load_rows
 from toughen.data.record import SplitRecord
+from toughen.data.resize import Resize
 from toughen.data.sampling import select_limited
 from toughen.utils.errors import ToughenError
 
@@ -27,6 +28,8 @@ class TestImages:
         taken_whole: Whether these are files without a test split, for a model whose training images are
             not known. It may have seen any of them.
         near_copies: How many of the images that count as seen are only near copies of training images.
+        image_format: What the images were brought to, if they come from a source.
+        resized: Whether that has changed any image.
     """
 
     __test__ = False  # keeps pytest from collecting the class
@@ -37,6 +40,8 @@ class TestImages:
     all_seen: bool = False
     taken_whole: bool = False
     near_copies: int = 0
+    image_format: ImageFormat | None = None
+    resized: bool = False
 
 
 def open_test(
@@ -60,7 +65,26 @@ def open_test(
     split = source.splits.get("test") or source.splits["train"]
     rows = select_limited(split.labels, limit)
     image_format, _ = sizing.choose(split, rows)
+    if is_taken_as_it_is(split, image_format):
+        image_format = image_format._replace(resize=Resize())
+    test = _choose(source, split, rows, image_format, limit, record, is_own_source, progress)
+    # The first hash is of an image as the source has it, and the second as the model gets it.
+    digests = test.images.digests
+    resized = digests is not None and bool((digests[:, 0] != digests[:, 1]).any())
+    return replace(test, image_format=image_format, resized=resized or image_format.resize.crops)
 
+
+def _choose(
+    source: DataSource,
+    split: SplitIndex,
+    rows: Tensor,
+    image_format: ImageFormat,
+    limit: int | None,
+    record: SplitRecord,
+    is_own_source: bool,
+    progress: bool,
+) -> TestImages:
+    """Return the test images. `rows` are those that the limit selects if none has to be left out."""
     if source.lacks_test_split:
         held_out = _find_held_out(split, image_format, record.held_out, is_own_source, progress)
         if held_out is not None:

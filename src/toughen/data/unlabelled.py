@@ -14,9 +14,10 @@ from toughen.data.decode import ImageFormat, decode
 from toughen.data.file_tree import FileTree
 from toughen.data.image_file import ignore_pillow_warnings
 from toughen.data.imageset import to_pixels
+from toughen.data.index import SplitIndex
+from toughen.data.materialize import Sizing
 from toughen.data.parallel import parallel_map
 from toughen.data.store import FileStore
-from toughen.data.survey import choose_levels
 from toughen.utils.errors import ToughenError
 
 _MAX_BATCH_IMAGES = 256
@@ -40,10 +41,15 @@ def image_files(paths: Sequence[str | PathLike[str]]) -> list[str]:
     return files
 
 
+def format_for(files: Sequence[str], sizing: Sizing) -> ImageFormat:
+    """Return the format to bring these files to."""
+    rows = torch.arange(len(files))
+    unlabelled = SplitIndex(FileStore("", Path(), files), torch.zeros_like(rows), None)
+    return sizing.choose(unlabelled, rows)[0]
+
+
 def image_batches(files: Sequence[str], image_format: ImageFormat) -> Iterator[Tensor]:
     """Yield the files in order, as batches of float32 pixels in [0, 1]."""
-    levels = choose_levels(FileStore("", Path(), files), np.arange(len(files)), image_format.levels)
-    image_format = image_format._replace(levels=levels)
     batch_size = min(_MAX_BATCH_IMAGES, max(1, _MAX_BATCH_VALUES // math.prod(image_format.shape)))
     images = parallel_map(lambda file: decode(file, file, image_format).pixels, files)
     with ignore_pillow_warnings():

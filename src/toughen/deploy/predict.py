@@ -1,4 +1,4 @@
-"""Classes for image files, which are read exactly as in training."""
+"""Classes for image files, which are read exactly as for an evaluation."""
 
 import logging
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from os import PathLike
 
 import torch
-from torch import nn
 
-from toughen.data import ImageFormat, image_batches, image_files
+from toughen.data import Sizing, format_for, image_batches, image_files
 from toughen.engine import Engine, EngineSettings
-from toughen.evaluation import run_warnings
-from toughen.models import ModelInfo
+from toughen.evaluation import on_device, run_warnings
+from toughen.models import LoadedModel
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar
 
@@ -29,19 +28,23 @@ class Prediction:
 
 
 def predict(
-    module: nn.Module,
-    image_format: ImageFormat,
-    info: ModelInfo,
+    loaded: LoadedModel,
+    sizing: Sizing,
     paths: Sequence[str | PathLike[str]],
     device: torch.device,
     progress: bool,
 ) -> list[Prediction]:
-    """Return a prediction for each image file, and for each one under a folder. The module is on `device`."""
+    """Return a prediction for each image file, and for each one under a folder."""
+    files = image_files(paths)
+    if not files:
+        return []
+    image_format = format_for(files, sizing)
     if image_format.channels not in (1, 3):
         raise ToughenError(
             f"An image file cannot hold the model's {image_format.channels} channels; call the model itself."
         )
-    files = image_files(paths)
+    info = loaded.info
+    module = on_device(loaded.module(image_format.shape), device)
     engine = None
     predictions: list[Prediction] = []
     with progress_bar("Predicting", len(files), progress) as advance:

@@ -5,7 +5,15 @@ from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine
 from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
-from toughen.evaluation.setup import EvaluationOptions, build_engine, on_device, open_evaluator
+from toughen.evaluation.setup import (
+    EvaluationOptions,
+    ModelOptions,
+    build_engine,
+    on_device,
+    open_evaluator,
+    open_model,
+    require_known_keywords,
+)
 from toughen.evaluation.warnings import (
     ResultWarning,
     bypass_warning,
@@ -27,6 +35,7 @@ __all__ = [
     "ClassResult",
     "EvaluationOptions",
     "Evaluator",
+    "ModelOptions",
     "Result",
     "ResultWarning",
     "attack_code_digest",
@@ -41,7 +50,9 @@ __all__ = [
     "not_stored_warning",
     "on_device",
     "open_evaluator",
+    "open_model",
     "overfitting_warning",
+    "require_known_keywords",
     "run_warnings",
     "short_run_warning",
     "stored_warning",

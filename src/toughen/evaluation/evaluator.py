@@ -19,6 +19,7 @@ from toughen.engine import Engine
 from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
 from toughen.evaluation.diagnose import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
+from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.randomness import ChangedAnswerError, require_same_mistakes
 from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
@@ -68,6 +69,13 @@ class Evaluator:
     def images(self) -> ImageSet:
         """The test images."""
         return self.test.images
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How the test images reach the model, if they come from a source."""
+        if self.test.image_format is None:
+            return None
+        return Preprocessing.of(self.test.image_format, self.test.resized, self.engine.module)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -208,6 +216,7 @@ class Evaluator:
             seconds=time.perf_counter() - started + sum(block.earlier_seconds for block in own_blocks),
             path=path,
             versions=versions(),
+            preprocessing=self.preprocessing,
             verdicts=verdicts,
         )
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, computed_fie
 from torch import Tensor
 
 from toughen.data import ImageSet
+from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.warnings import ResultWarning
 from toughen.threats import Threat
 
@@ -104,6 +105,7 @@ class Result(BaseModel):
     seconds: float
     path: str  # how the engine searched, such as "bfloat16, channels-last"
     versions: dict[str, str]
+    preprocessing: Preprocessing | None = None  # results that were kept by toughen 0.1 have none
     verdicts: ImageVerdicts | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")
@@ -158,9 +160,12 @@ class Result(BaseModel):
         return self.verdicts
 
     def __str__(self) -> str:
+        resized = ""
+        if self.preprocessing is not None and self.preprocessing.resized:
+            resized = f", resized to {self.preprocessing.size}"
         return (
             f"clean {self.clean_accuracy:.2%}, robust {self.robust_accuracy:.2%} "
-            f"({self.threat}, {', '.join(self.attacks)}, n = {self.n})"
+            f"({self.threat}, {', '.join(self.attacks)}, n = {self.n}{resized})"
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From what a caller names to an `Evaluator`: the model, its test images and its engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, TypedDict
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from toughen.attacks import Ensemble
-from toughen.data import Data, ImageSet, ResizeChoice, TestImages, open_source, open_test, source_name
+from toughen.data import Data, ImageSet, ResizeChoice, Sizing, TestImages, open_source, open_test, source_name
 from toughen.engine import Engine, EngineSettings, resolve_device
 from toughen.evaluation.block_attack import block_size
 from toughen.evaluation.evaluator import Evaluator
@@ -21,39 +21,48 @@ _MOST_IMAGE_SIZE = 4096
 _EXPECTED_PASSES_AN_IMAGE = 200
 
 
-class EvaluationOptions(TypedDict, total=False):
+class ModelOptions(TypedDict, total=False):
+    """The keywords that complete a model which is not a run. `toughen.evaluate` documents them."""
+
+    weights: WeightSource | None
+    image_size: int | None
+    crop_pct: float | None
+    crop_mode: str | None
+    interpolation: str | None
+    mean: Channels
+    std: Channels
+
+
+class EvaluationOptions(ModelOptions, total=False):
     """The keywords that `evaluate`, `sweep` and `analyze` share. `toughen.evaluate` documents them."""
 
     limit: int | None
-    image_size: int | None
     device: str | None
     model: nn.Module | str | None
     checkpoint: str
-    weights: WeightSource | None
-    mean: Channels
-    std: Channels
     sources: Model | Sequence[Model] | None
     engine: Mapping[str, Any] | None
     distributed: bool
 
 
 def open_evaluator(
-    subject: Model, data: Data | None, options: EvaluationOptions, seed: int = 0, progress: bool = False
+    subject: Model,
+    data: Data | None,
+    options: EvaluationOptions,
+    seed: int = 0,
+    progress: bool = False,
+    held_out: Mapping[str, int] | None = None,
 ) -> Evaluator:
-    """Load a model and its test images, and put them on the device. The evaluator resumes if it is interrupted."""
-    unknown_keys = options.keys() - EvaluationOptions.__optional_keys__
-    if unknown_keys:
-        valid = sorted(EvaluationOptions.__optional_keys__ | {"attacks", "threat", "seed"})
-        raise unknown("argument", min(unknown_keys), valid)
-    loaded = load_model(
-        subject,
-        own_module=options.get("model"),
-        checkpoint=options.get("checkpoint", "best"),
-        weights=options.get("weights"),
-        mean=options.get("mean"),
-        std=options.get("std"),
-    )
-    test = load_test_images(loaded, data, options.get("limit"), options.get("image_size"), progress)
+    """Load a model and its test images, and put them on the device. The evaluator resumes if it is interrupted.
+
+    `held_out` are the test images of a run. A model without its own is tested on those, to compare the two.
+    """
+    require_known_keywords(options, EvaluationOptions.__optional_keys__ | {"attacks", "threat", "seed"})
+    loaded, sizing = open_model(subject, options)
+    record = loaded.info.record
+    if held_out and not record.held_out:
+        loaded = replace(loaded, info=replace(loaded.info, record=replace(record, held_out=dict(held_out))))
+    test = load_test_images(loaded, data, options.get("limit"), sizing, progress)
     device = options.get("device")
     if device is None and not isinstance(subject, nn.Module | TrainedModel):  # those stay where they are
         device = "auto"
@@ -63,24 +72,48 @@ def open_evaluator(
     return Evaluator(engine, test, loaded.info, seed, source, progress=progress, resumable=True)
 
 
+def require_known_keywords(options: Mapping[str, object], known: Collection[str]) -> None:
+    """Refuse a keyword that a public function does not take."""
+    unknown_keys = options.keys() - known
+    if unknown_keys:
+        raise unknown("argument", min(unknown_keys), sorted(known))
+
+
+def open_model(subject: Model, options: EvaluationOptions) -> tuple[LoadedModel, Sizing]:
+    """Return a model, and how images are sized for it: as it says itself, unless the options say otherwise."""
+    image_size = options.get("image_size")
+    chosen = ResizeChoice(options.get("crop_mode"), options.get("crop_pct"), options.get("interpolation"))
+    chosen.require_valid()
+    loaded = load_model(
+        subject,
+        own_module=options.get("model"),
+        checkpoint=options.get("checkpoint", "best"),
+        weights=options.get("weights"),
+        mean=options.get("mean"),
+        std=options.get("std"),
+    )
+    if image_size is not None and (loaded.is_run or not 1 <= image_size <= _MOST_IMAGE_SIZE):
+        raise ToughenError(
+            f"An image size runs from 1 to {_MOST_IMAGE_SIZE}, and a run has its own; drop or change --image-size."
+        )
+    if loaded.is_run and chosen != ResizeChoice():
+        raise ToughenError("A run resizes images as in training; drop --crop-pct, --crop-mode and --interpolation.")
+    return loaded, loaded.sizing(image_size, chosen)
+
+
 def load_test_images(
-    loaded: LoadedModel, data: Data | None, limit: int | None, image_size: int | None, progress: bool
+    loaded: LoadedModel, data: Data | None, limit: int | None, sizing: Sizing, progress: bool
 ) -> TestImages:
     """Return the images to test a model on: in its own format, with its own labels, and new to it."""
     info = loaded.info
     if limit is not None and limit < 1:
         raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
-    if image_size is not None and (loaded.is_run or not 1 <= image_size <= _MOST_IMAGE_SIZE):
-        raise ToughenError(
-            f"An image size runs from 1 to {_MOST_IMAGE_SIZE}, and a run has its own; drop or change --image-size."
-        )
     own_data = info.config.get("data")
     if data is None and own_data is None:
         raise ToughenError("The model does not know where its test images are; name them with --data.")
     source = open_source(str(own_data) if data is None else data, progress, info.class_names or ())
     is_own_source = data is None or (own_data is not None and source_name(data) == own_data)
 
-    sizing = loaded.sizing(image_size, ResizeChoice())
     if source.in_memory and not loaded.resizes_arrays:
         sizing = sizing._replace(image_format=None)
     test = open_test(source, sizing, limit, info.record, is_own_source, progress)

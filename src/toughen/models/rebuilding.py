@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.models.checkpoints import load_weights, without_wrappers
-from toughen.models.named_network import LibraryNetwork, NamedNetwork
+from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize
 from toughen.utils.errors import ToughenError
 
@@ -26,6 +26,15 @@ def build_from_weights(
     network: NamedNetwork, shape: Sequence[int], weights: Mapping[str, Tensor], origin: str
 ) -> nn.Module:
     """Return the network with as many classes as the weights have, and their normalisation if they hold one."""
+    if (
+        isinstance(network, BuiltInNetwork)
+        and network.name.lower().startswith("resnet")
+        and _has_large_stem(weights)
+    ):
+        raise ToughenError(
+            f"{origin} is of a ResNet of torchvision or timm, and {network.name} is the one for small images; "
+            f"name the model as torchvision:{network.name} or timm:{network.name}."
+        )
     stored = _with_our_wide_resnet_names(without_wrappers(weights))
     has_normalisation = "normalize.mean" in stored
     is_librarys_own_file = isinstance(network, LibraryNetwork) and not has_normalisation
@@ -47,6 +56,11 @@ def build_from_weights(
         stored |= module.get_submodule("normalize").state_dict(prefix="normalize.")
     load_weights(module, stored, origin)
     return module
+
+
+def _has_large_stem(weights: Mapping[str, Tensor]) -> bool:
+    """Return whether the first convolution is the 7x7 one of a ResNet for ImageNet."""
+    return any(key.endswith("conv1.weight") and tensor.shape[2:] == (7, 7) for key, tensor in weights.items())
 
 
 def _with_our_wide_resnet_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from toughen.config import FINETUNE, Config, Resolution
-from toughen.data import Splits
+from toughen.data import Resize, Splits
 
 _SHOWN_CLASSES = 10
 _FEW_PHOTOS = 5000
@@ -94,10 +94,11 @@ def _describe_images(splits: Splits, config: Config, training_images: int, valid
     if splits.extra:
         uses.append(f"{len(splits.extra):,} extra as {config.extra.share:.0%} of each batch")
     shape = "x".join(map(str, splits.train.shape))
-    return (
-        f"Images {'resized to' if splits.image_size else 'of'} {shape}: {', '.join(uses)}; "
-        f"crop {config.augment.crop}."
-    )
+    size = f"{'resized to' if splits.image_size else 'of'} {shape}"
+    resize = splits.image_format.resize
+    if resize != Resize():
+        size = f"of {shape}, {resize.describe(splits.train.shape[1:])}"
+    return f"Images {size}: {', '.join(uses)}; crop {config.augment.crop}."
 
 
 def _describe_mirroring(config: Config, is_mirrorable: bool) -> str:
