@@ -97,11 +97,13 @@ class Chart:
         """Write the figure to `stem` with the suffixes .pdf and .png, and return the two paths."""
         figure = self.figure(footer)
         paths = []
-        for file_format in ("pdf", "png"):
-            path = stem.with_name(f"{stem.name}.{file_format}")
-            with _chart_style(), replacing(path) as temporary:
-                figure.savefig(temporary, format=file_format, dpi=200)
-            paths.append(path)
+        with _chart_style():
+            figure.set_layout_engine(None)  # it is laid out, and to repeat that for each file doubles the time
+            for file_format in ("pdf", "png"):
+                path = stem.with_name(f"{stem.name}.{file_format}")
+                with replacing(path) as temporary:
+                    figure.savefig(temporary, format=file_format, dpi=200)
+                paths.append(path)
         return paths
 
     def pictures(self) -> list[Picture]:
@@ -120,7 +122,7 @@ class Chart:
         with _chart_style():
             for name, style in self.legend:
                 figure = _new_figure(0.45 if style["linestyle"] else 0.2, 0.2)
-                figure.set_layout_engine("none")
+                figure.set_layout_engine(None)
                 axes = figure.add_axes((0, 0, 1, 1))
                 axes.plot([0, 1, 2], [0, 0, 0], markevery=[1], **style)
                 axes.set_axis_off()
