@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,11 @@ settings.load_profile("seeded")
 # The thread count changes the rounding, so the tests and the processes that they start all use one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection the walk through the imported libraries, which takes 0.2 s."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

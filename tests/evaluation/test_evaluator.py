@@ -176,17 +176,17 @@ def test_a_fixed_target_spares_its_own_class(digits):
         evaluate(model, (x, y), attacks="cascade:target=4")
 
 
+@pytest.fixture(scope="module")
+def sources():
+    settings = {"method": "natural", "epochs": 3, "lr": 0.004, "device": "cpu", "progress": False}
+    return [toughen.train("smallcnn", "digits", seed=seed, **settings) for seed in range(2)]
+
+
 @pytest.mark.parametrize("name", ["pgd-10", "mi-10", "di-10", "vmi-5", "pgd-10:ila", "mi-10:ila=auto", "cascade"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_transfer_never_asks_the_target_for_a_gradient(digits, name, count):
+def test_transfer_never_asks_the_target_for_a_gradient(digits, sources, name, count):
     model, data, truth = digits
-    sources = [
-        toughen.train(
-            "smallcnn", "digits", method="natural", epochs=3, lr=0.004, seed=seed, device="cpu", progress=False
-        )
-        for seed in range(count)
-    ]
-    options = {"attacks": name, "sources": sources, "eps": 0.25}
+    options = {"attacks": name, "sources": sources[:count], "eps": 0.25}
     result, sealed = (
         evaluate(model, data, **options),
         evaluate(Around(model, after=torch.Tensor.detach), data, **options),
