@@ -219,9 +219,7 @@ class Part[S: PartSettings]:
             loss: Computed from detached outputs, so that no gradient reaches the model.
         """
         optimizer.zero_grad()  # an attempt that ran out of memory may have left gradients behind
-        loss.backward()
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.context.ranks.average_gradients(parameters)
+        self.context.ranks.backward(optimizer, lambda: loss)
         optimizer.step()
         optimizer.zero_grad()
 

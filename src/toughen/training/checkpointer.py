@@ -89,7 +89,8 @@ class Checkpointer:
         self._save_seconds = self._last_saved_at - started
         total_seconds = self._metadata.checkpoint_seconds + self._save_seconds
         self._metadata = replace(self._metadata, checkpoint_seconds=total_seconds)
-        return is_saved
+        # After a signal, no rank may end before the leader has written: that would end the leader too.
+        return all(flag for (flag,) in self._ranks.gathered_numbers(is_saved))
 
     def save_metrics(self, history: History) -> None:
         """Bring metrics.jsonl up to date, for those who watch it."""

@@ -43,6 +43,14 @@ class _LastGood:
     failures: int = 0  # failed checks since
 
 
+class _Measurement(NamedTuple):
+    """Plain numbers, which the leader can send to the other ranks."""
+
+    is_constant: float = False
+    under_pgd: float = 1.0  # the accuracies, or 1 where they are not measured
+    under_own_attack: float = 1.0
+
+
 class _Verdict(NamedTuple):
     under_pgd: float  # the accuracy, or 1 where it is not measured
     failure: Callable[[str], ResultWarning] | None = None  # makes the warning, given what became of the run
@@ -90,7 +98,8 @@ class CollapseGuard:
         if last_good.weights_update == updates_done - 1:  # one update, at the schedule's end, after a good check
             return
         started = time.monotonic()
-        verdict = self._ranks.on_leader(partial(self._examine, threat))
+        own = self._measure(threat) if self._ranks.leads else _Measurement()
+        verdict = self._judge(_Measurement(*self._ranks.gathered_numbers(*own)[0]))
         if verdict.failure is None:
             self._keep_if_good(verdict.under_pgd, threat, updates_done)
         self.check_seconds = time.monotonic() - started
@@ -113,18 +122,23 @@ class CollapseGuard:
         while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= CHECKED_IMAGES:
             self._recent.popleft()
 
-    def _examine(self, threat: Threat) -> _Verdict:
+    def _measure(self, threat: Threat) -> _Measurement:
         engine = self._engine
         with engine.pinned():
             if is_constant(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
-                return _Verdict(0.0, collapse_warning)
+                return _Measurement(is_constant=True)
             if not self._recent:
-                return _Verdict(1.0)
+                return _Measurement()
             x, y, is_right = (torch.cat(column)[-CHECKED_IMAGES:] for column in zip(*self._recent, strict=True))
             step = step_size(None, _PGD_STEPS, threat)
             adversarial = ascend(engine, x, x, log_odds, y, threat, steps=_PGD_STEPS, step=step).points
             under_pgd = float((engine.scores(adversarial).argmax(1) == y).double().mean())
-        under_own_attack = float(is_right.double().mean())
+        return _Measurement(under_pgd=under_pgd, under_own_attack=float(is_right.double().mean()))
+
+    def _judge(self, measurement: _Measurement) -> _Verdict:
+        if measurement.is_constant:
+            return _Verdict(0.0, collapse_warning)
+        _, under_pgd, under_own_attack = measurement
         has_fallen = under_pgd < max(under_own_attack / 4, self._last_good.best - 0.2)
         if under_own_attack - under_pgd > 0.25 and has_fallen:
             return _Verdict(under_pgd, partial(overfitting_warning, under_own_attack, under_pgd))

@@ -1,13 +1,11 @@
 """The one training loop: epochs of batches, then validation, with checkpoints and signals between batches."""
 
-import io
 import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from toughen.config import Config
@@ -187,11 +185,17 @@ class Trainer:
             batch.log("loss", loss)
             batch.log("train_accuracy", is_right.float().mean())
             if schedule.done or schedule.updates_done % _UPDATES_BETWEEN_NAN_CHECKS == 0:
-                self._checked_means()
+                self._require_finite_means()
             with seeded(self.engine.device, config.seed, updates_before, self.ranks.rank, "guard"):
                 self._guard.watch(step, is_right, threat, schedule.updates_done, schedule.done)
         if self._guard.warning is not None:
             schedule.stop()
+
+    def _require_finite_means(self) -> None:
+        """Raise on every rank if any has logged a value that is not finite."""
+        is_finite = all(math.isfinite(mean) for mean in self._meter.means().values())
+        if not all(flag for (flag,) in self.ranks.gathered_numbers(is_finite)):
+            self._checked_means()
 
     def _checked_means(self, weights: Iterable[Tensor] = ()) -> dict[str, float]:
         """Return the epoch's means of what has been logged, once they and the weights are known to be finite."""
@@ -215,7 +219,7 @@ class Trainer:
             # Ranks must leave together, so only a single process may leave in the middle.
             with self._signals.interruptible() if self.ranks.count == 1 else nullcontext():
                 line |= self.validator.figures(self._final_engine)
-            if isinstance(schedule, ClockSchedule) and self.ranks.gathered(schedule.seconds_left)[0] < 0:
+            if isinstance(schedule, ClockSchedule) and self.ranks.gathered_numbers(schedule.seconds_left)[0][0] < 0:
                 schedule.stop()  # there is no time for another validation
         warning = self._guard.warning
         is_too_short = schedule.done and schedule.updates_done < _FEWEST_USEFUL_UPDATES
@@ -249,12 +253,12 @@ class Trainer:
             share_done = schedule.read_clock(self._seconds_to_end_run(schedule), after_batch=not epoch_ended)
         is_due = checkpointer is not None and checkpointer.is_due(epoch_ended)
 
-        views = self.ranks.gathered((share_done, is_due, self._signals.received))
-        share_done, is_due, _ = views[0]  # the leader's
+        views = self.ranks.gathered_numbers(share_done, is_due, self._signals.received)
+        share_done, leader_is_due, _ = views[0]
         if isinstance(schedule, ClockSchedule):
             schedule.move_to(share_done)
-        self._signals.stop_on(max(received for _, _, received in views))
-        if checkpointer is not None and is_due:
+        self._signals.stop_on(max(int(received) for _, _, received in views))
+        if checkpointer is not None and leader_is_due:
             self._save(checkpointer, epoch_ended)
         elif checkpointer is not None and epoch_ended:
             checkpointer.save_metrics(self.history)
@@ -286,14 +290,13 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs. Every rank must call it, between two batches."""
-        own_state = io.BytesIO()  # as bytes, so that no rank opens another's GPU
-        torch.save({part.name: part.state_dict() for part in self.method.parts if part.per_rank}, own_state)
-        rank_states = self.ranks.gathered(own_state.getvalue())
+        own_parts = {part.name: part.state_dict() for part in self.method.parts if part.per_rank}
+        rank_states = self.ranks.gathered_states({"parts": own_parts, "meter": self._meter.totals()})
         return {
             "epochs_done": self.epochs_done,
             "batches_done": self.batches_done,
-            "meters": self.ranks.gathered(self._meter.totals()),
-            "ranks": [torch.load(io.BytesIO(state), "cpu", weights_only=True) for state in rank_states],
+            "meters": [state["meter"] for state in rank_states],
+            "ranks": [state["parts"] for state in rank_states],
             **self.schedule.state_dict(),
             **{key: holder.state_dict() for key, holder in self._stateful_objects().items()},
         }

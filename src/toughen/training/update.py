@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class _Attempt:
     """The stages of an update that are done. After running out of memory, it goes on from there."""
 
     logged: Meter  # as it was after the last of those stages
+    exchanges: int  # the ranks' count of them, but for those that a new attempt would make again
     adversarial_images: Tensor | None = None
     prepared_parts: set[str] = field(default_factory=set)
 
@@ -154,14 +156,13 @@ class Updater:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self._buffer_backup.save()
-        attempt = _Attempt(batch.meter.copy())
+        attempt = _Attempt(batch.meter.copy(), self._ranks.exchanges)
         while True:
-            exchanges_before = self._ranks.exchanges
             try:
                 step, loss = self._learn(batch, threat, updates_done, attempt)
                 break
             except torch.OutOfMemoryError:
-                self._require_room_to_split(len(batch.y), has_exchanged=self._ranks.exchanges > exchanges_before)
+                self._require_room_to_split(len(batch.y), has_exchanged=self._ranks.exchanges > attempt.exchanges)
             # The failed attempt must leave no trace in the gradients, BatchNorm's statistics or the metrics.
             self.optimizer.zero_grad()
             self._buffer_backup.restore()
@@ -195,6 +196,7 @@ class Updater:
             with self.engine.pinned(), seeded(self.engine.device, *key, "attack"):
                 attempt.adversarial_images = self._perturb(batch, threat, check_range=updates_done == 0)
             attempt.logged = batch.meter.copy()
+            attempt.exchanges = self._ranks.exchanges
         adversarial_images = attempt.adversarial_images
 
         def new_step(track_statistics: bool) -> Step:
@@ -204,7 +206,8 @@ class Updater:
             return Step(batch, adversarial_images, self.forward, method.needs, step_key, track_statistics)
 
         def objective_loss() -> Tensor:
-            return _total_loss([method.objective], new_step(track_statistics=False))
+            probe_step = new_step(track_statistics=False)
+            return self._ranks.probe(self.optimizer, partial(_total_loss, [method.objective], probe_step))
 
         with ExitStack() as stack:
             for part in method.parts:
@@ -212,13 +215,12 @@ class Updater:
             step = new_step(track_statistics=True)
             for part in method.parts:
                 if part.name not in attempt.prepared_parts:
+                    exchanges_before = self._ranks.exchanges
                     part.prepare(step)
+                    attempt.exchanges += self._ranks.exchanges - exchanges_before
                     attempt.prepared_parts.add(part.name)
                     attempt.logged = batch.meter.copy()
-            loss = _total_loss(method.parts, step)
-            loss.backward()
-            groups = self.optimizer.param_groups
-            self._ranks.average_gradients(parameter for group in groups for parameter in group["params"])
+            loss = self._ranks.backward(self.optimizer, partial(_total_loss, method.parts, step))
             self.optimizer.step()
             self.optimizer.zero_grad()
         return step, loss

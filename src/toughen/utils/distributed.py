@@ -1,39 +1,53 @@
 """The processes that torchrun starts. With one process, everything here does nothing."""
 
 import atexit
+import io
 import os
+import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
+from torch.optim import Optimizer
 
+from toughen.utils.data_parallel import DataParallelLoss
 from toughen.utils.errors import ToughenError
+from toughen.utils.heartbeat import heartbeat, silence_limit
 
-_TIMEOUT = timedelta(days=1)  # one rank's share of an evaluation can take that much longer than another's
+# A dead rank is found by its heartbeat. These limit the wait for one that is alive.
+_HOST_TIMEOUT = timedelta(days=1)  # one rank's share of an evaluation can take that much longer than another's
+_TIMEOUT = timedelta(minutes=30)  # to start, and within an update, where such a wait means that a GPU hangs
 
 
 @dataclass
 class Ranks:
     """This process's place among all, and their collective operations.
 
-    Every rank must make the same calls in the same order.
+    Every rank must make the same calls in the same order. Only `gathered`, `on_leader` and `require_same` send
+    pickled objects, so they are not for the work of each batch.
 
     Attributes:
         rank: The number of this process. Rank 0 is the leader.
         count: The number of processes, or world size.
         share: The fraction of the present batch that this rank holds.
         exchanges: The number of collective operations so far, not counting those of `on_leader`.
+        host_group: Carries plain values through gloo, so that they never wait for a GPU.
     """
 
     rank: int = 0
     count: int = 1
     share: float = 1.0
     exchanges: int = 0
+    host_group: distributed.ProcessGroup | None = None
+    _losses: WeakKeyDictionary[Optimizer, DataParallelLoss] = field(default_factory=WeakKeyDictionary, repr=False)
 
     @property
     def leads(self) -> bool:
@@ -45,8 +59,26 @@ class Ranks:
         values = [value] * self.count
         if self.count > 1:
             self.exchanges += 1
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.host_group)
         return values
+
+    def gathered_numbers(self, *numbers: float) -> list[list[float]]:
+        """Return every rank's `numbers`, in rank order."""
+        if self.count == 1:
+            return [list(numbers)]
+        self.exchanges += 1
+        table = torch.zeros(self.count, len(numbers), dtype=torch.float64, device="cpu")
+        table[self.rank] = table.new_tensor(numbers)
+        distributed.all_reduce(table, group=self.host_group)
+        return table.tolist()
+
+    def gathered_states(self, state: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return a copy on the CPU of every rank's `state`, in rank order. It holds what a checkpoint may hold."""
+        file = io.BytesIO()
+        torch.save(state, file)
+        own_bytes = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        files = [io.BytesIO(data.numpy().tobytes()) for data in self._rows_by_rank(own_bytes, self.host_group)]
+        return [torch.load(file, "cpu", weights_only=True) for file in files]
 
     def on_leader[T](self, work: Callable[[], T]) -> T:
         """Call `work` on the leader only. Every rank returns its result, or raises its `ToughenError`."""
@@ -58,7 +90,7 @@ class Ranks:
                 message = [work()]
             except ToughenError as error:
                 message = [error]
-        distributed.broadcast_object_list(message)
+        distributed.broadcast_object_list(message, group=self.host_group)
         if isinstance(message[0], ToughenError):
             raise message[0]
         result: T = message[0]
@@ -73,28 +105,51 @@ class Ranks:
         """Return the rows of all ranks, concatenated in rank order."""
         if self.count == 1:
             return rows
-        counts = self.gathered(len(rows))
+        return torch.cat(self._rows_by_rank(rows, group=None))
+
+    def _rows_by_rank(self, rows: Tensor, group: distributed.ProcessGroup | None) -> tuple[Tensor, ...]:
+        if self.count == 1:
+            return (rows,)
+        counts = [int(count) for (count,) in self.gathered_numbers(len(rows))]
         all_rows = rows.new_zeros(sum(counts), *rows.shape[1:])
         all_rows.split(counts)[self.rank].copy_(rows)
-        distributed.all_reduce(all_rows)
-        return all_rows
+        distributed.all_reduce(all_rows, group=group)
+        return all_rows.split(counts)
 
     def average(self, means: Iterable[Tensor]) -> None:
         """Turn means over this rank's images into means over the whole batch, in place."""
         if self.count > 1:
             self._exchange_flattened(means, lambda flat: distributed.all_reduce(flat.mul_(self.share)))
 
-    def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Replace each parameter's gradient by its mean over the whole batch."""
+    def backward(self, optimizer: Optimizer, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """Return `compute_loss()`, and give the parameters of `optimizer` their mean gradient over the whole batch.
+
+        Args:
+            optimizer: Its parameters are equal on every rank.
+            compute_loss: Returns a mean over this rank's images.
+        """
         if self.count == 1:
-            return
-        parameters = list(parameters)
-        # A layer that is skipped at random has a gradient on some ranks only.
-        flags_by_rank = self.gathered([parameter.grad is not None for parameter in parameters])
-        for index, parameter in enumerate(parameters):
-            if parameter.grad is None and any(flags[index] for flags in flags_by_rank):
-                parameter.grad = torch.zeros_like(parameter)
-        self.average(parameter.grad for parameter in parameters if parameter.grad is not None)
+            loss = compute_loss()
+            loss.backward()
+            return loss
+        parallel_loss = self._parallel_loss(optimizer)
+        try:
+            return parallel_loss.backward(compute_loss, self.share)
+        finally:
+            self.exchanges += parallel_loss.has_exchanged
+
+    def probe(self, optimizer: Optimizer, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """Return `compute_loss()`, whose gradients stay on this rank. The arguments are those of `backward`."""
+        if self.count == 1:
+            return compute_loss()
+        return self._parallel_loss(optimizer).probe(compute_loss)
+
+    def _parallel_loss(self, optimizer: Optimizer) -> DataParallelLoss:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        known = self._losses.get(optimizer)
+        if known is None or not set(weights) <= set(known.parameters):  # a part may unfreeze or add some
+            self._losses[optimizer] = DataParallelLoss(weights)
+        return self._losses[optimizer]
 
     def follow_leader(self, tensors: Iterable[Tensor]) -> None:
         """Broadcast the leader's values of `tensors` to every rank, in place."""
@@ -138,7 +193,8 @@ def own_device(name: str) -> str:
 def joining(device: torch.device, wanted: bool = True) -> Iterator[Ranks]:
     """Join torchrun's other processes, and yield this one's place among them.
 
-    The process group is kept for later calls, and one that the caller has made is used as it is.
+    The process group is kept for later calls, and one that the caller has made is used as it is. If another rank
+    dies or goes silent within the context, this process ends.
 
     Args:
         device: This process's device.
@@ -147,16 +203,59 @@ def joining(device: torch.device, wanted: bool = True) -> Iterator[Ranks]:
     if not (wanted and under_torchrun()):
         yield Ranks()
         return
+    limit = silence_limit()
     on_gpu = device.type == "cuda"
     with torch.cuda.device(device) if on_gpu else nullcontext():
         if not distributed.is_initialized():
-            # Plain values go through gloo, so that they never wait for a GPU.
-            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-            distributed.init_process_group(backend, timeout=_TIMEOUT)
-            atexit.register(_destroy_process_group)
-        yield Ranks(distributed.get_rank(), distributed.get_world_size())
+            _init_process_group(on_gpu)
+        host_group = _gloo_group(distributed.group.WORLD, "host", _HOST_TIMEOUT)
+        distributed.barrier(host_group)  # a rank that is still in the caller's own code has no heartbeat
+        with heartbeat(_gloo_group(distributed.group.WORLD, "heartbeat", limit)):
+            yield Ranks(distributed.get_rank(), distributed.get_world_size(), host_group=host_group)
+
+
+def _init_process_group(on_gpu: bool) -> None:
+    has_nccl = on_gpu and distributed.is_nccl_available()  # Windows has none, and gloo takes GPU tensors too
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    store, rank, count = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
+    store = distributed.PrefixStore(name_this_attempt(store, rank, count), store)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
+    atexit.register(_destroy_process_group)
+
+
+def name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:
+    """Return a new name, the same on every rank, for their keys in torchrun's store.
+
+    The store outlives a restart, so under the same keys the new processes would find the addresses of the dead.
+    torchrun's count of restarts is no such name, as it differs from node to node.
+    """
+    own_token = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"toughen/token/{rank}", own_token)
+        name = store.get(f"toughen/name/{own_token}").decode()
+        store.set(f"{name}/joined/{rank}", "")
+        return name
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
+    for other in range(1, count):
+        while not store.check([f"{own_token}/joined/{other}"]):
+            if time.monotonic() > deadline:
+                raise ToughenError(
+                    f"Process {other} of this job has not started; look for its error on its machine."
+                )
+            token = store.get(f"toughen/token/{other}").decode()  # at first, perhaps a dead process's
+            store.set(f"toughen/name/{token}", own_token)
+            time.sleep(0.01)
+    return own_token
+
+
+@cache
+def _gloo_group(world: distributed.ProcessGroup, purpose: str, timeout: timedelta) -> distributed.ProcessGroup:
+    """Return a group of all the ranks of `world`. It is made once for each purpose."""
+    group: distributed.ProcessGroup = distributed.new_group(timeout=timeout, backend="gloo", group_desc=purpose)
+    return group
 
 
 def _destroy_process_group() -> None:
+    _gloo_group.cache_clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()
