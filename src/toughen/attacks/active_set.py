@@ -17,8 +17,8 @@ class ActiveSet:
 
     def without(self, finished: Tensor) -> Self:
         """Return the set without the rows that the mask `finished` marks."""
-        if not finished.any():
-            return self
         kept = (~finished).nonzero()[:, 0]
+        if len(kept) == len(self):
+            return self
         remaining = {field.name: getattr(self, field.name).index_select(0, kept) for field in fields(self)}
         return replace(self, **remaining)

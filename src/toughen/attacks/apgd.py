@@ -1,5 +1,6 @@
 """Auto-PGD: PGD that sets its own step size (Croce and Hein 2020 and 2021)."""
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from toughen.attacks.apgd_updates import UPDATES, ApgdIterates
 from toughen.attacks.attack_state import AttackState
+from toughen.attacks.host_waits import copy_marked_rows, steps_between_verdicts
 from toughen.attacks.losses import log_odds, logit_difference, targeted_dlr
 from toughen.attacks.targets import near_target_batches, target_batches
 from toughen.engine import Engine, Loss
-from toughen.threats import ApgdRules, Threat
+from toughen.threats import ApgdRules, Threat, per_image
 
 _WARMUP_SHARE = 0.3  # of the steps, for each of a norm's warm-up radii
 
@@ -90,7 +92,7 @@ def run_apgd(
     steps: int,
     threat: Threat | None = None,
 ) -> BestPoints:
-    """Run APGD once, and return each row's best point. A row stops once any row has broken its image.
+    """Run APGD once, and return each row's best point. A row stops soon after any row has broken its image.
 
     Args:
         state: The batch under attack, which is offered every iterate.
@@ -102,7 +104,26 @@ def run_apgd(
         steps: The number of steps.
         threat: The ball to search, if it is not that of `state`.
     """
-    threat = threat or state.threat
+    run = partial(_run_apgd, state, index, start, loss, target, steps, threat or state.threat)
+    if start.is_cpu or engine.has_met_non_finite_gradient():
+        return run(engine)
+    # Few models need their gradients mended, and to look at each one would make the host wait for the GPU.
+    best = run(engine.using(check_gradients="later"))
+    if engine.has_met_non_finite_gradient():
+        return run(engine)
+    return best
+
+
+def _run_apgd(
+    state: AttackState,
+    index: Tensor,
+    start: Tensor,
+    loss: Loss,
+    target: Tensor,
+    steps: int,
+    threat: Threat,
+    engine: Engine,
+) -> BestPoints:
     update = UPDATES[threat.rules(ApgdRules).update](threat, steps)
     logits, losses, gradient = engine.gradient(start, loss, target)
     best = BestPoints(start.clone(), logits.clone())
@@ -125,16 +146,19 @@ def run_apgd(
         support=torch.zeros_like(index),
     )
     update.initialize(active)
-    active = active.without(state.offer(active.index, active.point, logits))
+    unjudged = [(active.point, logits)]
 
+    interval = steps_between_verdicts(start.device)
     for steps_done in range(steps):
+        if len(unjudged) >= interval:
+            active = active.without(_offer_all(state, active.index, unjudged))
+            unjudged = []
         if len(active) == 0:
-            break
+            return best
         if steps_done > 0:
             going_back = update.adapt_step(active, steps_done, best.points)
             if going_back is not None:
-                active.point[going_back] = best.points[active.row[going_back]]
-                active.gradient[going_back] = active.best_gradient[going_back]
+                _go_back(active, best, going_back)
         next_point = update.next_point(active, steps_done)
         active.previous_point = active.point
         active.point = next_point
@@ -144,16 +168,34 @@ def run_apgd(
             logits = engine.logits(active.point)
             losses = loss(logits, active.target)
         _record_progress(active, best, logits, losses)
-        active = active.without(state.offer(active.index, active.point, logits))
+        unjudged.append((active.point, logits))
+    _offer_all(state, active.index, unjudged)
     return best
+
+
+def _offer_all(state: AttackState, index: Tensor, iterates: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Offer the points and logits of several steps at once, and return whether each row's image is now broken."""
+    if len(iterates) == 1:
+        return state.offer(index, *iterates[0])
+    points, logits = zip(*iterates, strict=True)
+    state.offer(index.repeat(len(iterates)), torch.cat(points), torch.cat(logits))
+    return state.broken[index]
+
+
+def _go_back(active: ApgdIterates, best: BestPoints, marked: Tensor) -> None:
+    """Put the marked rows back on their best points."""
+    marked = per_image(marked, active.point)
+    active.point = best.points[active.row].where(marked, active.point)
+    active.gradient = active.best_gradient.where(marked, active.gradient)
 
 
 def _record_progress(active: ApgdIterates, best: BestPoints, logits: Tensor, losses: Tensor) -> None:
     """Store the present points' losses, and the points themselves where they are the best so far."""
     active.increases = active.increases + (losses > active.loss)
     active.loss = losses
-    improved = (losses > active.best_loss).nonzero()[:, 0]
+    improved = losses > active.best_loss
     active.best_loss = torch.maximum(active.best_loss, losses)
-    active.best_gradient.index_copy_(0, improved, active.gradient.index_select(0, improved))
-    best.points.index_copy_(0, active.row[improved], active.point.index_select(0, improved))
-    best.logits[active.row[improved]] = logits[improved]
+    every_row = torch.arange(len(active), device=improved.device)
+    copy_marked_rows(active.best_gradient, every_row, active.gradient, improved)
+    copy_marked_rows(best.points, active.row, active.point, improved)
+    copy_marked_rows(best.logits, active.row, logits, improved)

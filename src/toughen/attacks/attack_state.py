@@ -8,7 +8,7 @@ from torch import Tensor
 
 from toughen.attacks.losses import margin
 from toughen.engine import Engine, Gradient, Loss
-from toughen.threats import Threat
+from toughen.threats import Threat, per_image
 
 # Low-precision logits this close to the boundary, as a share of their range, are also checked exactly.
 _BOUNDARY_TOLERANCE = 0.003
@@ -82,8 +82,8 @@ class AttackState:
         """
         if self.eight_bit:
             candidates = self.threat.round_to_eight_bits(self.x[index], candidates)
-        eligible = self.threat.allows(self.x[index], candidates) & ~self.broken[index]
-        if eligible.any():
+        eligible = (self.threat.allows(self.x[index], candidates) & ~self.broken[index]).nonzero()[:, 0]
+        if len(eligible) > 0:
             self._keep_best(index[eligible], candidates[eligible])
         return self.broken[index]
 
@@ -91,8 +91,8 @@ class AttackState:
         """Do as `judge` does, but only for the candidates whose `logits` are near or past the boundary."""
         logit_range = logits.amax(1) - logits.amin(1)
         clearly_failing = self.aimed(margin)(logits, self.y[index]) <= -_BOUNDARY_TOLERANCE * logit_range
-        promising = ~clearly_failing  # written as a negation so that NaN is judged too
-        if promising.any():
+        promising = (~clearly_failing).nonzero()[:, 0]  # written as a negation so that NaN is judged too
+        if len(promising) > 0:
             self.judge(index[promising], candidates[promising])
         return self.broken[index]
 
@@ -111,7 +111,7 @@ class AttackState:
         index = self.standing()
         if len(index) > 0:
             scores = ask(self.found)[index]
-            self._mark_broken(index[self._fooled(scores, index)])
+            self._mark_broken(index, self._fooled(scores, index))
 
     def has_gradient(self) -> bool:
         """Return whether the model's gradient is anything but zero on the first few images."""
@@ -131,13 +131,13 @@ class AttackState:
         margins = self.aimed(margin)(torch.stack(draws).double().mean(0), self.y[index])
         margins = margins.nan_to_num().where(~fooled, torch.inf)
         self._best_margin.scatter_reduce_(0, index, margins, "amax")
-        best = (margins == self._best_margin[index]).nonzero()[:, 0]
+        best = torch.arange(len(index), device=index.device).where(margins == self._best_margin[index], -1)
         # Of an image's equally good candidates only one may be written, or their pixels could mix.
-        chosen = torch.full_like(self.y, -1).scatter_reduce_(0, index[best], best, "amax")
-        improved = chosen >= 0
-        self.found[improved] = candidates[chosen[improved]]
-        self._mark_broken(index[fooled])
+        chosen = torch.full_like(self.y, -1).scatter_reduce_(0, index, best, "amax")[index]
+        self.found[index] = candidates[chosen].where(per_image(chosen >= 0, candidates), self.found[index])
+        self._mark_broken(index, fooled)
 
-    def _mark_broken(self, index: Tensor) -> None:
-        self.broken[index] = True
-        self.credits |= dict.fromkeys(index.tolist(), self.stage)
+    def _mark_broken(self, index: Tensor, fooled: Tensor) -> None:
+        self.broken |= torch.zeros_like(self.y).index_add_(0, index, fooled.to(self.y.dtype)) > 0
+        positions = index.where(fooled, -1).tolist()
+        self.credits |= {position: self.stage for position in positions if position >= 0}

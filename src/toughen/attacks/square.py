@@ -10,6 +10,7 @@ from torch import Tensor
 
 from toughen.attacks.active_set import ActiveSet
 from toughen.attacks.attack_state import AttackState
+from toughen.attacks.host_waits import copy_marked_rows, steps_between_verdicts
 from toughen.attacks.losses import margin
 from toughen.threats import SquareRules
 
@@ -24,6 +25,7 @@ class _Iterates(ActiveSet):
     y: Tensor
     point: Tensor
     margin: Tensor
+    is_judged: Tensor  # whether the point has been
 
 
 def square(state: AttackState, *, steps: PositiveInt = 5000) -> None:
@@ -56,31 +58,46 @@ def square_search(
     y = state.y[index]
     points = sampler.start(x) if start is None else start.clone()
     margins = loss(engine.logits(points), y)
-    active = _Iterates(index, torch.arange(len(index), device=index.device), x, y, points.clone(), margins.clone())
+    active = _Iterates(
+        index=index,
+        row=torch.arange(len(index), device=index.device),
+        x=x,
+        y=y,
+        point=points.clone(),
+        margin=margins.clone(),
+        is_judged=torch.zeros_like(index, dtype=torch.bool),
+    )
 
-    crossed = (active.margin >= 0).nonzero()[:, 0]
-    for query in queries:
-        if len(crossed) > 0:
-            state.judge(active.index[crossed], active.point[crossed])
-            active = active.without(state.broken[active.index])
+    interval = steps_between_verdicts(x.device)
+    for queries_done, query in enumerate(queries):
+        if queries_done % interval == 0:
+            active = _without_broken(state, active)
             if len(active) == 0:
                 break
         rows, proposal = sampler.propose(active.x, active.point, _square_side(query, x))
         if len(rows) == 0:  # the query changes nothing, but still counts against the budget
-            crossed = rows
             continue
         new_margins = loss(engine.logits(proposal), active.y[rows])
-        improved = (new_margins > active.margin[rows]).nonzero()[:, 0]
-        rows = rows[improved]
-        new_margins = new_margins[improved]
-        active.point.index_copy_(0, rows, proposal.index_select(0, improved))
-        active.margin[rows] = new_margins
-        crossed = rows[new_margins >= 0]
+        old_margins = active.margin[rows]
+        improved = new_margins > old_margins
+        copy_marked_rows(active.point, rows, proposal, improved)
+        active.margin[rows] = new_margins.where(improved, old_margins)
+        active.is_judged[rows] &= ~improved
 
     points[active.row] = active.point
     margins[active.row] = active.margin
     state.judge(index, points)
     return points, margins
+
+
+def _without_broken(state: AttackState, active: _Iterates) -> _Iterates:
+    """Judge the new points that have crossed the boundary, and return the rows whose images still stand."""
+    crossed = ((active.margin >= 0) & ~active.is_judged).nonzero()[:, 0]
+    if len(crossed) == 0:
+        return active
+    state.judge(active.index[crossed], active.point[crossed])
+    active.is_judged.fill_(True)
+    return active.without(state.broken[active.index])
 
 
 def _square_side(query: int, x: Tensor) -> int:

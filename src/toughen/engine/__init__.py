@@ -1,9 +1,10 @@
 """All device tuning lives here, so that an attack is plain mathematics."""
 
-from toughen.engine.backends.cuda.cuda_graphs import recordable
-from toughen.engine.backends.select import EngineSettings, has_bfloat16, resolve_device
+from toughen.engine.backends.cuda.cuda_graphs import RecordedFunction, recordable, release_graphs
+from toughen.engine.backends.select import EngineSettings
 from toughen.engine.backends.verify import randomized_copy
 from toughen.engine.bpda import Bypass
+from toughen.engine.devices import has_bfloat16, resolve_device
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
 from toughen.engine.throughput import forward_operations, peak_operations
 from toughen.engine.training_forward import TrainingForward
@@ -18,11 +19,13 @@ __all__ = [
     "Loss",
     "Output",
     "Passes",
+    "RecordedFunction",
     "TrainingForward",
     "forward_operations",
     "has_bfloat16",
     "peak_operations",
     "randomized_copy",
     "recordable",
+    "release_graphs",
     "resolve_device",
 ]

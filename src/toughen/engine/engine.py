@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.cuda.cuda_graphs import release_graphs
 from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
 from toughen.engine.backends.verify import randomized_copy, report_fallback, verified_backend
 from toughen.engine.bpda import BPDABackend, Bypass
@@ -18,8 +19,8 @@ from toughen.engine.finite_gradients import drop_non_finite_terms, extreme_image
 from toughen.engine.flat_edges import find_inset, speckled_images, without_outward_entries
 from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
 from toughen.engine.options import OptionChanges, Options
-from toughen.engine.precision import is_too_fine_for_bfloat16
-from toughen.engine.probe import make_probe, runs_on_one_image, weight_dtype
+from toughen.engine.precision import is_too_fine_for_bfloat16, scaled_input_gradient
+from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
 from toughen.models import OutputReader
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
@@ -57,6 +58,8 @@ class _SharedState:
     micro_batch_count: int
     backends: dict[Options, Backend] = field(default_factory=dict)
     pinned: bool = False
+    unchecked_sum: Tensor | None = None  # of the gradients whose check was put off
+    has_met_non_finite: bool = False
 
 
 class Engine:
@@ -94,8 +97,11 @@ class Engine:
         self.passes = Passes()
         self.probe = make_probe(images).to(self.dtype)
         self._options = Options()
+        self._usual_batch = len(images)
         self._frozen_norms = frozen_norms(module)
 
+        with frozen(module), all_seeded(self.device, "probe"):
+            keep_older_tf32_switch_readable(module, self.probe)
         with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone())
             activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
@@ -137,7 +143,7 @@ class Engine:
 
     @property
     def is_low_precision(self) -> bool:
-        """Whether `logits` and `gradient` may compute in bfloat16, although the module does not."""
+        """Whether `logits` and `gradient` may compute in 16 bits, although the module does not."""
         options = self._options
         if self.tuning is None or options.float32 or options.plain or options.bypass:
             return False
@@ -182,11 +188,22 @@ class Engine:
         point = x.clamp(inset, 1 - inset) if inset else x
         with self.pinned():
             logits, losses, gradient = self._gradient(point, loss, target)
-            if self._options.check_gradients:
+            if self._options.check_gradients == "later":
+                earlier = self._shared.unchecked_sum
+                self._shared.unchecked_sum = gradient.sum() if earlier is None else earlier + gradient.sum()
+            elif self._options.check_gradients:
                 gradient = self._mend(gradient, x, loss, target)
         if inset:
             gradient = without_outward_entries(gradient, x)
         return Gradient(logits, losses, gradient.nan_to_num_())
+
+    def has_met_non_finite_gradient(self) -> bool:
+        """Return whether any gradient whose check was put off until "later" held NaN or infinity."""
+        shared = self._shared
+        if shared.unchecked_sum is not None:
+            shared.has_met_non_finite |= not shared.unchecked_sum.isfinite()
+            shared.unchecked_sum = None
+        return shared.has_met_non_finite
 
     def scores(self, x: Tensor) -> Tensor:
         """Return what the user's own module answers, in eval mode and at full precision.
@@ -218,7 +235,7 @@ class Engine:
         The two share their module and their count of passes. An option that is not given keeps its value.
 
         Args:
-            float32: Compute in float32, even where bfloat16 is faster. Once it is on, it stays on.
+            float32: Compute in float32, even where 16 bits or TF32 are faster. Once it is on, it stays on.
             batch_statistics: Run in train mode, but leave BatchNorm's running statistics alone.
             layer: Return this submodule's output in place of the logits. `LAST_FEATURES` names the
                 features before the head.
@@ -229,6 +246,7 @@ class Engine:
             unsaturated: Return the logits from before a final activation, such as a clamp or tanh.
             logit_range: Clamp the logits to these bounds.
             check_gradients: Mend NaN and infinity in each gradient. Looking for them makes the host wait for a GPU.
+                With "later" they become zero, and `has_met_non_finite_gradient` tells if there were any.
             inset: Take each gradient at least this far inside [0, 1]. `past_flat_edges` chooses it.
         """
         if self._options.float32:
@@ -282,7 +300,6 @@ class Engine:
     def split_further(self) -> None:
         """Double the number of micro-batches, after the device has run out of memory in train mode."""
         self._shared.micro_batch_count *= 2
-        self._free_memory()
 
     def checked_tuning(self) -> BackendConfig | None:
         """Return the optimisations that passed the check against the plain module, or None if none did."""
@@ -303,8 +320,10 @@ class Engine:
                 return logits, losses, torch.zeros_like(images)
             if finite_terms_only:
                 drop_non_finite_terms(losses)
-            with full_precision(self.device) if backend.config is None else nullcontext():
-                (gradient,) = torch.autograd.grad(losses.sum(), images, materialize_grads=True)
+            if backend.low_precision == torch.float16:
+                gradient = scaled_input_gradient(losses, logits, images, for_each_image=not self.batch_statistics)
+                return logits.detach(), losses.detach(), gradient
+            (gradient,) = torch.autograd.grad(losses.sum(), images, materialize_grads=True)
             # The gradient is copied, as the next replay of a CUDA graph overwrites it.
             return logits.detach(), losses.detach(), gradient.clone()
 
@@ -373,7 +392,9 @@ class Engine:
 
     def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
         """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
-        size = len(x) if self.tuning is None else padded_size(len(x), self.chunk, x.device, compiled)
+        size = len(x)
+        if self.tuning is not None:
+            size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled)
         missing = max(size, self._least_batch) - len(x)
         if missing == 0:
             return x
@@ -394,15 +415,20 @@ class Engine:
     def _run_in_chunks(self, function: _ChunkFunction, *inputs: Tensor) -> list[Tensor]:
         """Apply `function` to each chunk of `inputs`, and join its results."""
         chunks = list(zip(*map(self._cut, inputs), strict=True))
+
+        def run(backend: Backend) -> list[tuple[Tensor, ...]]:
+            with nullcontext() if backend.low_precision else full_precision(self.device):
+                return [function(backend, *chunk) for chunk in chunks]
+
         with untracked(self.module, spared=self._frozen_norms) if self.batch_statistics else nullcontext():
             backend = self._backend()
             try:
-                results = [function(backend, *chunk) for chunk in chunks]
-            except Exception as error:  # no compiler, say, or a branch that the probe did not take
+                results = run(backend)
+            except Exception as error:  # such as on a branch that the probe did not take
                 if backend.config is None or isinstance(error, torch.OutOfMemoryError):
                     raise
                 plain = PlainBackend(self.module, backend.reader)
-                results = [function(plain, *chunk) for chunk in chunks]
+                results = run(plain)
                 self._shared.backends[self._options.of_backend()] = plain
                 report_fallback(error, plain)
         if len(results) == 1:
@@ -415,20 +441,17 @@ class Engine:
         return torch.split(batch, self.chunk)
 
     def _retry_if_out_of_memory[T](self, work: Callable[[], T]) -> T:
-        """Return `work()`, and halve the chunk size for as long as the device runs out of memory."""
+        """Return `work()`, with no CUDA graphs and then ever smaller chunks if the device runs out of memory."""
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
                 if self.batch_statistics:  # the update needs the same micro-batches, so the trainer handles it
                     raise
-                if self.chunk == 1:
-                    raise ToughenError(
-                        "The device runs out of memory even on one image; use a smaller model or image size."
-                    ) from None
+            if release_graphs():
+                continue
+            if self.chunk == 1:
+                raise ToughenError(
+                    "The device runs out of memory even on one image; use a smaller model or image size."
+                )
             self._shared.chunk_size //= 2
-            self._free_memory()
-
-    def _free_memory(self) -> None:
-        for backend in self._shared.backends.values():
-            backend.disable_graphs()

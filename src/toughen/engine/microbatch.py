@@ -87,11 +87,13 @@ def chunk_size(
     batch_size: int,
 ) -> int:
     """Return how many images to run at a time in eval mode."""
-    if device.type == "cuda" or (config and config.compiled):
+    is_compiled = config is not None and config.compiled
+    if device.type == "cuda" or is_compiled:
         # `Engine.scores` runs the same chunks in float32.
         float32_bytes = activations.total_bytes * 4 / activations.element_size
         fits_memory = int(_GPU_MEMORY_SHARE * _total_memory(device) / float32_bytes)
-        return max(1, min(batch_size, _MAX_CHUNK, fits_memory))
+        largest = min(batch_size, _MAX_CHUNK) if is_compiled else _MAX_CHUNK  # each size costs a compilation
+        return max(1, min(largest, fits_memory))
 
     weight_bytes = activations.element_size * sum(parameter.numel() for parameter in module.parameters())
     if config and config.winograd:
@@ -104,12 +106,13 @@ def chunk_size(
     return _floor_power_of_two(int(min(wanted, allowed)))
 
 
-def padded_size(count: int, chunk: int, device: torch.device, compiled: bool) -> int:
-    """Return the smallest of a few fixed batch sizes that holds `count` images."""
+def padded_size(count: int, chunk: int, usual: int, device: torch.device, compiled: bool) -> int:
+    """Return the smallest of a few fixed batch sizes, such as the `usual` one, that holds `count` images."""
+    largest = min(chunk, usual) if count <= usual and device.type != "cpu" else chunk
     if compiled:
         step = math.ceil(chunk / _COMPILED_BATCH_SIZES)
     elif device.type == "cuda":  # 16, 32, 48, 64, 96, 128, 192 ...
         step = max(_GPU_MIN_BATCH, _floor_power_of_two(count // 2))
     else:  # at most a sixteenth is wasted
         step = _floor_power_of_two(count // 16)
-    return min(chunk, step * math.ceil(count / step))
+    return min(largest, step * math.ceil(count / step))

@@ -1,7 +1,7 @@
 """The ways in which an engine can answer."""
 
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from toughen.engine.bpda import Bypass
 
@@ -18,7 +18,7 @@ class Options:
     unsaturated: bool = False
     draws: int = 1
     logit_range: tuple[float, float] | None = None
-    check_gradients: bool = False
+    check_gradients: bool | Literal["later"] = False
     inset: float = 0.0
 
     def of_backend(self) -> Options:
@@ -37,5 +37,5 @@ class OptionChanges(TypedDict, total=False):
     unsaturated: bool
     draws: int
     logit_range: tuple[float, float] | None
-    check_gradients: bool
+    check_gradients: bool | Literal["later"]
     inset: float

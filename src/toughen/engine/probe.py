@@ -5,6 +5,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from toughen.utils.modules import full_precision
 from toughen.utils.random import generator
 
 _PROBE_IMAGES = 4
@@ -27,6 +28,21 @@ def runs_on_one_image(module: nn.Module, probe: Tensor) -> bool:
     except Exception:  # it has just run on a larger batch, so the size is at fault
         return False
     return True
+
+
+def keep_older_tf32_switch_readable(module: nn.Module, probe: Tensor) -> None:
+    """Let a module that reads `cudnn.allow_tf32`, as `cudnn.flags` does, run under `full_precision` on a GPU.
+
+    `full_precision` keeps that switch in step only once the program has set it, so it is set here, to its value.
+    """
+    if not probe.is_cuda:
+        return
+    try:
+        with torch.no_grad(), full_precision(probe.device):
+            module(probe.clone())
+    except Exception as error:  # any other fault is reported when the module is inspected
+        if "allow_tf32" in str(error):
+            torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32
 
 
 def make_probe(images: Tensor) -> Tensor:

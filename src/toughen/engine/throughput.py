@@ -6,7 +6,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.select import has_bfloat16
+from toughen.engine.devices import has_bfloat16
 from toughen.utils.modules import frozen
 
 _CHANNELS = 256
@@ -24,7 +24,7 @@ def forward_operations(module: nn.Module, images: Tensor) -> float:
 
 
 def peak_operations(device: torch.device) -> float:
-    """Return the FLOPs a second that `device` reaches in a wide convolution, at the engine's precision."""
+    """Return the FLOPs a second that `device` reaches in a wide convolution, at the update's precision."""
     dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
     batch_size = 2048 if device.type == "cuda" else 16
 

@@ -38,6 +38,11 @@ class TrainingForward:
         if config and config.dtype != torch.float32:
             # Winograd's error in bfloat16 does not weaken an attack, but it should not reach the weights.
             config = replace(config, winograd=False)
+        if config and config.dtype == torch.float16:
+            # The weights' gradients would need dynamic loss scaling, which skips updates.
+            config = replace(config, dtype=torch.float32)
+        if config and engine.split > 1:
+            config = replace(config, graphed=False)
         if config and any_derivative:
             config = replace(config, fused=False, graphed=False)
 
@@ -49,8 +54,6 @@ class TrainingForward:
                 self.features = PlainBackend(self.module, reader)(engine.probe).features
 
         self._backend = verified_backend(self.module, reader, config, engine.probe, training=True)
-        if engine.split > 1:
-            self._backend.disable_graphs()
 
     def describe(self) -> str:
         """Return the backend in words, such as "bfloat16, channels-last"."""
@@ -81,9 +84,8 @@ class TrainingForward:
         return Output(torch.cat(logits), torch.cat(features))
 
     def split_further(self) -> None:
-        """Double the number of micro-batches, after the device has run out of memory."""
+        """Double the number of micro-batches, after the device has run out of memory even without CUDA graphs."""
         self._engine.split_further()
-        self._backend.disable_graphs()
 
     def _checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """Return the contexts of a pass and of its recomputation, which must not update the statistics again."""

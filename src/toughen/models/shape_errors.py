@@ -2,14 +2,13 @@
 
 import dis
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 
 from toughen.utils.errors import ToughenError, brief
-from toughen.utils.process import is_library_file
+from toughen.utils.process import is_library_file, location_in_user_code
 
 # How torch, torchvision, timm and transformers say that a tensor has the wrong shape.
 _SHAPE_COMPLAINTS = (
@@ -41,7 +40,7 @@ def explain_shape_errors(images: Tensor, training: bool = False) -> Iterator[Non
         if not _is_shape_error(error):
             raise
         cause = brief(error)
-        location = _location_in_user_code(error)
+        location = location_in_user_code(error)
         if location is not None:
             cause = f"{cause}, at {location}"
         if training:
@@ -71,11 +70,3 @@ def _is_raised_by_user(error: Exception) -> bool:
         return False
     # torch's C++ functions have no frame, so their errors end in the user's code too, but at a call.
     return dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS"
-
-
-def _location_in_user_code(error: Exception) -> str | None:
-    """Return "file:line" of the user's last statement on the way to `error`, or None if there is none."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not is_library_file(frame.filename):
-            return f"{frame.filename}:{frame.lineno}"
-    return None

@@ -1,31 +1,45 @@
-"""The one-dimensional equations behind the projections, solved for each row without sorting.
+"""The one-dimensional equations behind the projections, solved for each row.
 
-Both are piecewise linear, so Newton's method is exact once it reaches the right piece.
+Both are piecewise linear. A CPU takes Newton's method, which is exact once it reaches the right piece, and
+faster there than a sort. A GPU sorts the pieces, because it cannot see when to stop without a host wait.
 """
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _MAX_ITERATIONS = 30
 
 
 def _settled(error: Tensor, budget: Tensor) -> bool:
     """Return whether every row is solved up to rounding."""
-    if not error.is_cpu:  # a GPU runs every iteration, since looking would make the host wait
-        return False
     return bool((error.abs() <= 16 * torch.finfo(error.dtype).eps * budget).all())
 
 
 def solve_capped_scale(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
     """Return the t of each row with sum(min(t * slope, cap)) = budget, or else a t that reaches every cap.
 
-    The sum is concave in t, so the iterates rise towards the answer and never pass it.
-
     Args:
         slope: Shape (n, d), not negative.
         cap: Shape (n, d), not negative.
         budget: Shape (n, 1), as is the result.
     """
+    solve = _capped_scale_by_newton if slope.is_cpu else _capped_scale_by_sorting
+    return solve(slope, cap, budget)
+
+
+def _capped_scale_by_sorting(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
+    """The sum is the least of the lines that continue its pieces, so t is the largest of their solutions."""
+    order = (cap / slope).argsort(dim=1)  # in which the entries reach their caps; those without slope come last
+    cap = cap.gather(1, order)
+    capped_sum = pad(cap, (1, -1)).cumsum(1)
+    free_slope = slope.gather(1, order.flip(1)).cumsum(1).flip(1)
+    solutions = ((budget - capped_sum) / free_slope).masked_fill_(free_slope == 0, 0)
+    return solutions.amax(1, keepdim=True).clamp_(max=torch.finfo(cap.dtype).max)
+
+
+def _capped_scale_by_newton(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
+    """The sum is concave in t, so the iterates rise towards the answer and never pass it."""
     scale = torch.zeros_like(budget)
     missing = budget
     derivative = slope.sum(1, keepdim=True)
@@ -45,13 +59,28 @@ def solve_capped_scale(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
 def solve_soft_threshold(size: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
     """Return the least t >= 0 of each row with sum(clip(size - t, 0, cap)) <= budget.
 
-    The sum is neither convex nor concave, so bisection replaces a Newton step that leaves the bracket.
-
     Args:
         size: Shape (n, d), not negative.
         cap: Shape (n, d), not negative.
         budget: Shape (n, 1), as is the result.
     """
+    solve = _soft_threshold_by_newton if size.is_cpu else _soft_threshold_by_sorting
+    return solve(size, cap, budget)
+
+
+def _soft_threshold_by_sorting(size: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
+    """As t falls, an entry starts to grow at t = size and stops at t = size - cap (Croce and Hein 2021)."""
+    kinks, order = torch.cat([size, size - cap], 1).sort(dim=1, descending=True)
+    growing = (size.shape[1] - 0.5 - order).sign_().cumsum(1)  # the entries that grow below each kink
+    sum_at_next_kink = (kinks[:, :-1] - kinks[:, 1:]).mul_(growing[:, :-1]).cumsum(1)
+    piece = (sum_at_next_kink <= budget).sum(1, keepdim=True)
+    missing = budget - pad(sum_at_next_kink, (1, 0)).gather(1, piece)
+    threshold = kinks.gather(1, piece).addcdiv_(missing, growing.gather(1, piece), value=-1)
+    return threshold.where(threshold > 0, 0)  # nothing grows past the last kink, which gives NaN or minus infinity
+
+
+def _soft_threshold_by_newton(size: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
+    """The sum is neither convex nor concave, so bisection replaces a step that leaves the bracket."""
     threshold = torch.zeros_like(budget)
     low = threshold
     high = size.amax(1, keepdim=True)

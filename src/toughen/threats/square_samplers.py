@@ -15,6 +15,10 @@ class SquareSampler(ABC):
     def __init__(self, eps: float, generator: torch.Generator) -> None:
         self.eps = eps
         self.generator = generator
+        self._host_generator = generator
+        if generator.device.type != "cpu":  # the host would have to wait for each number that a GPU draws
+            seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+            self._host_generator = torch.Generator().manual_seed(int(seed))
 
     @abstractmethod
     def start(self, x: Tensor) -> Tensor:
@@ -36,7 +40,7 @@ class SquareSampler(ABC):
 
     def random_below(self, bound: int) -> int:
         """Return a random integer from 0 to `bound` - 1."""
-        return int(torch.randint(bound, (), generator=self.generator, device=self.generator.device))
+        return int(torch.randint(bound, (), generator=self._host_generator))
 
     def random_window(self, x: Tensor, side: int) -> tuple[slice, ...]:
         """Return the index of a random square that lies inside the images `x`."""
@@ -90,7 +94,7 @@ class MassMovingSampler(SquareSampler):
         return torch.arange(count, device=x.device), self.apply(x, delta)
 
     def _random_pattern(self, x: Tensor, side: int) -> Tensor:
-        pattern = _two_bumps(side, self.order, self.falloff).to(x)
+        pattern = _two_bumps(side, self.order, self.falloff, x.dtype, x.device)
         if self.random_below(2):
             pattern = pattern.T
         return pattern * self.random_signs(x, *x.shape[:2], 1, 1)
@@ -100,12 +104,12 @@ class MassMovingSampler(SquareSampler):
 
 
 @lru_cache(maxsize=64)
-def _two_bumps(side: int, order: float, falloff: int) -> Tensor:
+def _two_bumps(side: int, order: float, falloff: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return a square of norm 1 with a positive bump in its upper half and a negative one in its lower."""
     upper = _bump(side // 2, side, order, falloff)
     lower = _bump(side - side // 2, side, order, falloff)
     pattern = torch.cat([upper, -lower])
-    return pattern.div_(pattern.norm(order))
+    return pattern.div_(pattern.norm(order)).to(dtype).to(device)
 
 
 def _bump(height: int, width: int, order: float, falloff: int) -> Tensor:

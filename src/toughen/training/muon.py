@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toughen.engine import has_bfloat16
+from toughen.engine import RecordedFunction, has_bfloat16
 
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_ITERATIONS = 5
-_ADAMW_STEP_SIZE = (
-    0.2  # the root mean square of a usual AdamW step, so one learning rate suits both (Liu et al. 2025)
-)
+# The root mean square of a usual AdamW step, so that one learning rate suits both (Liu et al. 2025).
+_ADAMW_STEP_SIZE = 0.2
 _LEAST_RANK = 24  # thinner matrices, such as a head of few classes, are left to AdamW
 
 
@@ -48,25 +47,49 @@ class Muon(torch.optim.AdamW):
             for shape, group in by_shape.items()
         ]
         super().__init__(groups, lr, (momentum, 0.99), fused=True)
+        self._orthogonalize = RecordedFunction(_all_orthogonalized)  # each shape takes 20 small launches
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            if group["matrices"]:
-                self._step_matrices(group["params"], group["lr"], group["betas"][0], group["weight_decay"])
+        groups = [group for group in self.param_groups if group["matrices"]]
+        if groups:
+            for group, directions in zip(groups, self._orthogonalize(self._nesterov(groups)), strict=True):
+                _step_matrices(group, directions)
         return super().step(closure)
 
-    def _step_matrices(self, weights: list[Tensor], lr: float, momentum: float, decay: float) -> None:
-        each_gradient = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-        gradients = torch.stack(each_gradient).flatten(2)
-        state = self.state[weights[0]]
-        if not state:
-            state["step"] = torch.zeros(())  # AdamW expects it in every state
-            state["momentum"] = torch.zeros_like(gradients)
-        state["momentum"].lerp_(gradients, 1 - momentum)
-        nesterov = gradients.lerp_(state["momentum"], momentum)
-        step_size = lr * _ADAMW_STEP_SIZE * math.sqrt(max(nesterov.shape[1:]))
-        for weight, direction in zip(weights, orthogonalized(nesterov), strict=True):
-            if weight.grad is not None:
-                weight.mul_(1 - lr * decay).sub_(direction.view_as(weight), alpha=step_size)
-                weight.grad = None  # so that AdamW passes it over
+    def _nesterov(self, groups: list[dict[str, Any]]) -> list[Tensor]:
+        """Update each group's momentum, and return its Nesterov direction, of shape (weights, rows, columns)."""
+        gradients = []
+        momenta = []
+        for group in groups:
+            weights = group["params"]
+            each_gradient = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+            gradients.append(torch.stack(each_gradient).flatten(2))
+            state = self.state[weights[0]]
+            if not state:
+                state["step"] = torch.zeros(())  # AdamW expects it in every state
+                state["momentum"] = torch.zeros_like(gradients[-1])
+            momenta.append(state["momentum"])
+        momentum = groups[0]["betas"][0]
+        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
+        torch._foreach_lerp_(gradients, momenta, momentum)
+        return gradients
+
+
+def _all_orthogonalized(stacks: list[Tensor]) -> list[Tensor]:
+    return [orthogonalized(stack).to(stack.dtype, memory_format=torch.contiguous_format) for stack in stacks]
+
+
+def _step_matrices(group: dict[str, Any], directions: Tensor) -> None:
+    """Move the group's weights that have a gradient, and clear that, so that AdamW passes them over."""
+    weights = []
+    steps = []
+    for weight, direction in zip(group["params"], directions, strict=True):
+        if weight.grad is not None:
+            weights.append(weight)
+            steps.append(direction.view_as(weight))
+            weight.grad = None
+    if weights:
+        step_size = group["lr"] * _ADAMW_STEP_SIZE * math.sqrt(max(directions.shape[1:]))
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, steps, alpha=-step_size)

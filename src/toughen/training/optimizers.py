@@ -1,10 +1,10 @@
 """The optimiser, and the exponential moving average (EMA) of the weights."""
 
+from collections import defaultdict
 from itertools import chain
 
 import torch
-from torch import nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import Tensor, nn
 
 from toughen.config import Config
 from toughen.training.muon import Muon
@@ -50,12 +50,13 @@ class WeightAverage:
         decay = min(self._decay, (1 + updates_done) / (10 + updates_done))
         all_averages = chain(self.model.parameters(), self.model.buffers())
         all_values = chain(self._live_model.parameters(), self._live_model.buffers())
-        averages = []
-        values = []
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for average, value in zip(all_averages, all_values, strict=True):
-            if value.is_floating_point():
-                averages.append(average)
-                values.append(value)
+            averages, values = by_dtype[value.dtype]
+            averages.append(average)
+            values.append(value)
+        for dtype, (averages, values) in by_dtype.items():
+            if dtype.is_floating_point:
+                torch._foreach_lerp_(averages, values, 1 - decay)
             else:
-                average.copy_(value)
-        get_ema_multi_avg_fn(decay)(averages, values, updates_done)
+                torch._foreach_copy_(averages, values)

@@ -1,7 +1,7 @@
 """Borrow a module, or torch's global switches, and give them back as they were."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -161,11 +161,47 @@ def start_training(module: nn.Module) -> nn.Module:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32, whatever the caller has switched on."""
     backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    else:
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    with torch.autocast(device.type, enabled=False), _set_temporarily(switches, "fp32_precision", "ieee"):
+        if device.type == "cuda":
+            # This is the parent of the other switches. Once one of those is set, it cannot get its default back.
+            stack.enter_context(_ieee(backends.cudnn))
+            stack.enter_context(_older_tf32_switches_off())
+            switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        for switch in switches:
+            if switch.fp32_precision not in ("none", "ieee"):
+                stack.enter_context(_ieee(switch))
+        yield
+
+
+@contextmanager
+def _ieee(switch: Any) -> Iterator[None]:
+    """Set an `fp32_precision` switch to "ieee". Afterwards it follows its parent, if it did before."""
+    before = switch.fp32_precision
+    switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        switch.fp32_precision = "none"
+        if switch.fp32_precision != before:
+            switch.fp32_precision = before
+
+
+@contextmanager
+def _older_tf32_switches_off() -> Iterator[None]:
+    """Turn off `allow_tf32` where the program uses it, as torch refuses to read it if the newer ones differ."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        with suppress(RuntimeError):  # the program uses the newer switches
+            if backends.cudnn.conv.fp32_precision == "tf32":
+                stack.enter_context(_set_temporarily([backends.cudnn], "allow_tf32", False))
+        with suppress(RuntimeError):
+            matmul_precision = torch.get_float32_matmul_precision()
+            if matmul_precision != "highest":
+                stack.enter_context(_ieee(backends.mkldnn.matmul))  # the next call sets this one too
+                torch.set_float32_matmul_precision("highest")
+                stack.callback(torch.set_float32_matmul_precision, matmul_precision)
         yield
 
 
@@ -247,6 +283,11 @@ def _hook_tables(module: nn.Module) -> Iterator[dict[int, Any]]:
         for name, value in vars(layer).items():
             if name.endswith("_hooks") and isinstance(value, dict):
                 yield value
+
+
+def has_gradient_hooks(module: nn.Module) -> bool:
+    """Return whether a hook changes or watches the gradient of any of the module's parameters."""
+    return any(getattr(parameter, attribute) for parameter in module.parameters() for attribute in _PARAMETER_HOOKS)
 
 
 def _copy_hooks(original: nn.Parameter, copied: nn.Parameter, copier: Copier) -> None:

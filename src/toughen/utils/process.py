@@ -3,6 +3,7 @@
 import logging
 import os
 import sysconfig
+import traceback
 import warnings
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,14 @@ def is_library_file(filename: str) -> bool:
     is_generated = filename.startswith("<")
     is_installed = not _PACKAGE_FOLDERS.isdisjoint(Path(filename).parts)
     return is_generated or is_installed or filename.startswith(_TOUGHEN_AND_PYTHON)
+
+
+def location_in_user_code(error: Exception) -> str | None:
+    """Return "file:line" of the user's last statement on the way to `error`, or None if there is none."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not is_library_file(frame.filename):
+            return f"{frame.filename}:{frame.lineno}"
+    return None
 
 
 class _QuietLogger(logging.Logger):

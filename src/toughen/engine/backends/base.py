@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor, nn
 
 from toughen.engine.backends.select import BackendConfig
@@ -23,6 +24,11 @@ class Backend(ABC):
         return str(self.config or "plain")
 
     @property
+    def low_precision(self) -> torch.dtype | None:
+        """The 16-bit type that the module is run in, or None if it runs in its own."""
+        return None if self.config is None or self.config.dtype == torch.float32 else self.config.dtype
+
+    @property
     def compiled(self) -> bool:
         """Whether the module runs through `torch.compile`."""
         return self.config is not None and self.config.compiled
@@ -39,9 +45,6 @@ class Backend(ABC):
 
     def invalidate_weights(self) -> None:  # noqa: B027
         """Mark whatever was computed from the weights as stale."""
-
-    def disable_graphs(self) -> None:  # noqa: B027
-        """Stop using CUDA graphs, which hold on to their memory."""
 
 
 class PlainBackend(Backend):

@@ -1,19 +1,28 @@
 """The backend that runs a module with the optimisations that suit its device."""
 
-from collections.abc import Callable, Hashable
+import logging
+from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from toughen.engine.backends.base import Backend
+from toughen.engine.backends.agreement import Forward, Tolerance, require_agreement
+from toughen.engine.backends.base import Backend, PlainBackend
 from toughen.engine.backends.cpu.fold_batchnorm import FoldedOps
+from toughen.engine.backends.cuda.constants import CachedConstants
 from toughen.engine.backends.cuda.cuda_graphs import GraphCache
 from toughen.engine.backends.cuda.fused_ops import FusedOps
 from toughen.engine.backends.ops import ChannelsLastOps
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import Output, OutputReader, Trace, find_head
+from toughen.utils.errors import brief
+
+log = logging.getLogger("toughen")
+
+_CHECKED_ROWS = 4
 
 
 class FastBackend(Backend):
@@ -46,9 +55,13 @@ class FastBackend(Backend):
             self._ops = FoldedOps(config.dtype, config.winograd, head_weight, module, trace)
         else:
             self._ops = ChannelsLastOps(config.dtype, config.winograd, head_weight)
-        self._compiled_runs: dict[Hashable, Callable[..., Output]] = {}
+        self._constants = CachedConstants()
+        self._compiled_runs: dict[Hashable, Forward] = {}
         self._graphs = GraphCache(module)
         self._weights_are_stale = False
+
+    def __str__(self) -> str:
+        return str(replace(self.config, graphed=self.config.graphed and self._graphs.can_record))
 
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         if self._weights_are_stale:
@@ -56,9 +69,10 @@ class FastBackend(Backend):
             self._ops.refresh()
             if self.config.graphed:
                 self._graphs.clear_if_weights_moved()
+        forward = self._compiled(x, variant) if self.compiled else self._eager
         if self.config.graphed:
-            return self._graphs(self._forward, x, slot, variant)
-        return self._forward(x)
+            return self._graphs(forward, x, slot, variant, self._check_replay)
+        return forward(x)
 
     def reconfigure(self, config: BackendConfig) -> None:
         """Change the precision, or whether the module is compiled or replayed. The operations stay."""
@@ -70,28 +84,56 @@ class FastBackend(Backend):
     def invalidate_weights(self) -> None:
         self._weights_are_stale = True
 
-    def disable_graphs(self) -> None:
-        self.reconfigure(replace(self.config, graphed=False))
-
-    def _forward(self, x: Tensor) -> Output:
-        if not self.compiled:
-            try:
+    def _eager(self, x: Tensor) -> Output:
+        try:
+            with nullcontext() if x.is_cpu else self._constants:
                 return _run(self.module, self.reader, self._ops, x)
-            finally:
-                self._ops.lost_writes.clear()
-        key = (x.shape, x.requires_grad, torch.is_grad_enabled())
+        finally:
+            self._ops.lost_writes.clear()
+
+    def _compiled(self, x: Tensor, variant: Hashable) -> Forward:
+        """Return the compiled form of this kind of pass. Once one fails its check, all run uncompiled."""
+        key = (x.shape, x.requires_grad, torch.is_grad_enabled(), variant)
         if key not in self._compiled_runs:
-            # Isolated, because torch.compile otherwise allows `_run` only 8 variants in the whole process.
-            # torch's type hints lack that argument.
-            compiled = torch.compile(_run, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
-            self._compiled_runs[key] = compiled
-        return self._compiled_runs[key](self.module, self.reader, self._ops, x.contiguous())
+            try:
+                forward = _compile(self.module, self.reader, self._ops)
+                self._check(forward, x)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # there may be no compiler
+                self.config = replace(self.config, compiled=False)
+                log.warning("This model runs without torch.compile (%s).", brief(error))
+                return self._eager
+            self._compiled_runs[key] = forward
+        return self._compiled_runs[key]
+
+    def _check_replay(self, replay: Forward, x: Tensor) -> None:
+        if not self.module.training:  # the recording has compared itself with the eager pass already
+            self._check(replay, x)
+
+    def _check(self, forward: Forward, x: Tensor) -> None:
+        """Raise unless a compiled or recorded pass agrees with the module on a batch that it is about to serve."""
+        tolerance = Tolerance.of(self.config.dtype)
+        if self.module.training:
+            # In float32 the whole batch would need twice the memory. The eager pass has been checked in it.
+            require_agreement(forward, self._eager, self.module, x, tolerance)
+        else:
+            require_agreement(
+                forward, PlainBackend(self.module, self.reader), self.module, x, tolerance, _CHECKED_ROWS
+            )
+
+
+def _compile(module: nn.Module, reader: OutputReader, ops: ChannelsLastOps) -> Forward:
+    # Isolated, because torch.compile otherwise allows `_run` only 8 variants in the whole process.
+    # torch's type hints lack that argument.
+    compiled = torch.compile(_run, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
+    return lambda x: compiled(module, reader, ops, x.contiguous())
 
 
 def _run(module: nn.Module, reader: OutputReader, ops: ChannelsLastOps, x: Tensor) -> Output:
-    use_autocast = ops.dtype != torch.float32
+    low_precision = None if ops.dtype == torch.float32 else ops.dtype
     # Autocast's weight cache would outlive an update if the caller had autocast open too.
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=use_autocast, cache_enabled=False), ops:
+    with torch.autocast(x.device.type, low_precision, enabled=low_precision is not None, cache_enabled=False), ops:
         return reader(module, x)
 
 

@@ -33,7 +33,7 @@ class LostWrites:
         if name not in _VIEWS or not args or torch.compiler.is_compiling():
             return
         source = args[0]
-        if source.is_contiguous() and source.dtype != torch.bfloat16:
+        if source.is_contiguous() and source.dtype not in (torch.bfloat16, torch.float16):
             return
         if storage_address(source) != storage_address(result):
             self._pairs.append((source, result))

@@ -15,7 +15,7 @@ from toughen.utils.modules import tensor_arguments
 # Below these, Winograd's transforms cost more than the saved multiplications.
 _WINOGRAD_MIN_CHANNELS = {torch.bfloat16: 128, torch.float32: 128 if has_avx512() else 64}
 _WINOGRAD_MIN_SAVING = 0.6
-_STRIDED_MAX_CHANNELS = {torch.bfloat16: 16, torch.float32: 8}
+_STRIDED_MAX_BYTES = 32  # in the channels of one pixel
 _UNFUSED_ATTENTION_MAX_TOKENS = 1024  # memory grows with their square
 _POOLS_AND_RESHAPES = {"adaptive_avg_pool2d", "flatten", "mean", "reshape", "view"}
 _READS_NO_VALUES = {"__get__", "__len__", "dim", "numel", "size"}  # unless the result is a tensor
@@ -57,7 +57,11 @@ class ConvArgs(NamedTuple):
 
     def stride_and_padding(self, dtype: torch.dtype) -> tuple[int, int] | None:
         """Return the stride and padding if `strided_conv` wins on this convolution, else None."""
-        if not self.input.is_cpu or self.input.dim() != 4 or self.weight.shape[1] > _STRIDED_MAX_CHANNELS[dtype]:
+        if (
+            not self.input.is_cpu
+            or self.input.dim() != 4
+            or self.weight.shape[1] > _STRIDED_MAX_BYTES // dtype.itemsize
+        ):
             return None
         if _on_both_axes(self.weight.shape[2:]) is None or _on_both_axes(self.dilation) != 1 or self.groups != 1:
             return None

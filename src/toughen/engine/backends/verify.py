@@ -1,25 +1,25 @@
 """No fast backend is trusted until it has agreed with the plain module."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from toughen.engine.backends.agreement import Tolerance, require_agreement
 from toughen.engine.backends.base import Backend, PlainBackend
 from toughen.engine.backends.fast import FastBackend
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, copy_module, frozen, full_precision, own_autograd, untracked
-from toughen.utils.random import all_seeded, generator, seeded
+from toughen.utils.random import generator, seeded
 
 log = logging.getLogger("toughen")
-
-# Relative errors. Rounding flips ReLUs, so gradients differ far more than logits do.
-# A wrong fold or layout makes either error about 1.
-_LOGIT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
-_GRADIENT_TOLERANCE = {torch.float32: 0.1, torch.bfloat16: 0.6}
 
 
 def verified_backend(
@@ -80,7 +80,7 @@ def _build_and_check(
     module: nn.Module, reader: OutputReader, config: BackendConfig, probe: Tensor, training: bool
 ) -> FastBackend:
     """Return a backend with `config`, or raise if it disagrees with the module or with a randomised copy."""
-    # The check runs the operations that are then compiled, without paying for a compilation.
+    # The backend checks each compilation and each CUDA graph itself, when it makes them.
     check_config = replace(config, compiled=False)
     if training:
         # Batch statistics of a few images magnify rounding until it hides any fault, so train mode is
@@ -93,7 +93,7 @@ def _build_and_check(
         with mode, seeded(probe.device, "check"), full_precision(probe.device):
             with buffers_kept(model):
                 backend = FastBackend(model, reader, check_config, probe, cache_weights)
-            _require_agreement(backend, probe)
+            _check(backend, probe)
         return backend
 
     checked_backend(randomized_copy(module, probe.device))
@@ -102,26 +102,19 @@ def _build_and_check(
     return backend
 
 
-def _require_agreement(backend: FastBackend, probe: Tensor) -> None:
-    plain_logits, plain_gradient = _logits_and_gradient(PlainBackend(backend.module, backend.reader), probe)
-    logits, gradient = _logits_and_gradient(backend, probe)
-    if not _is_close(logits, plain_logits, _LOGIT_TOLERANCE[backend.config.dtype]):
-        raise RuntimeError("its logits differ from the plain module's")
-    if not _is_close(gradient, plain_gradient, _GRADIENT_TOLERANCE[backend.config.dtype]):
-        raise RuntimeError("its gradients differ from the plain module's")
-
-
-def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    return bool((actual - expected).norm() <= tolerance * expected.norm())
-
-
-def _logits_and_gradient(backend: Backend, probe: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the logits of `probe`, and the input gradient of a fixed random combination of them."""
-    with all_seeded(probe.device, "check"), own_autograd(), buffers_kept(backend.module):
+def _check(backend: FastBackend, probe: Tensor) -> None:
+    plain = PlainBackend(backend.module, backend.reader)
+    with own_autograd(), _WithoutDropout():
         x = probe.clone().requires_grad_()
-        logits = backend(x).logits
-        if not logits.requires_grad:
-            return logits, torch.zeros_like(x)
-        weights = torch.empty_like(logits).normal_(generator=generator(x.device, "check"))
-        (gradient,) = torch.autograd.grad(logits, x, weights, materialize_grads=True)
-        return logits.detach(), gradient.nan_to_num(0, 0, 0)  # the engine mends those entries
+        require_agreement(backend, plain, backend.module, x, Tolerance.of(backend.config.dtype))
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Skips dropout, whose mask on a GPU depends on the layout in memory."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.dropout:
+            return args[0]
+        return func(*args, **(kwargs or {}))

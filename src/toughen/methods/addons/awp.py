@@ -1,6 +1,6 @@
 """AWP, adversarial weight perturbation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -31,7 +31,7 @@ class Awp(Addon[AwpSettings]):
 
     @contextmanager
     def around_update(self, batch: Batch, objective_loss: Callable[[], Tensor]) -> Iterator[None]:
-        weights = [
+        weights: list[Tensor] = [
             weight for weight in self.context.model.parameters() if weight.requires_grad and weight.dim() > 1
         ]
         if batch.progress < self.settings.warmup or not weights:
@@ -44,19 +44,17 @@ class Awp(Addon[AwpSettings]):
         finally:
             _shift_weights(weights, shifts, sign=-1)
 
-    def _worst_shifts(self, weights: Sequence[Tensor], loss: Tensor) -> list[Tensor]:
+    def _worst_shifts(self, weights: list[Tensor], loss: Tensor) -> list[Tensor]:
         """Return for each weight tensor the shift of relative size gamma that raises `loss` fastest."""
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         self.context.ranks.average(gradients)
-        shifts = []
         with torch.no_grad():
-            for weight, gradient in zip(weights, gradients, strict=True):
-                scale = self.settings.gamma * weight.norm() / (gradient.norm() + 1e-20)
-                shifts.append(gradient * scale)
-        return shifts
+            weight_norms = torch.stack(torch._foreach_norm(weights))
+            gradient_norms = torch.stack(torch._foreach_norm(gradients))
+            scales = self.settings.gamma * weight_norms / (gradient_norms + 1e-20)
+            return list(torch._foreach_mul(gradients, scales.unbind()))
 
 
 @torch.no_grad()
-def _shift_weights(weights: Sequence[Tensor], shifts: Sequence[Tensor], sign: int) -> None:
-    for weight, shift in zip(weights, shifts, strict=True):
-        weight.add_(shift, alpha=sign)
+def _shift_weights(weights: list[Tensor], shifts: list[Tensor], sign: int) -> None:
+    torch._foreach_add_(weights, shifts, alpha=sign)

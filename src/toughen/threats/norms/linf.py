@@ -61,9 +61,10 @@ class _SquareSampler(SquareSampler):
         _, channels, height, width = x.shape
         window = self.random_window(x, min(max(side, 1), height, width))
         patch = (x[window] + self.eps * self.random_signs(x, channels, 1, 1)).clamp_(0, 1)
-        # A query that changes nothing has a known answer, so its row is left out.
-        change = (patch - points[window]).abs_().sum((1, 2, 3))
-        rows = change.nonzero()[:, 0]
+        if x.is_cpu:  # a query that changes nothing has a known answer, so its row is left out
+            rows = (patch - points[window]).abs_().sum((1, 2, 3)).nonzero()[:, 0]
+        else:  # the host would have to wait to learn which those are
+            rows = torch.arange(len(x), device=x.device)
         proposal = points.index_select(0, rows)
         proposal[window] = patch.index_select(0, rows)
         return rows, proposal

@@ -5,25 +5,30 @@ import logging
 import pickle
 import random
 import warnings
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from toughen.engine.backends.agreement import Forward, differ
 from toughen.models import Output
 from toughen.utils.errors import brief
-from toughen.utils.modules import buffers_kept
+from toughen.utils.modules import buffers_kept, has_gradient_hooks
+from toughen.utils.process import location_in_user_code
 from toughen.utils.random import generator, seeded
 
 log = logging.getLogger("toughen")
 
 _EAGER_PASSES = 2  # they warm the libraries up, and spare a rare shape the cost of recording
+_REPLAY_TOLERANCE = 0.2  # cuDNN may sum in another order, and in 16 bits that flips ReLUs
 
 
 @cache
@@ -96,9 +101,11 @@ class _Recording:
     `gradients` going backward.
     """
 
-    def __init__(self, run: Callable[[Tensor], Output], module: nn.Module, x: Tensor, pool: Any) -> None:
+    def __init__(self, run: Forward, module: nn.Module, x: Tensor, pool: Any) -> None:
         self.x = x.detach().clone().requires_grad_(x.requires_grad)
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        if self.weights and has_gradient_hooks(module):  # they would run in the graph, and again after it
+            raise RuntimeError("its parameters have gradient hooks")
         self.pending_pass: object = None  # the pass whose activations the pool holds
         attached_outputs: list[Tensor] = []
 
@@ -134,8 +141,17 @@ class _Recording:
             if self.replay_backward:
                 self.replay_backward()
                 replayed += self.gradients
-        if _differ(replayed, expected):
+        if differ(_present(replayed), _present(expected), _REPLAY_TOLERANCE):
             raise RuntimeError("a replay differs from the pass itself")
+
+    def __call__(self, x: Tensor) -> Output:
+        logits, *features = _Replay.apply(self, x, *self.weights)
+        return Output(logits, features[0] if features else None)
+
+
+def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Return the tensors that are there, without their NaN and infinities, which the engine deals with."""
+    return [tensor.nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None]
 
 
 def _gradients(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:
@@ -157,18 +173,6 @@ def _match_layout(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
     if gradient is None or gradient.stride() == tensor.stride():
         return gradient
     return torch.empty_like(tensor).copy_(gradient)
-
-
-def _differ(replayed: list[Tensor], expected: list[Tensor | None]) -> bool:
-    """Return whether any tensor differs by more than another order of summing explains."""
-    errors = []
-    norms = []
-    for actual, reference in zip(replayed, expected, strict=False):
-        if reference is not None:
-            errors.append((actual.float() - reference.float()).norm())
-            norms.append(reference.float().norm())
-    norm = torch.stack(norms)
-    return bool((torch.stack(errors) > 0.2 * norm + 0.01 * norm.max()).any())
 
 
 class _Replay(torch.autograd.Function):
@@ -200,42 +204,141 @@ class _Replay(torch.autograd.Function):
         return None, *gradients
 
 
-class GraphCache:
+class GraphHolder(ABC):
+    """Something that records CUDA graphs, and can do without them. Each graph holds on to its memory."""
+
+    def __init__(self) -> None:
+        self.can_record = True
+        _holders.add(self)
+
+    @abstractmethod
+    def drop_graphs(self) -> bool:
+        """Forget every graph, and return whether there was one."""
+
+
+_holders: WeakSet[GraphHolder] = WeakSet()
+_reported_modules: WeakSet[nn.Module] = WeakSet()
+
+
+def release_graphs() -> bool:
+    """Give up all CUDA graphs for good, to free their memory, and return whether there were any.
+
+    That changes no result, so it is the first answer when the GPU is full.
+    """
+    had_graphs = False
+    for holder in list(_holders):
+        holder.can_record = False
+        had_graphs |= holder.drop_graphs()
+    if had_graphs:
+        log.warning("The GPU ran out of memory, so the work goes on without CUDA graphs.")
+    return had_graphs
+
+
+class GraphCache(GraphHolder):
     """Records and replays the passes of one module. A module that cannot be recorded runs as it did."""
 
     def __init__(self, module: nn.Module) -> None:
+        super().__init__()
         self._module = module
         self._addresses = _addresses(module)
-        self._can_record = True
         self._recordings: dict[Hashable, _Recording] = {}
         self._call_counts: Counter[Hashable] = Counter()
         self._pools: dict[int, Any] = defaultdict(torch.cuda.graph_pool_handle)
+
+    def drop_graphs(self) -> bool:
+        had_graphs = bool(self._pools)
+        self._recordings.clear()
+        self._call_counts.clear()
+        self._pools.clear()
+        return had_graphs
 
     def clear_if_weights_moved(self) -> None:
         """Drop every graph if a weight was replaced, because a graph reads the weights by address."""
         addresses = _addresses(self._module)
         if addresses != self._addresses:
             self._addresses = addresses
-            self._recordings.clear()
-            self._call_counts.clear()
-            self._pools.clear()
+            self.drop_graphs()
 
-    def __call__(self, run: Callable[[Tensor], Output], x: Tensor, slot: int, variant: Hashable) -> Output:
+    def __call__(
+        self, run: Forward, x: Tensor, slot: int, variant: Hashable, check: Callable[[Forward, Tensor], None]
+    ) -> Output:
         """Return `run(x)`, from a graph once this kind of pass has come a few times.
 
-        Passes in one `slot` share their memory, so each must be finished before the next begins.
+        Args:
+            run: The eager pass.
+            x: A batch of images.
+            slot: Passes in one slot share their memory, so each must be finished before the next begins.
+            variant: The module's mode.
+            check: Is given each new graph's replay and `x`, and raises a RuntimeError to refuse it.
         """
         key = (x.shape, x.requires_grad, torch.is_grad_enabled(), slot, variant)
         self._call_counts[key] += 1
-        if self._can_record and key not in self._recordings and self._call_counts[key] > _EAGER_PASSES:
+        if self.can_record and key not in self._recordings and self._call_counts[key] > _EAGER_PASSES:
             try:
                 with recordable(x.device):
-                    self._recordings[key] = _Recording(run, self._module, x, self._pools[slot])
+                    recording = _Recording(run, self._module, x, self._pools[slot])
+                    check(recording, x)
+                self._recordings[key] = recording
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
-                self._can_record = False
-                log.warning("This model runs without CUDA graphs (%s).", brief(error))
-        recording = self._recordings.get(key)
-        if recording is None:
-            return run(x)
-        logits, *features = _Replay.apply(recording, x, *recording.weights)
-        return Output(logits, features[0] if features else None)
+                self.can_record = False
+                self._report(error)
+        return self._recordings.get(key, run)(x)
+
+    def _report(self, error: RuntimeError) -> None:
+        """Say once for each module why it has no graphs."""
+        if self._module in _reported_modules:
+            return
+        _reported_modules.add(self._module)
+        reason = brief(error)
+        if "synchroniz" in reason:
+            place = location_in_user_code(error) or "a library's layer"
+            reason = (
+                f"it makes the host wait at {place}; keep constants in buffers, and branch on no tensor's value"
+            )
+        log.warning("This model runs without CUDA graphs (%s).", reason)
+
+
+class RecordedFunction(GraphHolder):
+    """A function of tensors that is replayed as one CUDA graph, once it has run a few times on a GPU.
+
+    It must read only its arguments, whose shapes must stay the same. Each call overwrites the last one's results.
+    """
+
+    def __init__(self, function: Callable[[list[Tensor]], list[Tensor]]) -> None:
+        super().__init__()
+        self._function = function
+        self._calls = 0
+        self._replay: Callable[[], None] | None = None
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+
+    def drop_graphs(self) -> bool:
+        had_graph = self._replay is not None
+        self._replay = None
+        self._inputs = []
+        self._outputs = []
+        return had_graph
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        self._calls += 1
+        if self._replay is not None:
+            torch._foreach_copy_(self._inputs, inputs)
+            self._replay()
+            return self._outputs
+        outputs = self._function(inputs)
+        if self.can_record and inputs[0].is_cuda and self._calls > _EAGER_PASSES:
+            self.can_record = False  # one attempt
+            with suppress(torch.OutOfMemoryError), recordable(inputs[0].device):
+                self._record(inputs, outputs)
+        return outputs
+
+    def _record(self, inputs: list[Tensor], expected: list[Tensor]) -> None:
+        fixed_inputs = [tensor.clone() for tensor in inputs]
+        replay, outputs = _record(partial(self._function, fixed_inputs), pool=None)
+        replay()
+        if not differ(outputs, expected, _REPLAY_TOLERANCE):
+            self._replay = replay
+            self._inputs = fixed_inputs
+            self._outputs = outputs

@@ -15,6 +15,7 @@ from torch import Tensor
 
 _ROWS = tl.constexpr(64)
 _COLUMNS = tl.constexpr(64)
+_OPTIONS = {"enable_fp_fusion": True}  # Triton warns unless it is stated
 
 
 @triton.jit
@@ -99,7 +100,7 @@ class NormAndActivation(torch.autograd.Function):
         y: Tensor = torch.empty_like(tensors[0])
         rows, channels, _, grid = _tiles(y)
         with torch.cuda.device_of(y):
-            _forward[grid](*tensors, ctx.eps, rows, channels, y, ctx.activation)
+            _forward[grid](*tensors, ctx.eps, rows, channels, y, ctx.activation, **_OPTIONS)
         return y
 
     @staticmethod
@@ -116,8 +117,8 @@ class NormAndActivation(torch.autograd.Function):
         sums = mean  # the kernel needs a pointer even where it does not read the sums
         if ctx.batch_statistics or any(ctx.needs_input_grad[1:]):
             shares = mean.new_empty(down, 2, channels)
-            _sums[grid](*shared, shares, ctx.activation)
+            _sums[grid](*shared, shares, ctx.activation, **_OPTIONS)
             sums = shares.sum(0)
             dbias, dweight = sums
-        _backward[grid](*shared, sums, dx, ctx.activation, ctx.batch_statistics)
+        _backward[grid](*shared, sums, dx, ctx.activation, ctx.batch_statistics, **_OPTIONS)
         return dx, None, None, dweight, dbias, None, None, None
