@@ -15,7 +15,8 @@ It cannot show the order of streams, the GPU's own kernels and autocast lists, N
 from contextlib import contextmanager
 
 import pytest
-import torch._dynamo  # noqa: F401  (it makes tables of torch's functions, which must not be the patched ones)
+import torch._dynamo
+import torch.utils._device
 
 from simulated_gpu import device_api, dispatch, generators, tensor_api, triton_kernels
 from simulated_gpu.gpu import Gpu, SilentFault
@@ -26,6 +27,9 @@ __all__ = ["Gpu", "SilentFault", "simulate"]
 @contextmanager
 def simulate(gpu):
     """Make `gpu` the one accelerator that torch sees, and leave torch as it was afterwards."""
+    # torch keeps tables of its own functions, which must not get the patched ones. Most are made with `_dynamo`.
+    torch.utils._device._device_constructors()
+    torch.overrides.get_ignored_functions()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Gpu, "current", gpu)
         for module in (triton_kernels, generators, tensor_api, device_api):
