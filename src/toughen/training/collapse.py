@@ -98,7 +98,7 @@ class CollapseGuard:
         if last_good.weights_update == updates_done - 1:  # one update, at the schedule's end, after a good check
             return
         started = time.monotonic()
-        own = self._measure(threat) if self._ranks.leads else _Measurement()
+        own = self._examine(threat) if self._ranks.leads else _Measurement()
         verdict = self._judge(_Measurement(*self._ranks.gathered_numbers(*own)[0]))
         if verdict.failure is None:
             self._keep_if_good(verdict.under_pgd, threat, updates_done)
@@ -122,7 +122,7 @@ class CollapseGuard:
         while sum(len(y) for _, y, _ in self._recent) - len(self._recent[0][1]) >= CHECKED_IMAGES:
             self._recent.popleft()
 
-    def _measure(self, threat: Threat) -> _Measurement:
+    def _examine(self, threat: Threat) -> _Measurement:
         engine = self._engine
         with engine.pinned():
             if is_constant(engine.scores(self._sample.pixels()).argmax(1), self._sample.labels):
