@@ -3,10 +3,12 @@
 from contextlib import contextmanager
 
 import pytest
+import torch
 from helpers import blobs, quick_train, tiny_net
 from torch import nn
 
 import toughen
+from toughen.engine import Engine
 from toughen.evaluation import BlockAttacker
 
 
@@ -47,6 +49,24 @@ def test_an_evaluation_resumes(kind, tmp_path):
     if kind == "saved":
         names = [sorted(file.name for file in (tmp_path / folder).iterdir()) for folder in ("resumed", "unbroken")]
         assert names[0] == names[1] != []
+
+
+def test_an_evaluation_resumes_though_each_backward_pass_rounds_in_another_way(monkeypatch):
+    rounding = torch.Generator().manual_seed(0)
+    exact_gradient = Engine.gradient
+
+    def rounded_gradient(*args, **kwargs):
+        answer = exact_gradient(*args, **kwargs)
+        noise = torch.randn(answer.gradient.shape, generator=rounding)
+        answer.gradient.add_(0.01 * answer.gradient.abs().mean() * noise)
+        return answer
+
+    monkeypatch.setattr(Engine, "gradient", rounded_gradient)
+    with searches(stop_at=2), pytest.raises(KeyboardInterrupt):
+        toughen.evaluate(tiny_net(), blobs(), attacks="fgsm", progress=False)
+    with searches() as rest:
+        toughen.evaluate(tiny_net(), blobs(), attacks="fgsm", progress=False)
+    assert len(rest) == 1
 
 
 @pytest.mark.parametrize("change", [lambda x: 1.1 * x, lambda x: 2 * x.detach() - x], ids=["scores", "gradients"])

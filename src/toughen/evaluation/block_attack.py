@@ -12,6 +12,7 @@ from torch import Tensor
 from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
 from toughen.data import ImageSet
 from toughen.engine import Engine
+from toughen.evaluation.resume import ResumeCache
 from toughen.models import digest
 from toughen.threats import Threat
 from toughen.utils.distributed import Ranks
@@ -77,11 +78,14 @@ class BlockAttacker:
         engines = [self.engine, self.source] if self.source else [self.engine]
         return sum(engine.passes.forward for engine in engines), sum(engine.passes.backward for engine in engines)
 
-    def signature(self, x: Tensor, y: Tensor) -> str:
-        """Return a hash of how the attacked model is searched: its backend, and its gradient on a few images."""
+    def resume_key(self, cache: ResumeCache, block: Block, scores: Tensor) -> str:
+        """Return a hash of the block, its `scores` and how it is searched: the backend, and a few gradients."""
+        rows, x, y = block
         engine = self.source or self.engine
         with all_seeded(x.device, self.seed, "signature"):
-            return digest(engine.describe(), engine.gradient(x[:4], log_odds, y[:4]).gradient.sign())
+            gradient = engine.gradient(x[:4], log_odds, y[:4]).gradient
+        key = digest(engine.describe(), self.engine.draws, rows.start, x, y, scores)
+        return cache.key_with_gradient(key, gradient)
 
     def run(
         self,

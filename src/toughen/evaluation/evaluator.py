@@ -243,7 +243,7 @@ def _attack_block(
     is_wrong = misclassified(scores, y)
     require_same_mistakes(attacker.engine, x[is_wrong], y[is_wrong])
     is_right = smaller.clean[rows].to(x.device) if smaller else ~is_wrong
-    block_key = digest(attacker.signature(x, y), attacker.engine.draws, rows.start, x, y, scores) if cache else ""
+    block_key = attacker.resume_key(cache, block, scores) if cache else ""
     is_robust = is_right
     outcomes = []
     earlier_seconds = 0.0

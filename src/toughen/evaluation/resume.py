@@ -5,8 +5,17 @@ import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
 from toughen.data import cache_root
+from toughen.models import digest
 from toughen.utils.atomic_io import replacing
+from toughen.utils.random import generator
+
+_SAMPLED_VALUES = 1024
+_GRADIENT_TOLERANCE = 0.05  # of its norm: above the rounding of bfloat16
 
 
 @dataclass
@@ -36,6 +45,24 @@ class ResumeCache:
         """Mark the evaluation as begun."""
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
+
+    def key_with_gradient(self, key: str, gradient: Tensor) -> str:
+        """Return a key that also depends on some images' `gradient`, but not on its rounding.
+
+        On a GPU, a backward pass may sum in another order each time. So a sample of the gradient is kept, and
+        stands for any later one that is close to it.
+        """
+        directions = normalize(gradient.cpu().double().nan_to_num(0, 0, 0).flatten(1), eps=1e-300).flatten()
+        positions = torch.randperm(len(directions), generator=generator("cpu", "gradient sample"))
+        sample = directions[positions[:_SAMPLED_VALUES]]
+        file = self._folder / f"{key}.gradient.json"
+        with suppress(OSError, ValueError, TypeError):
+            kept = torch.tensor(json.loads(file.read_bytes()), dtype=sample.dtype)
+            if kept.shape == sample.shape and (sample - kept).norm() <= _GRADIENT_TOLERANCE * kept.norm():
+                return digest(key, kept)
+        with suppress(OSError), replacing(file, sync=False) as partial:
+            partial.write_text(json.dumps(sample.tolist()))
+        return digest(key, sample)
 
     def get(self, key: str) -> BlockOutcome | None:
         """Return the outcome under `key`, if it is there and whole."""
