@@ -1,5 +1,6 @@
 """The program: its commands, its global options, and how it treats the process and mistakes."""
 
+import io
 import sys
 import traceback
 from typing import Annotated
@@ -52,6 +53,9 @@ def _global_options(
 ) -> None:
     context.ensure_object(dict)["debug"] = debug
     take_over_process(debug)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Redirected output on Windows has a code page, which lacks the letters of many files and classes.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def main() -> None:

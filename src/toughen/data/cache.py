@@ -111,15 +111,15 @@ def load_cached(
         _strike_damaged(folder, index, keys, image_bytes)
         still_valid = np.isin(index[:, 0], store.keys).sum()
         if still_valid < len(index) / 2:  # most of the files have changed or gone
-            (folder / "index").unlink()
-            (folder / "pixels").unlink()
+            with suppress(PermissionError):  # Windows keeps a file that is mapped, and then it grows instead
+                (folder / "pixels").unlink()
             index = _read_index(folder, image_bytes)
 
         missing = rows[~np.isin(keys, index[:, 0])]
         if len(missing) > 0:
             _require_disk_space(folder, len(missing) * image_bytes)
             chunk_size = max(1, min(_CHUNK_IMAGES, _CHUNK_BYTES // image_bytes))
-            _decode_and_append(folder, store, missing, image_format, chunk_size, progress)
+            _decode_and_append(folder, len(index) * image_bytes, store, missing, image_format, chunk_size, progress)
             index = _read_index(folder, image_bytes)
 
         by_key = index[:, 0].argsort()
@@ -191,19 +191,23 @@ def _require_disk_space(folder: Path, needed: int) -> None:
 
 
 def _read_index(folder: Path, image_bytes: int) -> NDArray[np.int64]:
-    """Return the entry's complete rows, after cutting off whatever an interruption left beyond them."""
+    """Return the entry's complete rows, after cutting off whatever an interruption left beyond them.
+
+    Only the index is cut, as Windows refuses that for a mapped file. New rows overwrite the spare pixels.
+    """
     row_bytes = {folder / "index": 8 * _INDEX_COLUMNS, folder / "pixels": image_bytes}
     for path in row_bytes:
         path.touch()
     complete_rows = min(path.stat().st_size // size for path, size in row_bytes.items())
-    for path, size in row_bytes.items():
-        if path.stat().st_size > complete_rows * size:
-            os.truncate(path, complete_rows * size)
-    return np.fromfile(folder / "index", "<i8").reshape(-1, _INDEX_COLUMNS)
+    index_file = folder / "index"
+    if index_file.stat().st_size > complete_rows * row_bytes[index_file]:
+        os.truncate(index_file, complete_rows * row_bytes[index_file])
+    return np.fromfile(index_file, "<i8").reshape(-1, _INDEX_COLUMNS)
 
 
 def _decode_and_append(
     folder: Path,
+    indexed_bytes: int,
     store: ImageStore,
     rows: NDArray[np.int64],
     image_format: ImageFormat,
@@ -214,7 +218,7 @@ def _decode_and_append(
     uncommitted_rows: list[tuple[int, int, int, int]] = []
     committed_at = time.monotonic()
     with (
-        (folder / "pixels").open("ab") as pixel_file,
+        (folder / "pixels").open("r+b") as pixel_file,
         (folder / "index").open("ab") as index_file,
         progress_bar(f"Decoding {len(rows):,} images", len(rows), progress) as advance,
         ignore_pillow_warnings(),
@@ -227,6 +231,7 @@ def _decode_and_append(
             index_file.flush()
             uncommitted_rows.clear()
 
+        pixel_file.seek(indexed_bytes)
         try:
             images = map_images(partial(decode, image_format=image_format), store, rows, chunk_size)
             for chunk in batched(zip(images, keys, strict=True), chunk_size, strict=False):

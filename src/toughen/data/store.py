@@ -1,6 +1,7 @@
 """Where the undecoded images of a split are kept on disk."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,7 +18,11 @@ from toughen.utils.random import derive_seed
 
 def file_key(path: str | Path) -> int:
     """Return a number that changes whenever the file does."""
-    status = os.stat(path)
+    if sys.platform == "win32":  # there only an open file tells its change time, and a path its creation time
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+    else:
+        status = os.stat(path)
     # The change time also shows a replacement that kept the size and the modification time.
     return derive_seed(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 

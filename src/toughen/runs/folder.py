@@ -22,7 +22,16 @@ from torch import Tensor
 from toughen.data import LEGACY_LEVELS, ImageFormat, SplitRecord
 from toughen.runs.format import FORMAT, require_known_format
 from toughen.runs.metadata import RunIdentity, RunMetadata
-from toughen.utils.atomic_io import PARTIAL_SUFFIX, locked, reading, remove_partial_files, storing, write_text
+from toughen.utils.atomic_io import (
+    PARTIAL_SUFFIX,
+    discard,
+    locked,
+    reading,
+    remove_partial_files,
+    rename,
+    storing,
+    write_text,
+)
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.weight_files import read_safetensors, to_safetensors
 
@@ -175,7 +184,7 @@ class RunFolder:
                 state = _without_format(torch.load(path, map_location="cpu", weights_only=True), path)
             for damaged_path in damaged:
                 log.warning("Warning: %s is damaged, so the checkpoint before it is used.", damaged_path)
-                damaged_path.unlink()
+                discard(damaged_path)
             return state
         if damaged:
             raise ToughenError(
@@ -207,8 +216,7 @@ class RunFolder:
     def release_room(self) -> None:
         """Free what `reserve_room` has held."""
         for name in _RESERVES:
-            with suppress(OSError):
-                (self.path / name).unlink()
+            discard(self.path / name)
 
     def begin(
         self, config: Mapping[str, Any], metadata: RunMetadata, identity: RunIdentity, record: SplitRecord
@@ -253,13 +261,13 @@ class RunFolder:
         """Write a checkpoint. The one before is kept, in case this one is damaged later."""
         with storing(self.path / _STATE) as partial, partial.open("wb") as file:
             with suppress(FileNotFoundError):
-                (self.path / _STATE).replace(self.path / _EARLIER_STATE)
+                rename(self.path / _STATE, self.path / _EARLIER_STATE)
             torch.save(state | {"format": FORMAT}, file)
 
     def remove_resume_state(self) -> None:
         """Remove the checkpoints, which a finished run does not need."""
         for name in (_STATE, _EARLIER_STATE, _STATE + PARTIAL_SUFFIX):
-            (self.path / name).unlink(missing_ok=True)
+            discard(self.path / name)
 
     def remove_if_untrained(self, remove_folder: bool) -> None:
         """Remove all that a run has written if it has stored no weights, so that the folder is free again."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from toughen.runs.format import FORMAT, require_known_format
-from toughen.utils.atomic_io import replacing
+from toughen.utils.atomic_io import discard, rename, replacing
 
 log = logging.getLogger("toughen")
 
@@ -25,9 +25,9 @@ def write_kept(path: Path, content: Mapping[str, Any]) -> None:
         path.parent.mkdir(exist_ok=True)
         with replacing(draft) as partial:
             partial.write_text(json.dumps({"format": FORMAT, **content}), encoding="utf-8")
-        draft.replace(path)
+        rename(draft, path)
         for leftover in path.parent.glob(f"{glob.escape(path.name)}.[0-9]*"):  # of a process that was killed
-            leftover.unlink(missing_ok=True)
+            discard(leftover)
     except OSError as error:
         is_overtaken = isinstance(error, FileNotFoundError) and path.exists()  # by a process with the same figure
         if not is_overtaken:

@@ -2,13 +2,13 @@
 
 import gc
 import multiprocessing
-import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -120,12 +120,14 @@ def _start_worker(device: torch.device, threads: int, lifeline: Connection) -> N
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    threading.Thread(target=_leave_with_the_study, args=[lifeline], daemon=True).start()
 
-    def leave_with_the_study() -> None:
+
+def _leave_with_the_study(lifeline: Connection) -> None:
+    with suppress(BrokenPipeError):  # on Windows, if it is closed already
         lifeline.poll(None)  # returns once the study's end of the pipe is closed, however the study ended
-        os.kill(os.getpid(), signal.SIGTERM)  # on which a training run stores itself first
-
-    threading.Thread(target=leave_with_the_study, daemon=True).start()
+    # On this signal a training run stores itself first. On Windows, `os.kill` would skip the handler.
+    signal.raise_signal(signal.SIGTERM)
 
 
 class Workers:

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +13,31 @@ from toughen.utils.errors import ToughenError, brief
 
 PARTIAL_SUFFIX = ".partial"
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # seconds
+
+
+def rename(source: Path, target: Path) -> None:
+    """Put `source` in the place of `target`, in one step."""
+    _when_closed(lambda: source.replace(target))
+
+
+def discard(path: Path) -> None:
+    """Remove a file that is no longer needed, if it is there and that is possible."""
+    with suppress(OSError):
+        _when_closed(path.unlink)
+
+
+def _when_closed(change: Callable[[], object]) -> None:
+    """Call `change` until it is allowed, for two seconds at most.
+
+    Windows refuses to rename or remove a file that is open in another program, such as a virus scanner.
+    """
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()
 
 
 @contextmanager
@@ -26,9 +52,9 @@ def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
         if sync:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        discard(partial)
 
 
 @contextmanager
@@ -46,6 +72,8 @@ def cannot_write(path: Path, error: BaseException) -> ToughenError:
     if isinstance(error.__context__, OSError) and not isinstance(error, OSError):
         error = error.__context__  # torch.save hides it behind one of its own
     reason = getattr(error, "strerror", None) or brief(error)
+    if isinstance(error, PermissionError) and error.filename2:  # it was written, but could not be renamed
+        return ToughenError(f"Cannot replace {path} ({reason}); close any program that has it open.")
     if isinstance(error, OSError) and error.errno not in _OUT_OF_ROOM:
         return ToughenError(f"Cannot write {path} ({reason}); choose another place.")
     return ToughenError(f"Cannot write {path} ({reason}); make room there.")
@@ -54,8 +82,7 @@ def cannot_write(path: Path, error: BaseException) -> ToughenError:
 def remove_partial_files(folder: Path) -> None:
     """Remove what killed processes have left in a folder that only the caller writes to."""
     for partial in folder.glob(f"*{PARTIAL_SUFFIX}"):
-        with suppress(OSError):
-            partial.unlink()
+        discard(partial)
 
 
 def write_text(path: Path, text: str) -> None:

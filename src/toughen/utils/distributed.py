@@ -204,19 +204,23 @@ def joining(device: torch.device, wanted: bool = True) -> Iterator[Ranks]:
         yield Ranks()
         return
     limit = silence_limit()
-    on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else nullcontext():
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if not distributed.is_initialized():
-            _init_process_group(on_gpu)
+            _init_process_group(backend_for(device))
         host_group = _gloo_group(distributed.group.WORLD, "host", _HOST_TIMEOUT)
         distributed.barrier(host_group)  # a rank that is still in the caller's own code has no heartbeat
         with heartbeat(_gloo_group(distributed.group.WORLD, "heartbeat", limit)):
             yield Ranks(distributed.get_rank(), distributed.get_world_size(), host_group=host_group)
 
 
-def _init_process_group(on_gpu: bool) -> None:
-    has_nccl = on_gpu and distributed.is_nccl_available()  # Windows has none, and gloo takes GPU tensors too
-    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+def backend_for(device: torch.device) -> str:
+    """Return the backend of torch.distributed that suits a device."""
+    if device.type == "cuda" and distributed.is_nccl_available():
+        return "cpu:gloo,cuda:nccl"
+    return "gloo"  # it takes a GPU's tensors too, as it must on Windows
+
+
+def _init_process_group(backend: str) -> None:
     store, rank, count = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
     store = distributed.PrefixStore(name_this_attempt(store, rank, count), store)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
