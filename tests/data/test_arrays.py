@@ -3,7 +3,7 @@ import pytest
 import torch
 from helpers import blobs, png, read_split, write_folder, write_parquet
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from toughen import ToughenError
 from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays
@@ -127,7 +127,6 @@ X, Y = blobs()
         ((X, np.array(["cat"] * 48)), "array of numbers"),
         ((X[:0], Y[:0]), "empty"),
         ("no/such/folder", "does not exist"),
-        (DataLoader(TensorDataset(X, Y)), "Dataset"),
         (Pictures(noisy=True), "random transforms"),
     ],
 )

@@ -1,20 +1,14 @@
-"""The benchmarks' native files, written here and fetched from a local server."""
+"""The benchmarks' native files, as a user may have them."""
 
 import gzip
-import hashlib
-import json
 import os
 import pickle
 import shutil
 import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
-import torch
-from helpers import read_split, write_folder
+from helpers import read_split
 from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
@@ -100,86 +94,20 @@ WRITERS = dict(
 )
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serves `server.files`, and stops short of the end of those in `server.cut`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.file = unquote(urlsplit(self.path).path)
-            self.content = served.files.get(self.file, b"")
-            self.send_response(200 if self.file in served.files else 404)
-            self.send_header("Content-Length", len(self.content))
-            self.send_header("ETag", f'"{hashlib.sha1(self.content).hexdigest()}"')
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            served.asked.append(self.file)
-            self.wfile.write(self.content[:-9] if self.file in served.cut else self.content)
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("TOUGHEN_CACHE", str(tmp_path / "cache"))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.files, served.cut, served.asked = {}, set(), []
-        served.address = f"http://127.0.0.1:{served.server_port}"
-        threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
-        yield served
-        served.shutdown()
-
-
-def publish(name, server, folder, monkeypatch):
-    folder.mkdir()
-    WRITERS[name](folder)
-    named, sums = BENCHMARKS[name], {}
-    for file in named.files:
-        if file.endswith((".zip", ".tar.gz")):
-            shutil.make_archive(
-                folder / file.split(".")[0], "zip" if "zip" in file else "gztar", folder, named.subfolder
-            )
-        server.files[f"/{file}"] = (folder / file).read_bytes()
-        sums[file] = hashlib.md5(server.files[f"/{file}"]).hexdigest()
-    monkeypatch.setitem(BENCHMARKS, name, named._replace(address=server.address + "/", files=sums))
-
-
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_a_set_is_fetched_once_or_read_from_a_folder(name, server, tmp_path, monkeypatch):
-    publish(name, server, tmp_path / name, monkeypatch)
-    for source in (name, name.upper(), f"{name}:{tmp_path / name}", tmp_path / name):
+def test_a_set_is_read_from_its_original_files(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOUGHEN_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    folder = tmp_path / "downloads" / name / "files"  # where toughen 0.1 put them
+    folder.mkdir(parents=True)
+    WRITERS[name](folder)
+    for source in (name, name.upper(), f"{name}:{folder}", folder):
         for split, rows in SPLITS.items():
             images = read_split(source, split)
             order = np.argsort(Y[rows], kind="stable") if name == "tiny-imagenet" else slice(None)
             assert np.array_equal(images.images, X[rows][order, : 1 if "mnist" in name else 3])
             assert np.array_equal(images.labels, Y[rows][order])
         assert images.class_names[1] == {"fa": "Trouser", "ci": "i", "ti": "n01"}.get(name[:2], "1")
-    assert sorted(server.asked) == sorted(server.files)
-
-
-@pytest.mark.parametrize("fault", ["cut", "a page", "absent"])
-def test_a_broken_download_is_never_kept(fault, server, tmp_path, monkeypatch):
-    publish("svhn", server, tmp_path / "svhn", monkeypatch)
-    whole = server.files.pop("/test_32x32.mat")
-    server.files |= {"cut": {"/test_32x32.mat": whole}, "a page": {"/test_32x32.mat": b"<html>"}}.get(fault, {})
-    server.cut = {"/test_32x32.mat"} if fault == "cut" else set()
-    with pytest.raises(ToughenError, match=r"test_32x32\.mat could not be downloaded .* svhn:FOLDER"):
-        open_source("svhn")
-    assert not list((tmp_path / "cache").rglob("*.mat"))
-    server.files["/test_32x32.mat"], server.cut = whole, set()
-    assert len(read_split("svhn", "test")) == 5
-
-
-def test_addresses_and_sums_are_torchvisions():
-    def ours(name):
-        return {BENCHMARKS[name].address + file: md5 for file, md5 in BENCHMARKS[name].files.items()}
-
-    for name, theirs in (("mnist", datasets.MNIST), ("fashion-mnist", datasets.FashionMNIST)):
-        assert ours(name) == {theirs.mirrors[0] + file: md5 for file, md5 in theirs.resources}
-    for name, theirs in (("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100)):
-        assert ours(name) == {theirs.url: theirs.tgz_md5}
-    assert ours("svhn") == {url: md5 for url, _, md5 in map(datasets.SVHN.split_list.get, SPLITS)}
 
 
 def test_torchvisions_folder_reads_as_it_does_there(tmp_path, monkeypatch):
@@ -214,33 +142,3 @@ def test_a_pickle_cannot_run_code(tmp_path):
     with pytest.raises(ToughenError, match="could run code"):
         open_source(tmp_path)
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_hub_set(server, tmp_path, monkeypatch):
-    from functools import partial
-
-    import huggingface_hub
-
-    x, _ = write_folder(tmp_path / "data")
-    commit, api = "a" * 40, "/api/datasets/someone/pets"
-    shards = {f"small/{file.name}": file.read_bytes() for file in (tmp_path / "data").iterdir()} | {"big.zip": b"?"}
-    tree = [
-        {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-        for path, content in shards.items()
-    ]
-    about = {"id": "someone/pets", "sha": commit, "siblings": [{"rfilename": path} for path in shards]}
-    server.files = {f"/datasets/someone/pets/resolve/{commit}/{path}": content for path, content in shards.items()}
-    server.files |= {
-        f"{api}/revision/main": json.dumps(about).encode(),
-        f"{api}/tree/{commit}": json.dumps(tree).encode(),
-    }
-    local = partial(
-        huggingface_hub.snapshot_download, endpoint=server.address, cache_dir=tmp_path / "hub", token=False
-    )
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", local)
-    for name in ("hf:someone/pets", "hf:someone/pets/small"):
-        assert torch.equal(read_split(name, "test").images, x[36:])
-    assert sum("/resolve/" in path for path in server.asked) == 2
-    for name, message in (("hf:someone/else", "could not be downloaded"), ("hf:pets", "hf:OWNER/NAME")):
-        with pytest.raises(ToughenError, match=message):
-            open_source(name)

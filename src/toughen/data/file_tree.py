@@ -31,6 +31,15 @@ class FileTree:
             ) from None
         return tree
 
+    def under(self, folder: str) -> FileTree:
+        """Return the part of the tree that is in one of its folders."""
+        prefix = f"{folder}/"
+
+        def inside(names: list[str]) -> list[str]:
+            return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+        return FileTree(self.root / folder, inside(self.images), inside(self.other_files), inside(self.folders))
+
     def _scan_folder(self, prefix: str, ancestors: tuple[str, ...]) -> None:
         real_path = os.path.realpath(self.root / prefix)
         if real_path in ancestors:  # a link that leads back up
@@ -42,10 +51,15 @@ class FileTree:
         for name, is_folder in children:
             if is_folder:
                 self._scan_folder(f"{prefix}{name}/", (*ancestors, real_path))
-            elif name.lower().endswith(IMAGE_SUFFIXES):
+            elif has_image_suffix(name):
                 self.images.append(prefix + name)
             else:
                 self.other_files.append(prefix + name)
+
+
+def has_image_suffix(name: str) -> bool:
+    """Return whether a file's name is that of an image."""
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _is_hidden(name: str) -> bool:

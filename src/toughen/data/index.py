@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,6 @@ from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -36,6 +35,17 @@ def split_named(name: str) -> str | None:
     words = re.findall("[a-z]+", name.lower())
     splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_of_file(path: str) -> str | None:
+    """Return the split that a file, or else its folder, is named after. The path has forward slashes."""
+    file = PurePosixPath(path)
+    return split_named(file.stem) or split_named(file.parent.name)
+
+
+def spaced_words(name: str) -> str:
+    """Return a name such as trainLabels or Xtrain with a space between its words."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=^[xy])(?=train|test|val))", " ", name)
 
 
 class LabelledImages(NamedTuple):
@@ -96,6 +106,8 @@ class DataSource:
     in_memory: bool = False  # arrays or a Dataset, of which nothing is held out
     path: Path | None = None  # the file or folder that it was read from
     mirrorable: bool = False  # a benchmark whose images keep their class in a mirror
+    commit: str | None = None  # of a set on the Hub
+    dataset_classes: tuple[str, ...] | None = None  # a `Dataset`'s own names, which only a model's names call for
 
     @property
     def lacks_test_split(self) -> bool:

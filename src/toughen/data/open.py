@@ -3,65 +3,90 @@
 import logging
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
-from toughen.data.download import fetch, fetch_from_hub
 from toughen.data.file_tree import FileTree
 from toughen.data.imageset import ImageSet
-from toughen.data.index import DataSource, SplitIndex, split_named
+from toughen.data.index import DataSource, SplitIndex
+from toughen.data.named_sets import open_named_set
 from toughen.data.own_outputs import without_own_outputs
-from toughen.data.readers.arrays import dataset_to_arrays, read_arrays
+from toughen.data.readers.arrays import read_arrays
 from toughen.data.readers.benchmarks import BENCHMARKS, read_digits, recognise_benchmark
-from toughen.data.readers.csv import CSV_SUFFIXES, read_csv
-from toughen.data.readers.folders import read_folders
-from toughen.data.readers.npz import read_npz
+from toughen.data.readers.datasets import TorchData, listed_classes, to_arrays
+from toughen.data.readers.folders import extra_level, has_class_folders, only_stores_images, read_folders
+from toughen.data.readers.numpy_files import NUMPY_SUFFIXES, read_numpy_file, read_numpy_folder
+from toughen.data.readers.table_files import LIST_SUFFIX, TABLE_SUFFIXES
+from toughen.data.readers.tables import read_table_file, read_table_folder
+from toughen.data.table_choices import TableChoices, split_choices
 from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
 
-type Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | ImageSet
+type Data = str | PathLike[str] | tuple[Any, Any] | TorchData | ImageSet
 
 NAMED_SETS = {
     "digits": "scikit-learn's 1,797 handwritten digits of 8x8 pixels; needs no download",
     **{name: benchmark.summary for name, benchmark in BENCHMARKS.items()},
     "hf:OWNER/NAME": "a set on the Hugging Face Hub",
 }
+_MAX_TABLE_DEPTH = 2  # as in data/train/metadata.csv
 
 
-def open_source(data: Data, progress: bool = False, known_classes: Collection[str] = ()) -> DataSource:
+def open_source(
+    data: Data, progress: bool = False, known_classes: Collection[str] = (), commit: str | None = None
+) -> DataSource:
     """Find the splits and labels of `data`, without decoding its images.
 
     Args:
-        data: A named set, a path, a pair of images and labels, or a `Dataset`.
+        data: A named set, a path, a pair of images and labels, a `Dataset` or a `DataLoader`.
         progress: Whether to show a progress bar while downloading.
-        known_classes: The classes of the run that the data is for. They settle whether a label NA is one.
+        known_classes: The classes of the model that the data is for. They settle whether a label NA is one.
+        commit: For a set on the Hub: the one that a run was trained on.
     """
     name = source_name(data)
     if name is not None:
-        return _open_named(name, progress, known_classes)
+        return _open_named(*split_choices(name), progress, known_classes, commit)
+    dataset_classes = None
     if isinstance(data, ImageSet):
         images, labels, class_names = data.images, data.labels, data.class_names
-    elif isinstance(data, Dataset):
-        images, labels, class_names = read_arrays(*dataset_to_arrays(data))
+    elif isinstance(data, Dataset | DataLoader):
+        images, labels, class_names = read_arrays(*to_arrays(data))
+        dataset_classes = listed_classes(data)
     elif isinstance(data, tuple | list) and len(data) == 2:
         images, labels, class_names = read_arrays(*data)
     else:
         raise ToughenError(
-            f"The data is a {type(data).__name__}; pass a path, a pair (images, labels) or a torch Dataset."
+            f"The data is a {type(data).__name__}; pass a path, a pair (images, labels), a torch Dataset or a "
+            "DataLoader."
         )
-    return DataSource({"train": SplitIndex(images, labels.cpu(), class_names)}, in_memory=True)
+    split = SplitIndex(images, labels.cpu(), class_names)
+    return DataSource({"train": split}, in_memory=True, dataset_classes=dataset_classes)
 
 
 def source_name(data: object) -> str | None:
     """Return the name or absolute path that finds `data` again from any folder, or None if it is in memory."""
-    if isinstance(data, PathLike):
-        return _absolute(data)
-    if not isinstance(data, str):
+    if not isinstance(data, str | PathLike):
         return None
+    name, choices = split_choices(str(data))
+    return (_canonical_name(name) if isinstance(data, str) else _absolute(name)) + choices.suffix
+
+
+def with_choices(data: Data | None, choices: TableChoices) -> Data | None:
+    """Return the data with what the user has said of its table."""
+    if not choices.suffix:
+        return data
+    name = source_name(data)
+    if name is None:
+        raise ToughenError("A column or an image folder can only be picked for a table; name one with --data.")
+    return name + choices.suffix
+
+
+def _canonical_name(data: str) -> str:
     if data.startswith("hf:"):
         return data
     name, colon, folder = data.partition(":")
@@ -74,79 +99,134 @@ def source_name(data: object) -> str | None:
     return _absolute(data)
 
 
-def _absolute(path: str | PathLike[str]) -> str:
+def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def _open_named(name: str, progress: bool, known_classes: Collection[str]) -> DataSource:
+def _open_named(
+    name: str, choices: TableChoices, progress: bool, known_classes: Collection[str], commit: str | None
+) -> DataSource:
     """Open what `source_name` returned."""
     if name in NAMED_SETS and Path(name).is_dir():
         log.warning("%s means the named set; for the folder that is here, write ./%s.", name, name)
-    if name == "digits":
-        return read_digits()
     prefix, _, folder = name.partition(":")
     if prefix == "hf":
-        return replace(_open_folder(fetch_from_hub(name), known_classes), published=True)
-    if prefix not in BENCHMARKS:
-        return _open_path(Path(name), known_classes)
-    benchmark = BENCHMARKS[prefix]
-    found = benchmark.find(Path(folder)) if folder else fetch(prefix, progress)
-    if found is None:
-        raise ToughenError(f"{folder} has no {benchmark.marker}; name the folder of {prefix}'s unpacked files.")
-    return benchmark.open(found)
+        from toughen.data.hub import fetch_set  # the client is slow to import
+
+        snapshot = fetch_set(name, progress, commit)
+        return replace(
+            _open_folder(snapshot.folder, choices, known_classes), published=True, commit=snapshot.commit
+        )
+    if prefix not in NAMED_SETS:
+        return _open_path(Path(name), choices, known_classes)
+    _require_no_choices(name, choices)
+    if name == "digits":
+        return read_digits()
+    return open_named_set(prefix, Path(folder) if folder else None, progress)
 
 
-def _open_path(path: Path, known_classes: Collection[str]) -> DataSource:
+def _open_path(path: Path, choices: TableChoices, known_classes: Collection[str]) -> DataSource:
     if path.is_dir():
-        return _open_folder(path, known_classes)
+        return _open_folder(path, choices, known_classes)
     if not path.exists():
         raise ToughenError(
             f"The data path {path} does not exist; check it, or name one of {', '.join(NAMED_SETS)}."
         )
     suffix = path.suffix.lower()
-    if suffix in CSV_SUFFIXES:
-        return read_csv(path, {"train": path}, known_classes)
-    if suffix == ".parquet":
-        return _open_parquet(path, [path], known_classes)
-    if suffix == ".npz":
-        return read_npz(path, known_classes)
-    raise ToughenError(f"{path} is not a CSV, Parquet or .npz file; give one of those, or a folder (unpacked).")
+    if suffix == ".parquet" and (source := _open_shards(path, [path], choices, known_classes)):
+        return source
+    if suffix in (*TABLE_SUFFIXES, LIST_SUFFIX, ".parquet"):
+        return read_table_file(path, choices, known_classes)
+    if suffix in NUMPY_SUFFIXES:
+        _require_no_choices(path, choices)
+        return read_numpy_file(path, known_classes)
+    raise ToughenError(
+        f"{path} is not a CSV, JSON Lines, Parquet or NumPy file; give one of those, or a folder (unpacked)."
+    )
 
 
-def _open_folder(folder: Path, known_classes: Collection[str]) -> DataSource:
+def _open_folder(folder: Path, choices: TableChoices, known_classes: Collection[str]) -> DataSource:
+    source = _open_benchmark(folder, choices)
+    if source is None:
+        source = _open_tree(without_own_outputs(FileTree.scan(folder), known_classes), choices, known_classes)
+    return replace(source, path=folder)
+
+
+def _open_benchmark(folder: Path, choices: TableChoices) -> DataSource | None:
     benchmark = recognise_benchmark(folder)
     if benchmark:
-        return benchmark
-    tree = without_own_outputs(FileTree.scan(folder), known_classes)
-    shards = [folder / name for name in tree.other_files if name.lower().endswith(".parquet")]
-    top_level_files = [name for name in tree.other_files if "/" not in name]
-    csv_files = [folder / name for name in top_level_files if name.lower().endswith(CSV_SUFFIXES)]
+        _require_no_choices(folder, choices)
+    return benchmark
 
-    # Class folders come first, since tables of other things often lie beside them.
-    if not _has_class_folders(tree):
-        if shards:
-            return _open_parquet(folder, shards, known_classes)
-        csv_by_split = {}
-        for file in csv_files:
-            if split := split_named(file.stem):
-                csv_by_split[split] = file
-        if "train" in csv_by_split or len(csv_files) == 1:
-            return read_csv(folder, csv_by_split or {"train": csv_files[0]}, known_classes)
 
-    source = read_folders(tree, known_classes)
-    if csv_files:
-        log.warning("The labels are the folders' names. For those in %s, name that file as the data.", csv_files[0])
+def _open_tree(tree: FileTree, choices: TableChoices, known_classes: Collection[str]) -> DataSource:
+    inner = extra_level(tree, known_classes)
+    data_files = [
+        name for name in tree.other_files if name.lower().endswith((*TABLE_SUFFIXES, *NUMPY_SUFFIXES, ".parquet"))
+    ]
+    tables_beside = [name for name in data_files if "/" not in name and name.lower().endswith(TABLE_SUFFIXES)]
+    is_all_inside = inner is not None and all(name.startswith(f"{inner}/") for name in data_files)
+    if not is_all_inside and (source := _open_data_files(tree, data_files, choices, known_classes)):
+        return source
+
+    if inner is not None:
+        source = _open_benchmark(tree.root / inner, choices) or _open_tree(
+            tree.under(inner), choices, known_classes
+        )
+    else:
+        _require_no_choices(tree.root, choices)
+        source = read_folders(tree, known_classes)
+    if tables_beside and not choices.suffix:
+        log.warning(
+            "The labels are not from %s. For those, name that file as the data.", tree.root / tables_beside[0]
+        )
     return source
 
 
-def _has_class_folders(tree: FileTree) -> bool:
-    """Return whether the images lie under at least two folder names that are not those of splits."""
-    image_folders = {name.rpartition("/")[0] for name in tree.images}
-    folder_names = {name for folder in image_folders for name in folder.split("/") if name}
-    return sum(split_named(name) is None for name in folder_names) >= 2
+def _open_data_files(
+    tree: FileTree, names: list[str], choices: TableChoices, known_classes: Collection[str]
+) -> DataSource | None:
+    """Return the data in a folder's tables or arrays, or None if there is none or class folders come first."""
+    # Tables of other things often lie beside class folders.
+    may_be_classes = has_class_folders(tree) and not choices.suffix
+    if may_be_classes and not only_stores_images(tree, known_classes):
+        return None
+    shards = [tree.root / name for name in names if name.lower().endswith(".parquet")]
+    if shards and (source := _open_shards(tree.root, shards, choices, known_classes)):
+        return source
+
+    arrays = [name for name in names if name.lower().endswith(NUMPY_SUFFIXES)]
+    tables = [
+        name for name in names if not name.lower().endswith(NUMPY_SUFFIXES) and _depth(name) <= _MAX_TABLE_DEPTH
+    ]
+    for depth, of_depth in groupby(sorted(tables, key=_depth), key=_depth):
+        files = list(of_depth)
+        is_needed = not may_be_classes and not arrays and depth == 0 and files == tables
+        if source := read_table_folder(tree, files, choices, known_classes, is_needed):
+            return source
+    if arrays and not any("/" in name for name in tree.images):
+        _require_no_choices(tree.root, choices)
+        return read_numpy_folder(tree.root, arrays, known_classes)
+    return None
 
 
-def _open_parquet(path: Path, files: list[Path], known_classes: Collection[str]) -> DataSource:
-    from toughen.data.readers.parquet import read_parquet  # pyarrow is slow to import
+def _depth(name: str) -> int:
+    return name.count("/")
 
-    return read_parquet(path, files, known_classes)
+
+def _open_shards(
+    path: Path, files: list[Path], choices: TableChoices, known_classes: Collection[str]
+) -> DataSource | None:
+    """Return the images that are encoded in Parquet files, or None if those are just tables."""
+    from toughen.data.readers.parquet import holds_images, read_parquet  # pyarrow is slow to import
+
+    # Each file is checked later, once the names have shown that none is missing.
+    is_shard = holds_images(max(files, key=lambda file: file.stat().st_size))
+    return read_parquet(path, files, choices, known_classes) if is_shard else None
+
+
+def _require_no_choices(source: object, choices: TableChoices) -> None:
+    if choices.suffix:
+        raise ToughenError(
+            f"{source} has no table of images to pick from; drop --image-column, --label-column and --image-folder."
+        )

@@ -1,24 +1,20 @@
-"""Check arrays and `Dataset`s from Python, and turn them into an `ImageSet`."""
+"""Check arrays from Python, and turn them into an `ImageSet`."""
 
-from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from toughen.data.decode import pillow_to_array
 from toughen.data.imageset import ImageSet
 from toughen.data.readers.missing_labels import missing_label_error
 from toughen.utils.errors import ToughenError, brief
 
 _ROUNDING_NOISE = 1e-3
-_ITEMS_READ_TWICE = 16  # to notice random transforms
 
 
-def _as_tensor(values: Any, what: str) -> Tensor:
+def as_tensor(values: Any, what: str) -> Tensor:
+    """Return a tensor or an array as a tensor without a gradient. `what` names the values in an error."""
     if isinstance(values, Tensor):
         return values.detach().clone() if values.is_inference() else values.detach()
     try:
@@ -36,7 +32,7 @@ def has_deep_integers(images: Tensor) -> bool:
 
 def checked_images(x: Any) -> Tensor:
     """Return the images as (n, channels, height, width), or raise an error that says how to get there."""
-    images = _as_tensor(x, "images")
+    images = as_tensor(x, "images")
     if images.dim() > 0 and len(images) == 0:
         raise ToughenError("The data is empty; pass at least one image.")
     shape = tuple(images.shape)
@@ -147,51 +143,7 @@ def _checked_pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     images = checked_images(x)
     if np.ma.is_masked(y):
         raise missing_label_error(f"Row {y.mask.nonzero()[0][0]}", None)
-    labels = torch.atleast_1d(_as_tensor(y, "labels"))
+    labels = torch.atleast_1d(as_tensor(y, "labels"))
     if len(images) != len(labels):
         raise ToughenError(f"There are {len(images)} images but {len(labels)} labels; give one for each image.")
     return images, labels
-
-
-def _image_and_label(item: Any) -> tuple[Tensor, Tensor]:
-    if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
-        item = item["image"], item["label"]
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise ToughenError(f"The Dataset yields a {type(item).__name__}; it must yield (image, label) pairs.")
-    image = pillow_to_array(item[0]) if isinstance(item[0], Image.Image) else item[0]
-    return _as_tensor(image, "images").cpu(), _as_tensor(item[1], "labels").cpu().squeeze()
-
-
-def dataset_to_arrays(dataset: Dataset[Any]) -> tuple[Tensor, Tensor]:
-    """Return the images and labels of every item of a `Dataset`."""
-    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
-        return dataset.tensors[0], dataset.tensors[1]
-    if isinstance(dataset, IterableDataset):
-        pairs = [_image_and_label(item) for item in dataset]
-    elif isinstance(dataset, Sized):
-        pairs = [_image_and_label(dataset[index]) for index in range(len(dataset))]
-        _require_no_random_transform(dataset, pairs)
-    else:
-        raise ToughenError("The Dataset has no length; give it __len__, or make it an IterableDataset.")
-    if not pairs:
-        raise ToughenError("The data is empty; pass at least one image.")
-
-    images, labels = zip(*pairs, strict=True)
-    first = images[0]
-    for index, image in enumerate(images):
-        if image.shape != first.shape or image.dtype != first.dtype:
-            raise ToughenError(
-                f"Image {index} of the Dataset is {image.dtype} {tuple(image.shape)} but image 0 is "
-                f"{first.dtype} {tuple(first.shape)}; make them alike in its transform."
-            )
-    return torch.stack(images), torch.stack(labels)
-
-
-def _require_no_random_transform(dataset: Dataset[Any], pairs: list[tuple[Tensor, Tensor]]) -> None:
-    for index, (image, _) in enumerate(pairs[:_ITEMS_READ_TWICE]):
-        image_again, _ = _image_and_label(dataset[index])
-        if not torch.equal(image, image_again):
-            raise ToughenError(
-                "The Dataset has random transforms, but it is read only once; remove them and use the "
-                "settings augment.crop and augment.flip, which draw afresh in every epoch."
-            )

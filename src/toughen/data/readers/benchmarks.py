@@ -1,4 +1,4 @@
-"""The named benchmark sets: where each is published, and how to recognise its files."""
+"""The named benchmark sets: how to recognise and read the files in which each was first published."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,8 +42,6 @@ class Benchmark(NamedTuple):
     read: Callable[[Path], SplitsAndClassNames]
     marker: str  # a file by which its folder is recognised
     subfolder: str  # where its archive or torchvision puts the files
-    address: str  # the URL that the files' names are appended to
-    files: dict[str, str]  # with their MD5 sums
     mirrorable: bool = False  # an image keeps its class in a mirror
 
     def find(self, folder: Path) -> Path | None:
@@ -67,50 +65,24 @@ class Benchmark(NamedTuple):
         return replace(source, mirrorable=self.mirrorable)
 
 
-def _idx_files(train_images: str, train_labels: str, test_images: str, test_labels: str) -> dict[str, str]:
-    """Return the MD5 sums of a set in MNIST's format, by file name."""
-    return {
-        "train-images-idx3-ubyte.gz": train_images,
-        "train-labels-idx1-ubyte.gz": train_labels,
-        "t10k-images-idx3-ubyte.gz": test_images,
-        "t10k-labels-idx1-ubyte.gz": test_labels,
-    }
-
-
 BENCHMARKS = {
     "mnist": Benchmark(
         summary="70,000 handwritten digits of 28x28 pixels",
         read=read_mnist,
         marker="train-images-idx3-ubyte",
         subfolder="MNIST/raw",
-        address="https://ossci-datasets.s3.amazonaws.com/mnist/",
-        files=_idx_files(
-            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "d53e105ee54ea40749a09fcbcd1e9432",
-            "9fb629c4189551a2d022fa330f9573f3",
-            "ec29112dd5afa0611ce80d1b7f02629c",
-        ),
     ),
     "fashion-mnist": Benchmark(
         summary="70,000 grey pictures of clothes, 28x28",
         read=partial(read_mnist, class_names=_FASHION_NAMES),
         marker="train-images-idx3-ubyte",
         subfolder="FashionMNIST/raw",
-        address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-        files=_idx_files(
-            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-            "25c81989df183df01b3e8a0aad5dffbe",
-            "bef4ecab320f06d8554ea6380940ec79",
-            "bb300cfdad3c16e7a12a480ee83cd310",
-        ),
     ),
     "cifar10": Benchmark(
         summary="60,000 photos of 32x32 pixels in 10 classes",
         read=read_cifar10,
         marker="data_batch_1",
         subfolder="cifar-10-batches-py",
-        address="https://www.cs.toronto.edu/~kriz/",
-        files={"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
         mirrorable=True,
     ),
     "cifar100": Benchmark(
@@ -118,8 +90,6 @@ BENCHMARKS = {
         read=read_cifar100,
         marker="train",
         subfolder="cifar-100-python",
-        address="https://www.cs.toronto.edu/~kriz/",
-        files={"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
         mirrorable=True,
     ),
     "svhn": Benchmark(
@@ -127,19 +97,12 @@ BENCHMARKS = {
         read=read_svhn,
         marker="train_32x32.mat",
         subfolder="svhn",
-        address="http://ufldl.stanford.edu/housenumbers/",
-        files={
-            "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
-            "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
-        },
     ),
     "tiny-imagenet": Benchmark(
         summary="110,000 photos of 64x64 pixels in 200 classes",
         read=read_tiny_imagenet,
         marker="val/val_annotations.txt",
         subfolder="tiny-imagenet-200",
-        address="http://cs231n.stanford.edu/",
-        files={"tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"},
         mirrorable=True,
     ),
 }

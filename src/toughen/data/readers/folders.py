@@ -3,12 +3,16 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
+from toughen.data.class_names import names_a_class
 from toughen.data.file_tree import FileTree
+from toughen.data.imageset import class_key
 from toughen.data.index import DataSource, LabelledImages, split_named
+from toughen.data.readers.table_files import TABLE_SUFFIXES
 from toughen.data.store import FileStore
 from toughen.utils.errors import ToughenError
 
@@ -20,6 +24,10 @@ _WORDS_FOR_DATA = {
     *("image", "images", "img", "imgs", "photos", "pictures", "labelled", "labeled", "unlabelled", "unlabeled"),
     *("public", "private", "final", "full", "small", "new", "old", "clean", "raw", "v"),
 }
+_STORES_IMAGES = re.compile(
+    r"images?|imgs?|photos|pictures|jpe?g|png|data|(?:part|batch|shard)[\W_]*\d+", re.IGNORECASE
+)
+_BESIDE_IMAGES = re.compile(r"^(?:masks|annotations|segmentations|thumbnails)$", re.IGNORECASE)
 
 
 class _ClassFolder(NamedTuple):
@@ -32,9 +40,11 @@ class _Layout(NamedTuple):
 
     splits: dict[str, str]  # by the names of their folders
     class_first: bool = False
+    extra_levels: Collection[str] = ()  # such as seg_train/seg_train, which counts as seg_train
 
     def locate(self, folder: str) -> _ClassFolder | None:
         """Return the split and class of what is in `folder`, or None if it lies outside the class folders."""
+        folder = _without_extra_level(folder, self.extra_levels)
         outer, _, below = folder.partition("/")
         if not self.splits:
             return _ClassFolder("train", outer) if outer else None
@@ -80,19 +90,93 @@ def _parent(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def _detect_layout(tree: FileTree, known_classes: Collection[str]) -> _Layout:
-    """Return the layout of the folders, or raise if it is ambiguous."""
-    flat = set()  # top-level folders that hold images directly
-    subfolders: dict[str, set[str]] = defaultdict(set)  # that hold images, by their top-level folder
-    for folder in set(map(_parent, tree.images)) - {""}:
+def has_class_folders(tree: FileTree) -> bool:
+    """Return whether the images lie in several folders, with at least two names that are not those of splits."""
+    folders = _image_folders(tree)
+    folder_names = {name for folder in folders for name in folder.split("/")}
+    return len(folders) >= 2 and sum(split_named(name) is None for name in folder_names) >= 2
+
+
+def only_stores_images(tree: FileTree, known_classes: Collection[str]) -> bool:
+    """Return whether the outer folders have names such as images, masks or part_1, which tell of no class."""
+    outer = {next(filterfalse(split_named, folder.split("/")), "") for folder in _image_folders(tree)} - {""}
+    outer = {name for name in outer if not _BESIDE_IMAGES.search(name)}
+    if any(name in known_classes or not _STORES_IMAGES.search(name) for name in outer):
+        return False
+    return len(set(map(_other_words, outer))) == 1
+
+
+def extra_level(tree: FileTree, known_classes: Collection[str]) -> str | None:
+    """Return the one folder that holds all of the data, as after unpacking an archive, if that is not a class."""
+    files = [name for name in tree.images if "/" in name] or [name for name in tree.other_files if "/" in name]
+    outer = {name.partition("/")[0] for name in files}
+    if len(outer) != 1:
+        return None
+    folder = outer.pop()
+    inner = tree.under(folder)
+    if split_named(folder):  # such as train_data, around train and test
+        inner_splits = {split_named(name) for name in inner.folders if "/" not in name}
+        return folder if "train" in inner_splits and inner_splits & {"val", "test"} else None
+    if names_a_class(folder, known_classes):
+        return None
+    loose_images = sum("/" not in name for name in inner.images)
+    has_table = any(name.lower().endswith(TABLE_SUFFIXES) for name in inner.other_files if "/" not in name)
+    return folder if 2 * loose_images <= len(inner.images) or has_table else None
+
+
+def _image_folders(tree: FileTree) -> set[str]:
+    return set(map(_parent, tree.images)) - {""}
+
+
+def _top_levels(folders: Iterable[str]) -> tuple[set[str], dict[str, set[str]]]:
+    """Return the top-level folders that hold images directly, and the subfolders with images that each has."""
+    flat = set()
+    subfolders: dict[str, set[str]] = defaultdict(set)
+    for folder in folders:
         top, *below = folder.split("/")
         if below:
             subfolders[top].add(below[0])
         else:
             flat.add(top)
+    return flat, subfolders
+
+
+def _extra_levels_in_splits(folders: set[str], known_classes: Collection[str]) -> set[str]:
+    """Return the folders that stand alone between a split and its classes, as each split's own archive leaves."""
+    flat, subfolders = _top_levels(folders)
+    classes = {class_key(name) for names in subfolders.values() if len(names) > 1 for name in names}
+    levels = set()
+    for top, names in subfolders.items():
+        name = min(names)
+        if top in flat or len(names) > 1 or not split_named(top):
+            continue
+        if class_key(name) in classes or names_a_class(name, known_classes):
+            continue
+        if (
+            f"{top}/{name}" not in folders
+            or split_named(name) == split_named(top)
+            or _STORES_IMAGES.fullmatch(name)
+        ):
+            levels.add(f"{top}/{name}")
+    return levels
+
+
+def _without_extra_level(folder: str, extra_levels: Collection[str]) -> str:
+    parts = folder.split("/")
+    if "/".join(parts[:2]) in extra_levels:
+        del parts[1]
+    return "/".join(parts)
+
+
+def _detect_layout(tree: FileTree, known_classes: Collection[str]) -> _Layout:
+    """Return the layout of the folders, or raise if it is ambiguous."""
+    folders = _image_folders(tree)
+    extra_levels = _extra_levels_in_splits(folders, known_classes)
+    flat, subfolders = _top_levels(_without_extra_level(folder, extra_levels) for folder in folders)
 
     if any(split_named(name) for name in subfolders):
-        return _layout_with_split_names(tree.root, flat, subfolders, known_classes)
+        layout = _layout_with_split_names(tree.root, flat, subfolders, known_classes)
+        return layout._replace(extra_levels=extra_levels)
     inner = set().union(*subfolders.values())
     if inner and not flat and all(split_named(name) for name in inner):
         return _Layout(_splits_by_folder(tree.root, inner), class_first=True)
