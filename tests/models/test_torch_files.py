@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch import nn
 
-from toughen.models import read_weights
+from toughen.models import read_checkpoint
 from toughen.models.checkpoints.inert_pickle import Inert
 from toughen.models.checkpoints.torch_files import read_torch_file
 from toughen.utils.errors import ToughenError
@@ -88,6 +88,13 @@ def assert_same(loaded, expected):
         assert loaded[key].dtype == tensor.dtype
         assert loaded[key].shape == tensor.shape
         assert loaded[key].tolist() == tensor.tolist()
+
+
+def read_weights(file):
+    """Return a file's tensors, but not those under `extras`, by their names in the dict that holds them."""
+    checkpoint = read_checkpoint(file)
+    paths = [path for path in checkpoint.tensors if not path.startswith("extras.")]
+    return {path.removeprefix(checkpoint.containers[path]): checkpoint.tensors[path] for path in paths}
 
 
 def assert_refused(file, content, message):

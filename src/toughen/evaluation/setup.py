@@ -63,6 +63,7 @@ def open_evaluator(
     if held_out and not record.held_out:
         loaded = replace(loaded, info=replace(loaded.info, record=replace(record, held_out=dict(held_out))))
     test = load_test_images(loaded, data, options.get("limit"), sizing, progress)
+    loaded = loaded.as_variant_for(test.images)
     device = options.get("device")
     if device is None and not isinstance(subject, nn.Module | TrainedModel):  # those stay where they are
         device = "auto"

@@ -78,7 +78,7 @@ def _check(code: str) -> Callable[[_Check], _Check]:
 
 def evaluation_warnings(evidence: Evidence) -> list[ResultWarning]:
     """Return every reason why an evaluation's figures may mislead."""
-    warnings = run_warnings(evidence.model)
+    warnings = run_warnings(evidence.model) + loading_warnings(evidence.model)
     for code, check in _CHECKS.items():
         message = check(evidence)
         if message is not None:
@@ -97,6 +97,11 @@ def run_warnings(model: ModelInfo) -> list[ResultWarning]:
         if warning is not None:
             warnings.append(warning)
     return warnings
+
+
+def loading_warnings(model: ModelInfo) -> list[ResultWarning]:
+    """Return what was chosen for the user, or left out, when the model was loaded."""
+    return [ResultWarning(message, code) for code, message in model.notes.items()]
 
 
 def is_run_warning(warning: ResultWarning) -> bool:

@@ -1,7 +1,7 @@
 """Models: their names, the one loader, weight files, and ways to read a module's outputs and features."""
 
 from toughen.models.activation import SMOOTH_SQUASHES, plain_name
-from toughen.models.checkpoints import load_weights, read_weights
+from toughen.models.checkpoints import load_weights, read_checkpoint
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
@@ -62,7 +62,7 @@ __all__ = [
     "plain_name",
     "pooled",
     "preprocessing_record",
-    "read_weights",
+    "read_checkpoint",
     "remember",
     "run_folder",
     "scores_of",

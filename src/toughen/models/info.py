@@ -27,6 +27,7 @@ class ModelInfo:
     finished: bool = True
     path: Path | None = None  # of its run, if that is stored
     exported_threat: Threat | None = None  # from the metadata of an export, which has no config
+    notes: Mapping[str, str] = field(default_factory=dict)  # on choices made in loading it, by a warning's code
 
     @classmethod
     def of_run(cls, folder: RunFolder) -> ModelInfo:

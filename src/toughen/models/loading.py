@@ -1,5 +1,6 @@
 """The one loader: from whatever names a model to its module and all that is known of it."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,8 @@ import torch
 from torch import nn
 
 from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, class_key
-from toughen.models.checkpoints import load_weights, read_weights
-from toughen.models.info import METADATA_KEY, ModelInfo
+from toughen.models.checkpoints import load_weights, read_checkpoint
+from toughen.models.info import ModelInfo
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize, network_weights, normalized
 from toughen.models.rebuilding import build_from_weights, with_new_head
@@ -27,17 +28,19 @@ from toughen.models.spec import (
     parse_model_name,
     run_folder,
 )
+from toughen.models.variants import find_variant
+from toughen.models.weight_file import WeightFile, split_key
 from toughen.runs import RunFolder, Weights
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.isolation import require_isolated
 from toughen.utils.modules import copy_module, in_mode
 from toughen.utils.plugins import imported
-from toughen.utils.weight_files import read_safetensors_metadata
 
 type Channels = float | Sequence[float] | None
 type WeightSource = TrainedModel | str | PathLike[str]
 
 _IMAGE_SIZE_OF_OWN_MODULES = 224
+_IMAGES_TO_TELL_VARIANTS = 64
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,21 @@ class LoadedModel:
             usual = self.network.card.image_format
             return sizing._replace(usual_size=usual.height, usual_resize=usual.resize)
         return sizing
+
+    def as_variant_for(self, images: ImageSet) -> LoadedModel:
+        """Return the model as the variant of a built-in network that someone else's weights are of."""
+        if not isinstance(self.network, BuiltInNetwork) or self.weights is None or self.info.threat:
+            return self
+
+        def build(name: str) -> nn.Module:
+            return replace(self, network=BuiltInNetwork(name)).module(images.shape)
+
+        some = images[:: math.ceil(len(images) / _IMAGES_TO_TELL_VARIANTS)].pixels(torch.float32).cpu()
+        variant = find_variant(self.network.name, build, some, self.weights_origin)
+        if variant.note is None:
+            return self
+        notes = {**self.info.notes, "architecture-variant": variant.note}
+        return replace(self, network=BuiltInNetwork(variant.name), info=replace(self.info, notes=notes))
 
     def module(self, shape: Sequence[int]) -> nn.Module:
         """Return the model for images of `shape`. The caller's module is never changed."""
@@ -154,7 +172,7 @@ class LoadedModel:
                 "The model normalises its input itself, so it would happen twice; drop --mean and --std."
             )
         normalize = Normalize.checked(self.mean, self.std, channels)
-        if to_train and isinstance(self.network, BuiltInNetwork):
+        if isinstance(self.network, BuiltInNetwork):
             return nn.Sequential(OrderedDict([("normalize", normalize), *module.named_children()]))
         return normalized(normalize, {"network": module})
 
@@ -293,18 +311,21 @@ def _with_weights(loaded: LoadedModel, source: WeightSource, checkpoint: str) ->
     path = source.folder().path if isinstance(source, TrainedModel) else Path(source).expanduser()
     if path.is_dir():
         folder = run_folder(path)
-        weights = folder.weights(checkpoint)
-    else:
-        folder = RunFolder(path.parent)
-        weights = read_weights(path)
-    if not (path.is_dir() or folder.owns(path.name)):
-        return _with_info_of_file(_holding(loaded, weights, str(path)), path, recognise(weights))
+        return _with_weights_of_run(loaded, folder, folder.weights(checkpoint), str(path))
+    path, key = split_key(path)
+    folder = RunFolder(path.parent)
+    if folder.owns(path.name) and path.suffix == ".safetensors":
+        return _with_weights_of_run(loaded, folder, read_checkpoint(path).tensors, str(path))
+    return _with_weight_file(loaded, WeightFile.read(path, key, loaded.network))
+
+
+def _with_weights_of_run(loaded: LoadedModel, folder: RunFolder, weights: Weights, origin: str) -> LoadedModel:
     runs_network = stored_network(folder)
     if runs_network is not None and runs_network.name == loaded.name:
         loaded = replace(loaded, network=runs_network)  # it has the run's copy of the config files
     info = ModelInfo.of_run(folder)
     remember(weights, info)
-    return replace(_holding(loaded, weights, str(path)), info=info)
+    return replace(_holding(loaded, weights, origin), info=info)
 
 
 def _holding(loaded: LoadedModel, weights: Weights, origin: str) -> LoadedModel:
@@ -320,14 +341,19 @@ def _holding(loaded: LoadedModel, weights: Weights, origin: str) -> LoadedModel:
     return replace(loaded, weights=bare, weights_origin=origin, mean=mean, std=std)
 
 
-def _with_info_of_file(loaded: LoadedModel, path: Path, recognised: ModelInfo) -> LoadedModel:
-    """Return the model with what is known of a weight file: from its run, its metadata or its library."""
-    if recognised.config:
-        return replace(loaded, info=recognised, is_recognised=True)
-    metadata = read_safetensors_metadata(path).get(METADATA_KEY)
-    if metadata is not None:
-        return replace(loaded, info=ModelInfo.of_export(metadata, path))
-    return replace(loaded, info=_published_info(loaded))
+def _with_weight_file(loaded: LoadedModel, file: WeightFile) -> LoadedModel:
+    """Return the model with a file's weights, and what is known of them: from their run, the file or a library."""
+    notes = file.notes(is_normalisation_chosen=loaded.mean is not None or loaded.std is not None)
+    loaded = _holding(loaded, file.found.weights, str(file.path))
+    stored = file.found.normalisation
+    if stored is not None:
+        mean = stored.mean if loaded.mean is None else loaded.mean
+        loaded = replace(loaded, mean=mean, std=stored.std if loaded.std is None else loaded.std)
+    info = recognise(file.found.as_saved)
+    if info.config:
+        return replace(loaded, info=replace(info, notes=notes), is_recognised=True)
+    info = _published_info(loaded) if file.metadata is None else ModelInfo.of_export(file.metadata, file.path)
+    return replace(loaded, info=replace(info, notes=notes))
 
 
 def _published_info(loaded: LoadedModel) -> ModelInfo:

@@ -1,41 +1,23 @@
 """Build a named network to fit stored weights, and give it a head for other classes."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from toughen.models.checkpoints import load_weights, without_wrappers
-from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
+from toughen.models.named_network import LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize
 from toughen.utils.errors import ToughenError
 
 MOST_CLASSES = 100_000
-
-# From the Wide ResNet of TRADES, which most published checkpoints use, to ours.
-_WIDE_RESNET_NAMES = {
-    r"^block(\d)\.layer\.": r"layer\1.",
-    "convShortcut": "shortcut.0",
-    r"^bn1\.": "bn.",
-    r"^fc\.": "linear.",
-}
 
 
 def build_from_weights(
     network: NamedNetwork, shape: Sequence[int], weights: Mapping[str, Tensor], origin: str
 ) -> nn.Module:
     """Return the network with as many classes as the weights have, and their normalisation if they hold one."""
-    if (
-        isinstance(network, BuiltInNetwork)
-        and network.name.lower().startswith("resnet")
-        and _has_large_stem(weights)
-    ):
-        raise ToughenError(
-            f"{origin} is of a ResNet of torchvision or timm, and {network.name} is the one for small images; "
-            f"name the model as torchvision:{network.name} or timm:{network.name}."
-        )
-    stored = _with_our_wide_resnet_names(without_wrappers(weights))
+    stored = without_wrappers(weights)
     has_normalisation = "normalize.mean" in stored
     is_librarys_own_file = isinstance(network, LibraryNetwork) and not has_normalisation
     if is_librarys_own_file:
@@ -49,27 +31,14 @@ def build_from_weights(
     if classes > MOST_CLASSES:
         raise ToughenError(f"{origin} has {classes:,} classes, past the limit of {MOST_CLASSES:,}; check the file.")
 
-    placeholder = Normalize([0.0] * shape[0], [1.0] * shape[0]) if has_normalisation else None
+    channels = len(stored["normalize.mean"]) if has_normalisation else 0
+    placeholder = Normalize([0.0] * channels, [1.0] * channels) if has_normalisation else None
     with torch.random.fork_rng(devices=[]):
         module = network.build(shape, classes, placeholder)
     if is_librarys_own_file:
         stored |= module.get_submodule("normalize").state_dict(prefix="normalize.")
     load_weights(module, stored, origin)
     return module
-
-
-def _has_large_stem(weights: Mapping[str, Tensor]) -> bool:
-    """Return whether the first convolution is the 7x7 one of a ResNet for ImageNet."""
-    return any(key.endswith("conv1.weight") and tensor.shape[2:] == (7, 7) for key, tensor in weights.items())
-
-
-def _with_our_wide_resnet_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    if not any(key.startswith("block1.layer.") for key in weights):
-        return weights
-    weights = {key: tensor for key, tensor in weights.items() if not key.startswith("sub_block1.")}  # never run
-    for pattern, ours in _WIDE_RESNET_NAMES.items():
-        weights = {re.sub(pattern, ours, key): tensor for key, tensor in weights.items()}
-    return weights
 
 
 def with_new_head(

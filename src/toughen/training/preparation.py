@@ -142,6 +142,8 @@ def prepare_run(
         name = choose_model(request, data, budget)
         loaded = LoadedModel(BuiltInNetwork(name), mean=request.config.mean, std=request.config.std)
         request = request.inheriting({"model": name})
+    if not has_begun:
+        _require_named_variant(loaded, splits.train, ranks)
 
     pretrained = request.config.pretrained
     with seeded(device, request.config.seed, "model"):
@@ -210,6 +212,19 @@ def _open_model(request: Request, objects: Objects) -> LoadedModel | None:
     name = request.settings["model"]
     spec = parse_model_name(name) or parse_model(name, prefer_run=False)
     return load_model(spec, weights=weights, mean=config.mean, std=config.std)
+
+
+def _require_named_variant(loaded: LoadedModel, images: ImageSet, ranks: Ranks) -> None:
+    """Refuse weights that are of another network than the run would record, and say what was chosen of them."""
+    variant = loaded.as_variant_for(images)
+    if variant.name != loaded.name:
+        raise ToughenError(
+            f"The statistics in {loaded.weights_origin} are those of {variant.name}; pass that as --model, or "
+            f"{loaded.name}-relu for the plain network."
+        )
+    if ranks.leads:
+        for note in variant.info.notes.values():
+            log.warning("Warning: %s", note)
 
 
 def _earlier_run(loaded: LoadedModel | None, split_version: int) -> ModelInfo:

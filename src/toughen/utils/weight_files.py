@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -28,15 +28,6 @@ def checksum(weights: Mapping[str, Tensor]) -> str:
 def to_safetensors(weights: dict[str, Tensor], metadata: Mapping[str, str]) -> bytes:
     """Return the content of a file that holds `weights`, `metadata` and the checksum."""
     return save(weights, {"format": "pt", **metadata, _CHECKSUM_KEY: checksum(weights)})
-
-
-def read_safetensors_metadata(path: Path) -> dict[str, str]:
-    """Return the metadata of a safetensors file. Any other file has none."""
-    try:
-        with safe_open(path, "pt") as file:
-            return file.metadata() or {}
-    except OSError, SafetensorError:
-        return {}
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

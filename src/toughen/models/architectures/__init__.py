@@ -6,6 +6,14 @@ from toughen.models.architectures.registry import (
     head_layer,
     is_architecture,
     require_architecture,
+    variants_of,
 )
 
-__all__ = ["ARCHITECTURE_SUMMARIES", "build_architecture", "head_layer", "is_architecture", "require_architecture"]
+__all__ = [
+    "ARCHITECTURE_SUMMARIES",
+    "build_architecture",
+    "head_layer",
+    "is_architecture",
+    "require_architecture",
+    "variants_of",
+]

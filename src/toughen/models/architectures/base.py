@@ -1,8 +1,8 @@
 """How an architecture describes itself to the registry, and the pieces that several of them share."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -26,9 +26,10 @@ class Architecture:
         make_layers: Called as `make_layers(shape, classes, *sizes)`, with the images' (channels, height, width)
             and the numbers in the name. The last layer with weights must be the one that gives the logits.
         takes_activation: Whether `make_layers` also takes `activation`, a function that makes an activation
-            layer. The name may then end in "-silu".
+            layer. The name may then end in "-silu" or "-relu".
         examples: Members of a family, to suggest for a misspelt name.
         check_sizes: Called as `check_sizes(name, *sizes)`. It raises a `ToughenError` if they cannot be built.
+        variants: The names of other architectures that have the same keys, and what they have that differs.
     """
 
     pattern: str
@@ -37,6 +38,7 @@ class Architecture:
     takes_activation: bool = False
     examples: tuple[str, ...] = ()
     check_sizes: Callable[..., None] | None = None
+    variants: Mapping[str, str] = field(default_factory=dict)
 
     def sizes_in(self, name: str) -> list[int] | None:
         """Return the numbers that `name` has in place of the capital letters, or None if it does not fit."""

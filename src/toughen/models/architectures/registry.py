@@ -10,12 +10,13 @@ from torch import nn
 
 from toughen.models.architectures.base import Architecture, Layers
 from toughen.models.architectures.compact import COMPACT
-from toughen.models.architectures.resnet import PREACT_RESNET18, RESNET18
+from toughen.models.architectures.resnet import PREACT_RESNET18, RAW_SHORTCUT_RESNET18, RESNET18
 from toughen.models.architectures.small import SMALL_CNN, SMALL_CNN_CIFAR
 from toughen.models.architectures.wide_resnet import WIDE_RESNET
 from toughen.utils.errors import ToughenError, unknown
 
 _SILU_SUFFIX = "-silu"
+_RELU_SUFFIX = "-relu"  # names the plain network, where a weight file might be taken for a variant
 
 ARCHITECTURES: dict[str, Architecture] = {}
 ARCHITECTURE_SUMMARIES: dict[str, str] = {}  # by name pattern, for `toughen list`
@@ -31,6 +32,7 @@ def register(architecture: Architecture) -> None:
 
 register(WIDE_RESNET)
 register(PREACT_RESNET18)
+register(RAW_SHORTCUT_RESNET18)
 register(RESNET18)
 register(COMPACT)
 register(SMALL_CNN)
@@ -40,17 +42,17 @@ register(SMALL_CNN_CIFAR)
 class _ParsedName(NamedTuple):
     architecture: Architecture
     sizes: list[int]
-    uses_silu: bool
+    suffix: str  # which names the activation
 
 
 def _parse(name: str) -> _ParsedName | None:
     """Return what `name` stands for, or None if it fits no registered pattern."""
     name = name.lower()
     for architecture in ARCHITECTURES.values():
-        uses_silu = architecture.takes_activation and name.endswith(_SILU_SUFFIX)
-        sizes = architecture.sizes_in(name.removesuffix(_SILU_SUFFIX) if uses_silu else name)
-        if sizes is not None:
-            return _ParsedName(architecture, sizes, uses_silu)
+        for suffix in ("", _SILU_SUFFIX, _RELU_SUFFIX) if architecture.takes_activation else ("",):
+            sizes = architecture.sizes_in(name.removesuffix(suffix))
+            if sizes is not None:
+                return _ParsedName(architecture, sizes, suffix)
     return None
 
 
@@ -80,6 +82,18 @@ def require_architecture(name: str) -> None:
     _parse_and_check(name)
 
 
+def variants_of(name: str) -> dict[str, str]:
+    """Return the other networks that have the same keys, and how each differs. A name with a suffix has none."""
+    architecture, _, suffix = _parse_and_check(name)
+    if suffix or not architecture.takes_activation:
+        return {}
+    variants = dict(architecture.variants)
+    variants[name + _SILU_SUFFIX] = "SiLU"
+    for variant, difference in architecture.variants.items():
+        variants[variant + _SILU_SUFFIX] = f"{difference}, and SiLU"
+    return variants
+
+
 def build_architecture(
     name: str, shape: Sequence[int], classes: int, normalize: nn.Module | None = None
 ) -> nn.Module:
@@ -91,10 +105,10 @@ def build_architecture(
         classes: The number of logits.
         normalize: A layer to put first, under the name "normalize".
     """
-    architecture, sizes, uses_silu = _parse_and_check(name)
+    architecture, sizes, suffix = _parse_and_check(name)
     make_layers = architecture.make_layers
     if architecture.takes_activation:
-        activation = nn.SiLU if uses_silu else partial(nn.ReLU, inplace=True)
+        activation = nn.SiLU if suffix == _SILU_SUFFIX else partial(nn.ReLU, inplace=True)
         make_layers = partial(make_layers, activation=activation)
 
     layers: Layers = {}

@@ -15,6 +15,8 @@ def conv(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1)
 class PreActivationBlock(nn.Module):
     """A basic block with BatchNorm and the activation before each convolution (He et al. 2016)."""
 
+    has_raw_shortcut = False
+
     def __init__(self, in_channels: int, out_channels: int, stride: int, activation: Activation) -> None:
         super().__init__()
         self.activation: Callable[[Tensor], Tensor] = activation()
@@ -31,7 +33,13 @@ class PreActivationBlock(nn.Module):
         branch: Tensor = self.conv2(hidden)
         if self.shortcut is None:
             return branch.add_(x)
-        return branch.add_(self.shortcut(activated))
+        return branch.add_(self.shortcut(x if self.has_raw_shortcut else activated))
+
+
+class RawShortcutBlock(PreActivationBlock):
+    """The form of Wong et al. (2020) and Rice et al. (2020), whose shortcut takes the block's input as it is."""
+
+    has_raw_shortcut = True
 
 
 class PostActivationBlock(nn.Module):
@@ -81,11 +89,12 @@ def pre_activation_network(
     widths: Sequence[int],
     blocks_per_stage: int,
     activation: Activation,
+    block: type[PreActivationBlock] = PreActivationBlock,
 ) -> Layers:
     """Return a stem, stages of pre-activation blocks and a head."""
     return {
         "conv1": conv(channels, stem_width, 3),
-        **residual_stages(PreActivationBlock, stem_width, widths, blocks_per_stage, activation),
+        **residual_stages(block, stem_width, widths, blocks_per_stage, activation),
         "bn": nn.BatchNorm2d(widths[-1]),
         "relu": activation(),
         **classifier_head(widths[-1], classes),
