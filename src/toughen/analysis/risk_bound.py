@@ -56,7 +56,7 @@ def risk_bound(model: ModelUnderTest, rho: float = RHO, limit: int | None = BOUN
 
 
 def _total_bits(logits: Tensor, y: Tensor) -> float:
-    return float(cross_entropy(logits, y, reduction="none").double().sum()) / math.log(2)
+    return float(cross_entropy(logits, y, reduction="none").cpu().double().sum()) / math.log(2)
 
 
 RISK_BOUND = AnalysisKind(

@@ -9,6 +9,7 @@ from torch import Tensor
 from toughen.attacks.losses import margin
 from toughen.engine import Engine, Gradient, Loss
 from toughen.threats import Threat, per_image
+from toughen.utils.mps import widened, widest_float
 
 # Low-precision logits this close to the boundary, as a share of their range, are also checked exactly.
 _BOUNDARY_TOLERANCE = 0.003
@@ -58,7 +59,7 @@ class AttackState:
         self.engine = self.engine.using(check_gradients=True)
         self.found = self.x.clone()
         self.broken = torch.zeros_like(self.y, dtype=torch.bool)
-        self._best_margin = torch.full_like(self.y, -torch.inf, dtype=torch.float64)
+        self._best_margin = torch.full_like(self.y, -torch.inf, dtype=widest_float(self.y.device))
 
     def standing(self) -> Tensor:
         """Return the positions of the images that no attack has broken yet."""
@@ -128,7 +129,7 @@ class AttackState:
         # A lucky draw of a random model proves nothing, so such a model must be fooled every time.
         draws = [self.engine.scores(candidates) for _ in range(self.engine.draws)]
         fooled = torch.stack([self._fooled(scores, index) for scores in draws]).all(0)
-        margins = self.aimed(margin)(torch.stack(draws).double().mean(0), self.y[index])
+        margins = self.aimed(margin)(widened(torch.stack(draws)).mean(0), self.y[index])
         margins = margins.nan_to_num().where(~fooled, torch.inf)
         self._best_margin.scatter_reduce_(0, index, margins, "amax")
         best = torch.arange(len(index), device=index.device).where(margins == self._best_margin[index], -1)

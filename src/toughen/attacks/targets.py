@@ -7,6 +7,7 @@ from torch import Tensor
 
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import logit_difference
+from toughen.utils.mps import widened, widest_float
 from toughen.utils.random import generator
 
 _NEAREST_TARGETS = 3
@@ -92,11 +93,11 @@ def _estimated_slopes(state: AttackState, index: Tensor, logits: Tensor) -> Tens
     y = state.y[index]
     draws = generator(x.device, "targets")
     step = state.threat.eps / float(state.threat.measure(torch.ones_like(x[:1])))
-    squares = torch.zeros_like(logits, dtype=torch.float64)
+    squares = torch.zeros_like(logits, dtype=widest_float(logits.device))
     for _ in range(_RANDOM_DIRECTIONS):
         signs = torch.empty_like(x).uniform_(-1, 1, generator=draws).sign_()
         change = engine.logits(x.add(signs, alpha=step).clamp_(0, 1)) - logits
-        squares += (change - change.gather(1, y[:, None])).double().square()
+        squares += widened(change - change.gather(1, y[:, None])).square()
     return squares.sqrt()
 
 

@@ -28,7 +28,7 @@ _MODELS_BY_SIZE = (
     "wrn-28-10-silu",
     "wrn-34-20-silu",
 )
-_SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3}
+_SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3, "mps": 0.3}
 _LEAST_FORWARD_OPERATIONS = 1e6  # below this, the cost of each call decides the time
 _MOST_PARAMETERS_AN_IMAGE = 4000
 

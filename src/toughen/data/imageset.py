@@ -13,6 +13,7 @@ from toughen.data.decode import digest
 from toughen.data.resize import Resize, resize_batch
 from toughen.data.sampling import first_occurrences, stratified_order
 from toughen.utils.errors import ToughenError
+from toughen.utils.mps import fitted
 
 _CHUNK_BYTES = 16 << 20
 _CHUNK_IMAGES = 2048
@@ -101,7 +102,8 @@ class ImageSet:
         """Return the set with its images and labels on `device`."""
         if device == self.device:
             return replace(self, labels=self.labels.to(device))
-        return ImageSet(self.images.to(device), self.labels.to(device), self.class_names, digests=self.digests)
+        images = fitted(self.images, device).to(device)
+        return ImageSet(images, self.labels.to(device), self.class_names, digests=self.digests)
 
     def pixels(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return floats in [0, 1]: by default in the images' own precision, and at least float32."""

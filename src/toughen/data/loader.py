@@ -13,6 +13,8 @@ from toughen.data.imageset import ImageSet, to_pixels
 from toughen.data.parallel import parallel_map
 from toughen.data.sampling import ranks_in_class
 from toughen.utils.distributed import Ranks
+from toughen.utils.memory import device_memory
+from toughen.utils.mps import fitted
 from toughen.utils.settings import Number, Settings
 
 _SHARE_OF_DEVICE_MEMORY = 0.25
@@ -105,7 +107,11 @@ class BatchLoader:
             yield from map(self._gather, batch_rows)
             return
         for batch in parallel_map(self._gather, batch_rows, threads=1):
-            yield RawBatch(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
+            yield RawBatch(*map(self._send, batch))
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        is_pinned = self.device.type == "cuda"  # other memory may be freed before a non-blocking copy has read it
+        return fitted(tensor, self.device).to(self.device, non_blocking=is_pinned)
 
     def _draw_rows(self, sizes: Sequence[int], generator: torch.Generator) -> list[_BatchRows]:
         # Rounding the running total keeps the share exact over the epoch.
@@ -136,10 +142,10 @@ class BatchLoader:
 
 def _should_stream(image_sets: Sequence[ImageSet], device: torch.device) -> bool:
     """Return whether to read each batch from where the sets are, instead of moving them to the device."""
-    if device.type == "cuda":
-        needed = sum(len(images) * images.image_bytes for images in image_sets)
-        return needed > _SHARE_OF_DEVICE_MEMORY * torch.cuda.get_device_properties(device).total_memory
-    return device.type == "cpu" and any(images.mapped for images in image_sets)
+    if device.type == "cpu":
+        return any(images.mapped for images in image_sets)
+    needed = sum(len(images) * images.image_bytes for images in image_sets)
+    return needed > _SHARE_OF_DEVICE_MEMORY * device_memory(device)
 
 
 def _shard(rows: _BatchRows, ranks: Ranks) -> _BatchRows:

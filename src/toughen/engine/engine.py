@@ -25,6 +25,7 @@ from toughen.models import OutputReader
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
+from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import all_seeded
 
 type Loss = Callable[[Tensor, Tensor], Tensor]
@@ -425,7 +426,7 @@ class Engine:
             try:
                 results = run(backend)
             except Exception as error:  # such as on a branch that the probe did not take
-                if backend.config is None or isinstance(error, torch.OutOfMemoryError):
+                if backend.config is None or is_out_of_memory(error):
                     raise
                 plain = PlainBackend(self.module, backend.reader)
                 results = run(plain)
@@ -445,8 +446,9 @@ class Engine:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.batch_statistics:  # the update needs the same micro-batches, so the trainer handles it
+            except RuntimeError as error:
+                # With batch statistics the update needs the same micro-batches, so the trainer handles it.
+                if self.batch_statistics or not is_out_of_memory(error):
                     raise
             if release_graphs():
                 continue

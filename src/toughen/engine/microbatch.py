@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import Trace
-from toughen.utils.memory import memory_limit
+from toughen.utils.memory import device_memory
 
 _MIB = 2**20
 _MAX_CHUNK = 1024
@@ -49,12 +49,6 @@ class ActivationSize(NamedTuple):
         return cls(largest_bytes, total_bytes, element_size, len(elements))
 
 
-def _total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return memory_limit()
-
-
 def _floor_power_of_two(number: int) -> int:
     """Return the largest power of two that is at most `number`, or 1 if there is none."""
     return 1 << (max(1, number).bit_length() - 1)
@@ -63,14 +57,14 @@ def _floor_power_of_two(number: int) -> int:
 def micro_batch_count(activations: ActivationSize, device: torch.device, batch_size: int) -> int:
     """Return the number of micro-batches that training starts with.
 
-    A GPU raises an error when it is full, so it starts with one. A process that fills the host's memory is
-    killed, so on a CPU the number is estimated.
+    A CUDA device raises an error when it is full, so it starts with one. A process that fills the host's memory,
+    which Apple's GPU shares, swaps or is killed, so elsewhere the number is estimated.
     """
     if device.type == "cuda":
         return 1
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     needed = batch_size * activations.total_bytes * processes
-    available = _CPU_MEMORY_SHARE * _total_memory(device)
+    available = _CPU_MEMORY_SHARE * device_memory(device)
     return max(1, min(batch_size // 2, math.ceil(needed / available)))
 
 
@@ -88,10 +82,10 @@ def chunk_size(
 ) -> int:
     """Return how many images to run at a time in eval mode."""
     is_compiled = config is not None and config.compiled
-    if device.type == "cuda" or is_compiled:
+    if device.type != "cpu" or is_compiled:
         # `Engine.scores` runs the same chunks in float32.
         float32_bytes = activations.total_bytes * 4 / activations.element_size
-        fits_memory = int(_GPU_MEMORY_SHARE * _total_memory(device) / float32_bytes)
+        fits_memory = int(_GPU_MEMORY_SHARE * device_memory(device) / float32_bytes)
         largest = min(batch_size, _MAX_CHUNK) if is_compiled else _MAX_CHUNK  # each size costs a compilation
         return max(1, min(largest, fits_memory))
 
@@ -111,7 +105,7 @@ def padded_size(count: int, chunk: int, usual: int, device: torch.device, compil
     largest = min(chunk, usual) if count <= usual and device.type != "cpu" else chunk
     if compiled:
         step = math.ceil(chunk / _COMPILED_BATCH_SIZES)
-    elif device.type == "cuda":  # 16, 32, 48, 64, 96, 128, 192 ...
+    elif device.type != "cpu":  # 16, 32, 48, 64, 96, 128, 192 ...
         step = max(_GPU_MIN_BATCH, _floor_power_of_two(count // 2))
     else:  # at most a sixteenth is wasted
         step = _floor_power_of_two(count // 16)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from toughen.engine.devices import has_bfloat16
 from toughen.utils.modules import frozen
 
+_BATCH_SIZES = {"cpu": 16, "cuda": 2048, "mps": 128}
 _CHANNELS = 256
 _SIDE = 16
 _TIMINGS = 8
@@ -26,7 +27,7 @@ def forward_operations(module: nn.Module, images: Tensor) -> float:
 def peak_operations(device: torch.device) -> float:
     """Return the FLOPs a second that `device` reaches in a wide convolution, at the update's precision."""
     dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
-    batch_size = 2048 if device.type == "cuda" else 16
+    batch_size = _BATCH_SIZES[device.type]
 
     def random_tensor(*shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last)

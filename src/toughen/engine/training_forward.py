@@ -14,6 +14,7 @@ from toughen.engine.engine import Engine
 from toughen.engine.microbatch import micro_batches
 from toughen.models import Output, explain_shape_errors
 from toughen.utils.modules import buffers_kept, untracked
+from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import seeded
 
 
@@ -96,9 +97,9 @@ class TrainingForward:
         with nullcontext() if track_statistics else untracked(self.module, switch=False):
             try:
                 return self._backend(x, slot=self._passes, variant=track_statistics)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # the plain module may still work
+                if is_out_of_memory(error):
+                    raise
                 plain = PlainBackend(self.module, self._backend.reader)
                 with explain_shape_errors(x, training=True):
                     output = plain(x)

@@ -17,6 +17,7 @@ from toughen.data import ImageSet
 from toughen.engine import Engine, EngineSettings
 from toughen.models import scores_of
 from toughen.utils.modules import full_precision
+from toughen.utils.mps import widened
 
 _LEAST_STATISTICS_IMAGES = 64
 _COMPANIONS = 15
@@ -28,7 +29,7 @@ def depends_on_batch(engine: Engine, x: Tensor) -> bool:
     half = math.ceil(len(x) / 2)
     among_darker = engine.scores(torch.cat([x[:half], x / 2]))[:half]
     alone = engine.scores(x[:1])
-    changes = torch.cat([among_darker - scores[:half], alone - scores[:1]]).double()
+    changes = widened(torch.cat([among_darker - scores[:half], alone - scores[:1]]))
     rounding = torch.finfo(engine.dtype).eps
     spread = (scores.amax(1) - scores.amin(1)).max()
     return bool(changes.abs().max() > max(0.01, 10 * rounding) * spread + 10 * rounding * scores.abs().max())

@@ -36,7 +36,7 @@ class Block(NamedTuple):
 def block_size(images: ImageSet, device: torch.device) -> int:
     """Return how many of these images make a block."""
     size = min(max(_BLOCK_VALUES // math.prod(images.shape), _LEAST_BLOCK_IMAGES), _MOST_BLOCK_IMAGES)
-    return size * _GPU_BLOCK_FACTOR if device.type == "cuda" else size
+    return size if device.type == "cpu" else size * _GPU_BLOCK_FACTOR
 
 
 def blocks_of(images: ImageSet, device: torch.device, ranks: Ranks | None = None) -> Iterator[Block]:

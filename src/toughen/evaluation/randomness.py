@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from toughen.attacks import margin
 from toughen.engine import Engine, Loss, forward_operations
+from toughen.utils.random import global_generators
 
 _PASSES = 6  # if no generator is seen to move
 _PASSES_AFTER_A_DRAW = 600  # an event with a chance of 1% is then missed once in 400 times
@@ -95,10 +96,8 @@ def _names_entropy(module: nn.Module) -> bool:
 
 
 def _global_states(device: torch.device) -> list[Any]:
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    return [*_states(generators), random.getstate(), pickle.dumps(np.random.get_state())]
+    torch_states = [rng.get_state().numpy().tobytes() for rng in global_generators(device)]
+    return [*torch_states, random.getstate(), pickle.dumps(np.random.get_state())]
 
 
 def _states(generators: list[Any]) -> list[bytes]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from toughen.data import CropAndFlip
 from toughen.engine import TrainingForward
 from toughen.models import Output
+from toughen.utils.mps import widened
 from toughen.utils.random import seeded
 
 type Totals = dict[str, tuple[float, int]]  # by name: a sum over images, and their count
@@ -29,7 +30,7 @@ class Meter:
     def add(self, name: str, mean: Tensor | float, count: int) -> None:
         """Record the `mean` of `count` images under `name`."""
         if isinstance(mean, Tensor):
-            mean = mean.detach().double()
+            mean = widened(mean.detach())
         self._accumulate(name, mean * count, count)
 
     def _accumulate(self, name: str, total: Tensor | float, count: int) -> None:

@@ -90,7 +90,7 @@ def _is_learned_matrix(weight: Tensor) -> bool:
 
 def _has_related_entries(matrix: Tensor) -> bool:
     """Return whether the entries agree more than independent draws could: across rows, or within each row."""
-    block = matrix[:_MOST_ROWS, :_MOST_COLUMNS].double()
+    block = matrix[:_MOST_ROWS, :_MOST_COLUMNS].cpu().double()
     rows, columns = block.shape
     if columns < 2:
         return False
@@ -119,7 +119,7 @@ def _has_drifted_from_default(matrix: Tensor) -> bool:
 
     That must explain them far better than any uniform, normal or truncated normal law does.
     """
-    sizes = matrix.flatten()[:_MOST_VALUES].double().abs() * math.sqrt(matrix.shape[1])
+    sizes = matrix.flatten()[:_MOST_VALUES].cpu().double().abs() * math.sqrt(matrix.shape[1])
     largest = sizes.max()
     if largest <= 1 or bool((sizes == 0).any()):  # within the default bound, or pruned
         return False

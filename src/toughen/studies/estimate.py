@@ -21,7 +21,7 @@ from toughen.training import training_sizing
 from toughen.utils.modules import own_autograd
 from toughen.utils.random import seeded
 
-_TIMED_IMAGES = {"cpu": 16, "cuda": 128}
+_TIMED_IMAGES = {"cpu": 16, "cuda": 128, "mps": 128}
 _TIMINGS = 3
 _PASSES_A_GRADIENT = 2  # one forward and one back
 # Attacks stop at each image that they break, so their cost depends on the model. These are guesses.

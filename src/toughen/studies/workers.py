@@ -79,8 +79,8 @@ def perform(task: Task, device: torch.device, sharers: int = 1, progress: bool =
     """
     failure = _attempt(partial(_train_and_measure, task, device, sharers, progress))
     gc.collect()
-    if device.type == "cuda" and failure is None:
-        torch.cuda.empty_cache()  # another worker may share the device
+    if device.type != "cpu" and failure is None:
+        torch.get_device_module(device).empty_cache()  # another worker may share the device
     return failure
 
 

@@ -132,8 +132,8 @@ class CollapseGuard:
             x, y, is_right = (torch.cat(column)[-CHECKED_IMAGES:] for column in zip(*self._recent, strict=True))
             step = step_size(None, _PGD_STEPS, threat)
             adversarial = ascend(engine, x, x, log_odds, y, threat, steps=_PGD_STEPS, step=step).points
-            under_pgd = float((engine.scores(adversarial).argmax(1) == y).double().mean())
-        return _Measurement(under_pgd=under_pgd, under_own_attack=float(is_right.double().mean()))
+            under_pgd = float((engine.scores(adversarial).argmax(1) == y).cpu().double().mean())
+        return _Measurement(under_pgd=under_pgd, under_own_attack=float(is_right.cpu().double().mean()))
 
     def _judge(self, measurement: _Measurement) -> _Verdict:
         if measurement.is_constant:

@@ -139,6 +139,8 @@ def _run_trainer(
 def _describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{torch.backends.mps.get_name()} GPU"
     return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {os.process_cpu_count()} cores"
 
 

@@ -23,6 +23,7 @@ from toughen.threats import Threat
 from toughen.training.optimizers import make_optimizer
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
+from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import derive_seed, generator, seeded
 
 log = logging.getLogger("toughen")
@@ -161,7 +162,9 @@ class Updater:
             try:
                 step, loss = self._learn(batch, threat, updates_done, attempt)
                 break
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._require_room_to_split(len(batch.y), has_exchanged=self._ranks.exchanges > attempt.exchanges)
             # The failed attempt must leave no trace in the gradients, BatchNorm's statistics or the metrics.
             self.optimizer.zero_grad()

@@ -1,11 +1,21 @@
-"""How much of the host's memory this process may use."""
+"""How much memory this process may use."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from threading import Condition
 
+import torch
 from psutil import virtual_memory
+
+
+def device_memory(device: torch.device) -> int:
+    """Return the bytes that tensors on `device` may take in all."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return memory_limit()
 
 
 def memory_limit(root: Path = Path("/")) -> int:

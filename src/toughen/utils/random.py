@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from toughen.utils.mps import DefaultMpsGenerator
+
 
 def derive_seed(*key: object) -> int:
     """Return the seed of the stream that `key` names. It is the same in every process."""
@@ -19,13 +21,20 @@ def generator(device: torch.device | str, *key: object) -> torch.Generator:
     return torch.Generator(device).manual_seed(derive_seed(*key))
 
 
-@contextmanager
-def seeded(device: torch.device, *key: object) -> Iterator[None]:
-    """Seed torch's global generators, which dropout and initialisers use, and put them back afterwards."""
-    generators = [torch.default_generator]
+def global_generators(device: torch.device) -> list[torch.Generator | DefaultMpsGenerator]:
+    """Return the generators that dropout and initialisers use: the host's, and that of `device`."""
     if device.type == "cuda":
         torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    if device.type == "mps":
+        return [torch.default_generator, DefaultMpsGenerator()]
+    return [torch.default_generator]
+
+
+@contextmanager
+def seeded(device: torch.device, *key: object) -> Iterator[None]:
+    """Seed torch's global generators, and put them back afterwards."""
+    generators = global_generators(device)
     states = [rng.get_state() for rng in generators]
     for rng in generators:
         rng.manual_seed(derive_seed(*key))

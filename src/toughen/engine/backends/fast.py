@@ -19,6 +19,7 @@ from toughen.engine.backends.ops import ChannelsLastOps
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import Output, OutputReader, Trace, find_head
 from toughen.utils.errors import brief
+from toughen.utils.mps import is_out_of_memory
 
 log = logging.getLogger("toughen")
 
@@ -98,9 +99,9 @@ class FastBackend(Backend):
             try:
                 forward = _compile(self.module, self.reader, self._ops)
                 self._check(forward, x)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # there may be no compiler
+                if is_out_of_memory(error):
+                    raise
                 self.config = replace(self.config, compiled=False)
                 log.warning("This model runs without torch.compile (%s).", brief(error))
                 return self._eager

@@ -11,6 +11,7 @@ from toughen.engine import Engine
 from toughen.methods.base import Adversary, Climb, Objective, PartSettings
 from toughen.methods.step import Batch
 from toughen.threats import Threat
+from toughen.utils.mps import widened
 from toughen.utils.settings import NonNegative
 
 NEAR_CLEAN_STD = 0.001  # the noise of a start just beside the clean image, as in TRADES
@@ -58,7 +59,7 @@ class GradientAscent[S: AscentSettings](Adversary[S]):
             stop=self.stop(batch, climb, threat),
             adjust=self.adjust,
         )
-        batch.log("backward_passes", ascent.steps.double().mean())
+        batch.log("backward_passes", widened(ascent.steps).mean())
         return ascent.points
 
     @abstractmethod
