@@ -70,35 +70,16 @@ class Chart:
 
     def figure(self, footer: str = "") -> Figure:
         """Return a matplotlib figure of all panels and the legend, with any `footer` under the title."""
-        rows, columns = self._grid_shape()
-        width = max(_PANEL_WIDTH * columns, _MIN_FIGURE_WIDTH)
-        legend_columns = self._legend_columns(width)
-        legend_height = 0.2 * math.ceil(len(self.legend) / legend_columns)
-        height = rows * max(panel.height for panel in self.panels) + legend_height + 0.5
-        title = one_line(self.title)
-        if footer:
-            title += f"\n{footer}"
-
         with _chart_style():
-            figure = _new_figure(width, height)
-            figure.suptitle(title, fontsize=9.5, wrap=True)
-            for index, panel in enumerate(self.panels):
-                if rows == self.panels_per_run:  # each run has a column, as in the papers
-                    column, row = divmod(index, rows)
-                else:
-                    row, column = divmod(index, columns)
-                _add_panel(figure, panel, (rows, columns, 1 + row * columns + column))
-            if self.legend:
-                self._add_legend(figure, legend_columns)
+            figure = self._compose(footer)
             figure.draw_without_rendering()  # ticks are made on the first drawing, and take the style then in force
         return figure
 
     def save(self, stem: Path, footer: str = "") -> list[Path]:
         """Write the figure to `stem` with the suffixes .pdf and .png, and return the two paths."""
-        figure = self.figure(footer)
         paths = []
         with _chart_style():
-            figure.set_layout_engine(None)  # it is laid out, and to repeat that for each file doubles the time
+            figure = self._compose(footer)
             for file_format in ("pdf", "png"):
                 path = stem.with_name(f"{stem.name}.{file_format}")
                 with replacing(path) as temporary:
@@ -128,6 +109,29 @@ class Chart:
                 axes.set_axis_off()
                 pictures.append(Picture(name, _data_uri(figure)))
         return pictures
+
+    def _compose(self, footer: str) -> Figure:
+        """Return the figure before its first drawing."""
+        rows, columns = self._grid_shape()
+        width = max(_PANEL_WIDTH * columns, _MIN_FIGURE_WIDTH)
+        legend_columns = self._legend_columns(width)
+        legend_height = 0.2 * math.ceil(len(self.legend) / legend_columns)
+        height = rows * max(panel.height for panel in self.panels) + legend_height + 0.5
+        title = one_line(self.title)
+        if footer:
+            title += f"\n{footer}"
+
+        figure = _new_figure(width, height)
+        figure.suptitle(title, fontsize=9.5, wrap=True)
+        for index, panel in enumerate(self.panels):
+            if rows == self.panels_per_run:  # each run has a column, as in the papers
+                column, row = divmod(index, rows)
+            else:
+                row, column = divmod(index, columns)
+            _add_panel(figure, panel, (rows, columns, 1 + row * columns + column))
+        if self.legend:
+            self._add_legend(figure, legend_columns)
+        return figure
 
     def _grid_shape(self) -> tuple[int, int]:
         """Return the number of rows and of columns that the panels are laid out in."""
