@@ -102,10 +102,14 @@ def score(name, real_data, **options):
 
 
 def test_resnet2b_has_its_published_figures(real_data):
-    result = score("resnet2b", real_data, eps="1/255")
+    result = score("resnet2b", real_data, eps="1/255", attacks="apgd-ce-5,cw-10")
     assert result.clean_accuracy == pytest.approx(0.6925, abs=0.0003)
     assert result.robust_accuracy == pytest.approx(0.6224, abs=0.001)
     assert result.robust_accuracy >= 0.5716, "that much is proved robust"
+    # The cascade takes minutes on all 10,000 images, so it must confirm those verdicts on the first 1,000.
+    by_cascade = score("resnet2b", real_data, eps="1/255", limit=1000)
+    assert (by_cascade.robust <= result.robust[:1000]).all()
+    assert result.robust[:1000].sum() - by_cascade.robust.sum() <= 1
 
 
 def test_a_wrong_normalisation_is_flagged(real_data):

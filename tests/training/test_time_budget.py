@@ -28,6 +28,7 @@ def clock(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Trainer, "update", slow)
+    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e11)
     for module in ("schedule", "setup", "preparation", "trainer", "validation", "collapse"):
         own = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
         monkeypatch.setattr(f"toughen.training.{module}.time", own)
