@@ -72,7 +72,7 @@ class _StraightThrough(TorchFunctionMode):
         kwargs = kwargs or {}
         if not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[0]  # an exported program adds the overload
         tensor, *rest = args
         if name in ("numpy", "__array__"):
             return func(tensor.detach(), *rest, **kwargs)

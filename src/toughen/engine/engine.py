@@ -71,6 +71,7 @@ class Engine:
         images: A batch like those to come, on the module's device.
         settings: Which optimisations are allowed. By default, all that suit the device are.
         expected_passes: How many images will go through the model, which tells whether compiling pays.
+        expected_classes: How many classes the data has, which tells the logits from the module's other outputs.
 
     Attributes:
         tuning: The optimisations that are tried first, or None if the module runs as it is.
@@ -85,6 +86,7 @@ class Engine:
         images: Tensor,
         settings: EngineSettings | None = None,
         expected_passes: int = 0,
+        expected_classes: int | None = None,
     ) -> None:
         settings = settings or EngineSettings()
         if isinstance(module, nn.DataParallel):
@@ -104,7 +106,7 @@ class Engine:
         with frozen(module), all_seeded(self.device, "probe"):
             keep_older_tf32_switch_readable(module, self.probe)
         with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
-            self.reader = OutputReader.of(module, self.probe.clone())
+            self.reader = OutputReader.of(module, self.probe.clone(), expected_classes)
             activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
             self._least_batch = 1 if runs_on_one_image(module, self.probe) else 2
         self._shared = _SharedState(
@@ -224,7 +226,7 @@ class Engine:
             outputs = []
             for images in x.split(self.chunk):
                 padded = self._pad(images.to(self.dtype, copy=True))
-                outputs.append(self.reader.scores(self.module(padded), len(padded))[: len(images)])
+                outputs.append(self.reader.verdict(self.module, padded)[: len(images)])
             return torch.cat(outputs)
 
         with self.pinned(), torch.no_grad(), full_precision(self.device):
@@ -258,6 +260,11 @@ class Engine:
         other._options = replace(self._options, **changes)
         return other
 
+    def plain_for(self, module: nn.Module, images: Tensor | None = None) -> Engine:
+        """Return an engine without optimisations for another module of the same task, and batches like `images`."""
+        example = self.probe if images is None else images
+        return Engine(module, example, EngineSettings(fast=False), expected_classes=self.classes)
+
     def precise_enough_for(self, threat: Threat) -> Self:
         """Return an engine that searches in float32 if the threat is so small that bfloat16 would blur it."""
         if self.is_low_precision and is_too_fine_for_bfloat16(threat, self.probe):
@@ -269,8 +276,11 @@ class Engine:
         try:
             inset = self._find_inset()
             if inset is None:  # a fresh network may have a zero head
-                twin = Engine(randomized_copy(self.module, self.device), self.probe, EngineSettings(fast=False))
-                inset = twin.using(bypass=self.bypass)._find_inset()
+                inset = (
+                    self.plain_for(randomized_copy(self.module, self.device))
+                    .using(bypass=self.bypass)
+                    ._find_inset()
+                )
         except RuntimeError, IndexError, TypeError, ToughenError:  # the model calls NumPy, say, or cannot be copied
             return self
         return self.using(inset=inset) if inset else self

@@ -14,8 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from toughen.data import ImageSet
-from toughen.engine import Engine, EngineSettings
-from toughen.models import scores_of
+from toughen.engine import Engine
 from toughen.utils.modules import full_precision
 from toughen.utils.mps import widened
 
@@ -43,13 +42,13 @@ def with_fixed_statistics(engine: Engine, images: ImageSet) -> Engine | None:
         engine.module(batch.clone())
     if not recorder.statistics:
         return None
-    return Engine(_FixedStatistics(engine.module, recorder.statistics), batch, EngineSettings(fast=False))
+    return engine.plain_for(_FixedStatistics(engine.module, recorder.statistics), batch)
 
 
 def among_clean_images(engine: Engine, images: ImageSet) -> Engine:
     """Return an engine that runs each image in a batch of its own, with the same clean images."""
     companions = _spread_over(images, _COMPANIONS, engine)
-    return Engine(_AmongCleanImages(engine.module, companions), companions, EngineSettings(fast=False))
+    return engine.plain_for(_AmongCleanImages(engine.module, companions, engine.reader.choice.pick), companions)
 
 
 def _spread_over(images: ImageSet, count: int, engine: Engine) -> Tensor:
@@ -94,12 +93,13 @@ class _FixedStatistics(nn.Module):
 
 
 class _AmongCleanImages(nn.Module):
-    def __init__(self, module: nn.Module, companions: Tensor) -> None:
+    def __init__(self, module: nn.Module, companions: Tensor, scores_of: Callable[[Any], Tensor]) -> None:
         super().__init__()
         self.module = module
         self.companions = companions
+        self.scores_of = scores_of
         self.training = module.training
 
     def forward(self, x: Tensor) -> Tensor:
         batches = (torch.cat([image, self.companions]) for image in x.split(1))
-        return torch.cat([scores_of(self.module(batch))[:1] for batch in batches])
+        return torch.cat([self.scores_of(self.module(batch))[:1] for batch in batches])

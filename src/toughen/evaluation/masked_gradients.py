@@ -2,7 +2,7 @@
 
 from toughen.attacks import ascend, log_odds, step_size
 from toughen.data import ImageSet
-from toughen.engine import Engine, EngineSettings, randomized_copy
+from toughen.engine import Engine, randomized_copy
 from toughen.evaluation.diagnose import diagnose
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
@@ -23,7 +23,7 @@ def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine
         diagnosis = diagnose(engine.using(float32=True), images, threat)
         if not diagnosis.has_gradient:
             # A fresh network may have a zero head, which the first update mends.
-            twin = Engine(randomized_copy(engine.module, engine.device), engine.probe, EngineSettings(fast=False))
+            twin = engine.plain_for(randomized_copy(engine.module, engine.device))
             diagnosis = diagnose(twin, images, threat)
         bypass = diagnosis.engine.bypass
         is_masked = bypass is not None and not _own_gradient_serves(diagnosis.engine, images, threat)

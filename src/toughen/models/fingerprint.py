@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toughen.models.outputs import scores_of
+from toughen.models.several_outputs import scores_of
 from toughen.utils.code_digest import code_digest
 from toughen.utils.modules import copy_module, frozen, full_precision
 from toughen.utils.random import all_seeded

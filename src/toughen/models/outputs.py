@@ -1,6 +1,6 @@
 """Turn whatever a module returns into logits, and features where they are wanted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -18,6 +18,9 @@ from toughen.models.activation import (
     two_logits,
 )
 from toughen.models.features import FunctionInputHook, Hook, LayerOutputHook, find_features
+from toughen.models.files import giving_verdicts
+from toughen.models.several_outputs import OutputChoice
+from toughen.models.several_outputs import scores_of as scores_of
 from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.trace import Call, Trace
 from toughen.utils.errors import ToughenError
@@ -32,33 +35,10 @@ class Output(NamedTuple):
     features: Tensor | None
 
 
-def scores_of(output: Any) -> Tensor:
-    """Return the class scores, from a tensor, a tuple that starts with them, or an object with `logits`."""
-    if isinstance(output, Mapping):
-        output = output.get("logits", output)
-    elif hasattr(output, "logits"):
-        output = output.logits
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        raise ToughenError(
-            f"The model returns a {type(output).__name__}; it must return a tensor of logits, "
-            "or an object that holds one as `logits`."
-        )
-    return output
-
-
-def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Tensor]:
-    """Run `module` on `x`, and return the calls that it made and its scores. Raise if it is no classifier."""
+def _trace(module: nn.Module, x: Tensor) -> tuple[Trace, Any]:
+    """Run `module` on `x`, and return the calls that it made and what it returned."""
     with explain_shape_errors(x), torch.no_grad(), Trace(x) as trace:
-        output = module(x)
-    scores = scores_of(output)
-    if scores.dim() not in (1, 2) or len(scores) != len(x) or scores.numel() == 0 or not scores.is_floating_point():
-        raise ToughenError(
-            f"The model returns {scores.dtype} of shape {tuple(scores.shape)} for {len(x)} images; "
-            "it must return a row of float scores for each image, or one float for two classes."
-        )
-    return trace, scores
+        return trace, module(x)
 
 
 def _find_softmax(calls: Sequence[Call], scores: Tensor) -> Call | None:
@@ -74,7 +54,9 @@ def _is_in_unit_range(scores: Tensor) -> bool:
     return not ((scores < 0) | (scores > 1)).any()
 
 
-def _is_one_probability(module: nn.Module, x: Tensor, scores: Tensor, activation: Activation | None) -> bool:
+def _is_one_probability(
+    module: nn.Module, x: Tensor, choice: OutputChoice, scores: Tensor, activation: Activation | None
+) -> bool:
     """Return whether a model's single output is a probability. Otherwise it is a logit."""
     if activation is not None:
         least, greatest = activation.output_range()
@@ -88,7 +70,7 @@ def _is_one_probability(module: nn.Module, x: Tensor, scores: Tensor, activation
         )
     # The last steps are hidden or tangled. A logit leaves [0, 1] on inputs far outside the usual ones.
     with torch.no_grad(), suppress(RuntimeError, ValueError, AssertionError):
-        scores = torch.cat([scores, *(scores_of(module(scale * (x - 0.5))) for scale in (1e3, -1e3))])
+        scores = torch.cat([scores, *(choice.pick(module(scale * (x - 0.5))) for scale in (1e3, -1e3))])
     return _is_in_unit_range(scores)
 
 
@@ -97,6 +79,7 @@ class OutputReader:
     """Runs a module and returns logits, whatever form its output has.
 
     Attributes:
+        choice: Which of the module's outputs holds its scores.
         classes: The number of classes that the module scores. A module with one output has two.
         probabilities: Whether the module returns probabilities.
         early_logits: The logits from before a final activation that can saturate, if the module has one.
@@ -106,6 +89,7 @@ class OutputReader:
         feature_hook: Captures the features, if they are wanted.
     """
 
+    choice: OutputChoice
     classes: int
     probabilities: bool
     early_logits: EarlyLogits | None = None
@@ -115,9 +99,17 @@ class OutputReader:
     feature_hook: Hook | None = None
 
     @classmethod
-    def of(cls, module: nn.Module, x: Tensor) -> Self:
-        """Return the reader for `module`, from a forward pass on `x` in the module's present mode."""
-        trace, output = _trace(module, x)
+    def of(cls, module: nn.Module, x: Tensor, expected_classes: int | None = None) -> Self:
+        """Return the reader for `module`, or raise if that is no classifier.
+
+        Args:
+            module: It runs once, in its present mode.
+            x: A few images.
+            expected_classes: How many classes the data has, which tells the logits from other outputs.
+        """
+        trace, returned = _trace(module, x)
+        choice = OutputChoice.of(returned, trace, len(x), expected_classes)
+        output = choice.pick(returned)
         scores = output.reshape(len(x), -1).clone()
         classes = max(2, scores.shape[1])
         calls = final_calls(trace, output)
@@ -126,6 +118,7 @@ class OutputReader:
             activation
             for activation in activations(trace, calls, output, len(x))
             if activation.width == classes or (activation.width, classes) == (1, 2)
+            if activation.source.result.shape[:1] == (len(x),)  # a module may work on parts of the batch
         ]
 
         if scores.shape[1] > 1:
@@ -133,8 +126,8 @@ class OutputReader:
         elif calls and not (squashing or candidates):
             probabilities = False
         else:
-            probabilities = _is_one_probability(module, x, output, candidates[0] if candidates else None)
-        reader = cls(classes, probabilities)
+            probabilities = _is_one_probability(module, x, choice, output, candidates[0] if candidates else None)
+        reader = cls(choice, classes, probabilities)
 
         softmax = _find_softmax(calls, output) if probabilities else None
         if softmax is not None:
@@ -178,8 +171,8 @@ class OutputReader:
             x: A few images, on which the layer is looked for.
         """
         if layer == LAST_FEATURES:
-            trace, scores = _trace(module, x)
-            return replace(self, feature_hook=find_features(trace, scores))
+            trace, returned = _trace(module, x)
+            return replace(self, feature_hook=find_features(trace, self.choice.pick(returned)))
         reader = replace(self, feature_hook=LayerOutputHook.named(layer, module))
         with torch.no_grad():
             if reader(module, x).features is None:
@@ -188,7 +181,13 @@ class OutputReader:
 
     def scores(self, output: Any, images: int) -> Tensor:
         """Return what the module has returned for that many images, with one column for each class."""
-        return self._with_two_columns(scores_of(output).reshape(images, -1))  # `squeeze()` drops a batch of one
+        rows = self.choice.pick(output).reshape(images, -1)  # `squeeze()` drops a batch of one
+        return self._with_two_columns(rows)
+
+    def verdict(self, module: nn.Module, x: Tensor) -> Tensor:
+        """Return the module's own scores for `x`. A model file gives them from its own graph, never from a copy."""
+        with giving_verdicts(module):
+            return self.scores(module(x), len(x))
 
     def __call__(self, module: nn.Module, x: Tensor) -> Output:
         """Run `module` on `x`, and return its logits in at least float32, and its features if they are wanted."""

@@ -26,7 +26,8 @@ class Call:
 
     @property
     def name(self) -> str:
-        return getattr(self.func, "__name__", "")
+        """The function's name, without the overload that an exported program adds."""
+        return getattr(self.func, "__name__", "").partition(".")[0]
 
 
 def tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -33,16 +33,27 @@ def _set_temporarily(owners: Iterable[Any], attribute: str, value: object) -> It
             setattr(owner, attribute, old)
 
 
+def set_mode(module: nn.Module, training: bool) -> nn.Module:
+    """Put `module` in train or eval mode, and return it. A graph of torch.export keeps computing as it did."""
+    try:
+        module.train(training)
+    except NotImplementedError:  # it is such a graph, or holds one
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)
+    return module
+
+
 @contextmanager
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     """Put `module` in train or eval mode, and give each of its layers its own mode back afterwards."""
     module_was_training = module.training
     before = [(layer, layer.training) for layer in module.modules()]
-    module.train(training)
+    set_mode(module, training)
     try:
         yield
     finally:
-        module.train(module_was_training)  # a module may do more in train() than set its flag
+        set_mode(module, module_was_training)  # a module may do more in train() than set its flag
         for layer, was_training in before:
             if layer.training != was_training:
                 layer.training = was_training
@@ -151,7 +162,7 @@ def _own_parameters(layer: nn.Module) -> list[nn.Parameter]:
 def start_training(module: nn.Module) -> nn.Module:
     """Put `module` in train mode and return it. A frozen BatchNorm stays in eval mode, to keep its statistics."""
     norms = frozen_norms(module)
-    module.train()
+    set_mode(module, training=True)
     for layer in norms:
         layer.eval()
     return module
