@@ -15,7 +15,7 @@ from toughen import deploy, studies, training
 from toughen.analysis import Analysis
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.config import make_request, resolve_threat
-from toughen.data import Data, ImageFormat, from_arrays, source_name
+from toughen.data import Data, from_arrays, source_name
 from toughen.deploy import Prediction
 from toughen.engine import resolve_device
 from toughen.evaluation import (
@@ -29,7 +29,7 @@ from toughen.evaluation import (
     require_known_keywords,
 )
 from toughen.methods import MethodSpec
-from toughen.models import Model, ModelInfo, StoredRun, load_model, run_folder
+from toughen.models import LoadedModel, Model, StoredRun, load_model, run_folder
 from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
 from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
@@ -171,7 +171,10 @@ def load(
         device: Where to put the model.
     """
     with own_autograd():
-        module, _, info = _open_run(run_folder(run).path, model, checkpoint)
+        loaded = _open_run(run_folder(run).path, model, checkpoint)
+        info = loaded.info
+        assert info.image_format is not None, "every run has one"
+        module = loaded.module(info.image_format.shape)
         if not info.finished:
             log.warning("Warning: %s has not finished training, so this is not the final model.", info.path)
         return module.to(resolve_device(device))
@@ -213,7 +216,7 @@ def export(
 
     Args:
         run: A `Run` or its folder.
-        out: A file whose name ends in .onnx, .pt2 or .safetensors.
+        out: A file whose name ends in .onnx, .pt2, .safetensors or .pth, or a folder for transformers or timm.
         model: As in `load`.
         checkpoint: "best" or "last".
 
@@ -221,8 +224,7 @@ def export(
         The largest difference between the file's scores and the model's.
     """
     with own_autograd():
-        module, image_format, info = _open_run(run, model, checkpoint)
-        return deploy.export(module, image_format, info, Path(out).expanduser())
+        return deploy.export(_open_run(run, model, checkpoint), Path(out).expanduser())
 
 
 def evaluate(
@@ -397,11 +399,13 @@ def report(
     checkpoint: str = "best",
     title: str = "Robustness report",
     progress: bool = True,
+    **options: Unpack[ModelOptions],
 ) -> Path:
-    """Write one HTML page on stored runs. What is measured for it is kept in each run, and used again.
+    """Write one HTML page on runs and other models. What is measured for it is kept, and used again.
 
     Args:
-        runs: A `Run` or its folder, a list of those, or a mapping that gives each a name.
+        runs: A `Run`, its folder or any other model, a list of those, or a mapping that gives each a name. A model
+            that is not a run is tested on the first run's images, and under its threat.
         out: The HTML file.
         data: The test images. By default, each run's own.
         attacks: Those behind the robust accuracy, in a list or joined by commas.
@@ -415,17 +419,19 @@ def report(
         checkpoint: "best" or "last".
         title: The page's heading.
         progress: Whether to print.
+        **options: For the models that are not runs: `weights` and their preprocessing, as in `evaluate`.
 
     Returns:
         The path of the page.
     """
+    require_known_keywords(options, ModelOptions.__optional_keys__)
     if checkpoint not in CHECKPOINT_FILES:
         raise unknown("checkpoint", checkpoint, CHECKPOINT_FILES)
     resolve_device(device or "auto")  # a wrong device must not pass for a run that cannot be opened
     headline = Measurement(SCORE, attack_names(attacks), ThreatChoice.from_arguments(threat, norm, eps))
     protocol = TestProtocol(data, limit, seed, checkpoint)
     path = Path(out).expanduser()
-    write_report(runs, path, title, headline, protocol, EvaluationOptions(device=device, model=model), progress)
+    write_report(runs, path, title, headline, protocol, {**options, "device": device, "model": model}, progress)
     return path
 
 
@@ -493,14 +499,9 @@ def _is_one_image(x: Any, y: Any) -> bool:
     return is_one_label and getattr(x, "ndim", None) in (2, 3)
 
 
-def _open_run(
-    run: Run | Location, model: nn.Module | str | None, checkpoint: str
-) -> tuple[nn.Module, ImageFormat, ModelInfo]:
+def _open_run(run: Run | Location, model: nn.Module | str | None, checkpoint: str) -> LoadedModel:
     spec = run if isinstance(run, Run) else StoredRun(run_folder(run))
-    loaded = load_model(spec, own_module=model, checkpoint=checkpoint)
-    image_format = loaded.info.image_format
-    assert image_format is not None, "every run has one"
-    return loaded.module(image_format.shape), image_format, loaded.info
+    return load_model(spec, own_module=model, checkpoint=checkpoint)
 
 
 @contextmanager

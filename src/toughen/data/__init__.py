@@ -3,7 +3,7 @@
 from toughen.data.augment import AugmentSettings, CropAndFlip
 from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
 from toughen.data.blank import require_learnable
-from toughen.data.cache import cache_root
+from toughen.data.cache import cache_folder, cache_root
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
 from toughen.data.index import DataSource
@@ -46,6 +46,7 @@ __all__ = [
     "Splits",
     "TestImages",
     "auto_augment",
+    "cache_folder",
     "cache_root",
     "class_key",
     "colour_jitter",

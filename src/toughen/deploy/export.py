@@ -1,8 +1,13 @@
 """Write a model for other runtimes. A file gets its name only once it has given the model's own answers."""
 
 import logging
+import re
+import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,60 +15,105 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from toughen.data import ImageFormat
-from toughen.deploy.formats import WRITERS, Scorer, Scores, is_our_export
+from toughen.deploy.folders import require_replaceable, write_folder
+from toughen.deploy.formats import STATE_DICT_SUFFIXES, WRITERS, Scorer, Scores, is_our_export, split_normalisation
 from toughen.engine import Engine, EngineSettings
-from toughen.evaluation import run_warnings
-from toughen.models import ModelInfo, preprocessing_record
+from toughen.evaluation import Preprocessing, run_warnings
+from toughen.models import METADATA_FILE, LoadedModel, ModelInfo, model_label, preprocessing_record
 from toughen.runs import RunFolder, versions
-from toughen.utils.atomic_io import cannot_write, storing
+from toughen.utils.atomic_io import PARTIAL_SUFFIX, cannot_write, storing
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.modules import copy_module
 from toughen.utils.random import generator
 
 log = logging.getLogger("toughen")
 
+_FILE_SUFFIX = re.compile(r"\.[a-z][a-z0-9]*", re.IGNORECASE)
 _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 3, 8)
 _TOLERANCE = 1e-3  # of the largest score, or of 1
 
 
-def export(module: nn.Module, image_format: ImageFormat, info: ModelInfo, out: Path) -> float:
-    """Write a run's model in the format that `out` ends in, and return the largest error in the file's scores."""
-    write = WRITERS.get(out.suffix.lower())
-    if write is None:
-        raise ToughenError(f"The format of {out} is unknown; end its name in {' or '.join(WRITERS)}.")
+def export(loaded: LoadedModel, out: Path) -> float:
+    """Write a run's model in the format that `out` ends in, and return the largest error in the export's scores."""
+    info = loaded.info
+    image_format = info.image_format
+    assert image_format is not None, "every run has one"
+    is_folder = _names_a_folder(out)
+    if is_folder:
+        require_replaceable(out)
+    else:
+        _require_usable_file(out)
+    if not info.finished:  # the file would outlive any warning
+        raise ToughenError(f"{info.path} has not finished training; run its train command again, then export it.")
+    module = copy_module(loaded.module(image_format.shape)).cpu().float().eval()
+    example = _probe_images(_TRACED_BATCH, image_format)
+    metadata = _metadata(Engine(module, example, EngineSettings(fast=False)), image_format, info)
+
+    with _explaining(out):
+        if is_folder:
+            out.resolve().parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(PARTIAL_SUFFIX, dir=out.resolve().parent) as draft:
+                written = write_folder(info, module, image_format, metadata, Path(draft))
+                difference = _largest_difference(written, module, image_format, out)
+                _move_files(Path(draft), out)
+        else:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            content, written = WRITERS[out.suffix.lower()](module, example, metadata)
+            difference = _largest_difference(written, module, image_format, out)
+            with storing(out) as partial:
+                partial.write_bytes(content)
+
+    if out.suffix.lower() in STATE_DICT_SUFFIXES and split_normalisation(module)[1] is not None:
+        preprocessing = Preprocessing.of(image_format, resized=True, module=module)
+        log.warning("%s holds the network without its normalisation. Its input is %s.", out, preprocessing)
+    for warning in run_warnings(info):
+        log.warning("Warning: %s", warning)
+    return difference
+
+
+def _names_a_folder(out: Path) -> bool:
+    """Return whether `out` has no file's ending. "resnet18.a1_in1k" and "hardened-1.2" have none."""
+    if out.suffix.lower() in WRITERS:
+        return False
+    return out.is_dir() or _FILE_SUFFIX.fullmatch(out.suffix) is None
+
+
+def _require_usable_file(out: Path) -> None:
+    if out.suffix.lower() not in WRITERS:
+        raise ToughenError(
+            f"The format of {out} is unknown; end its name in {' or '.join(WRITERS)}, or name a folder."
+        )
     if RunFolder(out.parent).owns(out.name):
         raise ToughenError(f"{out} is a run's own file; choose another name for --out.")
     if out.is_file() and out.stat().st_size > 0 and not is_our_export(out):
         raise ToughenError(f"{out} exists and is not an export of toughen; delete it, or choose another --out.")
-    if not info.finished:  # the file would outlive any warning
-        raise ToughenError(f"{info.path} has not finished training; run its train command again, then export it.")
-    module = copy_module(module).cpu().float().eval()
-    example = _probe_images(_TRACED_BATCH, image_format)
-    metadata = _metadata(Engine(module, example, EngineSettings(fast=False)), image_format, info)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise cannot_write(out, error) from None
+
+
+@contextmanager
+def _explaining(out: Path) -> Iterator[None]:
+    """Turn whatever an exporter raises into a sentence."""
     try:
         # The exporters warn at length of things that the comparison settles.
         with warnings.catch_warnings(action="ignore"):
-            content, written = write(module, example, metadata)
-            difference = _largest_difference(written, module, image_format, out)
+            yield
     except ToughenError:
         raise
-    except OSError as error:  # the exporters have temporary files
+    except OSError as error:
         raise cannot_write(out, error) from None
     except Exception as error:
         raise ToughenError(
-            f"The model cannot be exported as {out.suffix} ({brief(error.__cause__ or error)}); make its forward "
+            f"The model cannot be exported as {out.name} ({brief(error.__cause__ or error)}); make its forward "
             "pass free of branches on the data, or export it as .safetensors."
         ) from error
-    with storing(out) as partial:
-        partial.write_bytes(content)
-    for warning in run_warnings(info):
-        log.warning("Warning: %s", warning)
-    return difference
+
+
+def _move_files(draft: Path, out: Path) -> None:
+    """Move the files one by one, so that whatever the user has added to an earlier export stays."""
+    out.mkdir(exist_ok=True)
+    # The metadata goes first, as it marks a folder that the next attempt may write to.
+    for file in sorted(draft.iterdir(), key=lambda file: file.name != METADATA_FILE):
+        shutil.move(file, out / file.name)
 
 
 def _probe_images(count: int, image_format: ImageFormat) -> Tensor:
@@ -76,6 +126,7 @@ def _probe_images(count: int, image_format: ImageFormat) -> Tensor:
 
 def _metadata(engine: Engine, image_format: ImageFormat, info: ModelInfo) -> dict[str, Any]:
     run_faults = run_warnings(info)
+    model = info.config.get("model")
     # Programs that read format 1 stretch the whole image with the bilinear filter.
     is_plain = not image_format.resize.crops and image_format.resize.interpolation == "bilinear"
     return {
@@ -84,7 +135,7 @@ def _metadata(engine: Engine, image_format: ImageFormat, info: ModelInfo) -> dic
         "input": {"layout": "NCHW", "dtype": "float32", "range": [0, 1]},
         "output": "probabilities" if engine.reader.probabilities else "logits",
         "preprocessing": preprocessing_record(image_format),
-        "model": info.config.get("model"),
+        "model": None if model is None else model_label(model),
         "method": info.config["method"],
         "threat": {"norm": info.config["norm"], "eps": info.config["eps"]},
         "warnings": run_faults,

@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from toughen.models import METADATA_KEY, load_weights, scores_of
+from toughen.models import METADATA_KEY, Normalize, load_weights, scores_of
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import copy_module
-from toughen.utils.weight_files import to_safetensors
+from toughen.utils.weight_files import add_to_torch_file, read_from_torch_file, to_safetensors
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -39,8 +39,23 @@ class Scores(nn.Module):
         return scores_of(self.model(pixels.clone()))  # cloned, as some modules normalise in place
 
 
+def split_normalisation(module: nn.Module) -> tuple[nn.Module, Normalize | None]:
+    """Return the network as it came, and the normalisation that toughen has put in front of it, if any."""
+    children = dict(module.named_children())
+    normalize = children.get("normalize")
+    if isinstance(normalize, Normalize) and "network" in children:
+        return children["network"], normalize
+    return module, None
+
+
 def _program(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(Scores(module).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    dynamic_batch = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(Scores(module).eval(), (example,), dynamic_shapes=dynamic_batch)
+    for graph_module in program.graph_module.modules():
+        if isinstance(graph_module, torch.fx.GraphModule):
+            for node in graph_module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it holds the paths of this machine
+    return program
 
 
 def _require_onnx() -> None:
@@ -85,14 +100,40 @@ def _write_program(module: nn.Module, example: Tensor, metadata: dict[str, Any])
 def _write_weights(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
     weights = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
     content = to_safetensors(weights, {METADATA_KEY: json.dumps(metadata)})
-    blank = copy_module(module)
-    for tensor in blank.state_dict().values():
+    reloaded = copy_module(module)
+    load_weights(_blanked(reloaded), load(content), "The exported file")
+    return content, Scores(reloaded)
+
+
+def _write_state_dict(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+    network, normalize = split_normalisation(module)
+    if normalize is not None:
+        statistics = {name: tensor.flatten().tolist() for name, tensor in normalize.named_buffers()}
+        metadata = metadata | {"normalization": statistics}
+    file = io.BytesIO()
+    torch.save(network.state_dict(), file)
+    add_to_torch_file(file, METADATA_KEY, json.dumps(metadata))
+    content = file.getvalue()
+    reloaded = copy_module(module)
+    reloaded_network, _ = split_normalisation(reloaded)
+    _blanked(reloaded_network).load_state_dict(torch.load(io.BytesIO(content), weights_only=True))
+    return content, Scores(reloaded)
+
+
+def _blanked(module: nn.Module) -> nn.Module:
+    """Set all weights to zero, so that any which a file lacks will show."""
+    for tensor in module.state_dict().values():
         tensor.zero_()
-    load_weights(blank, load(content), "The exported file")
-    return content, Scores(blank)
+    return module
 
 
-WRITERS = {".onnx": _write_onnx, ".pt2": _write_program, ".safetensors": _write_weights}
+STATE_DICT_SUFFIXES = (".pth", ".pt")
+WRITERS = {
+    ".onnx": _write_onnx,
+    ".pt2": _write_program,
+    ".safetensors": _write_weights,
+    **dict.fromkeys(STATE_DICT_SUFFIXES, _write_state_dict),
+}
 
 
 def is_our_export(path: Path) -> bool:
@@ -105,6 +146,8 @@ def is_our_export(path: Path) -> bool:
         if suffix == ".pt2":
             with zipfile.ZipFile(path) as archive:
                 return any(name.endswith(f"/extra/{METADATA_KEY}") for name in archive.namelist())
+        if suffix in STATE_DICT_SUFFIXES:
+            return read_from_torch_file(path, METADATA_KEY) is not None
         with safe_open(path, "pt") as weights:
             return METADATA_KEY in (weights.metadata() or {})
     except OSError, zipfile.BadZipFile, SafetensorError:

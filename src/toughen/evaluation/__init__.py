@@ -4,6 +4,7 @@ from toughen.evaluation.block_attack import BlockAttacker, blocks_of
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine
+from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
 from toughen.evaluation.setup import (
     EvaluationOptions,
@@ -36,6 +37,7 @@ __all__ = [
     "EvaluationOptions",
     "Evaluator",
     "ModelOptions",
+    "Preprocessing",
     "Result",
     "ResultWarning",
     "attack_code_digest",

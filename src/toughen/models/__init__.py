@@ -2,6 +2,7 @@
 
 from toughen.models.activation import SMOOTH_SQUASHES, plain_name
 from toughen.models.checkpoints import load_weights, read_checkpoint
+from toughen.models.exports import METADATA_FILE, library_of, model_label
 from toughen.models.features import LAYER_SEPARATOR, find_head
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
@@ -29,6 +30,7 @@ from toughen.models.trace import Call, Trace
 __all__ = [
     "LAST_FEATURES",
     "LAYER_SEPARATOR",
+    "METADATA_FILE",
     "METADATA_KEY",
     "MODEL_SUMMARIES",
     "MOST_CLASSES",
@@ -55,8 +57,10 @@ __all__ = [
     "digest",
     "explain_shape_errors",
     "find_head",
+    "library_of",
     "load_model",
     "load_weights",
+    "model_label",
     "parse_model",
     "parse_model_name",
     "plain_name",

@@ -13,6 +13,7 @@ from torch import nn
 
 from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, class_key
 from toughen.models.checkpoints import load_weights, read_checkpoint
+from toughen.models.exports import with_export_metadata
 from toughen.models.info import ModelInfo
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize, network_weights, normalized
@@ -336,19 +337,23 @@ def _holding(loaded: LoadedModel, weights: Weights, origin: str) -> LoadedModel:
     bare = network_weights(weights)
     if bare is None or not isinstance(network, nn.Module) or network_weights(network.state_dict()) is not None:
         return replace(loaded, weights=weights, weights_origin=origin)
-    mean = weights["normalize.mean"].flatten().tolist() if loaded.mean is None else loaded.mean
-    std = weights["normalize.std"].flatten().tolist() if loaded.std is None else loaded.std
-    return replace(loaded, weights=bare, weights_origin=origin, mean=mean, std=std)
+    mean, std = (weights[f"normalize.{name}"].flatten().tolist() for name in ("mean", "std"))
+    return _with_default_normalisation(replace(loaded, weights=bare, weights_origin=origin), mean, std)
+
+
+def _with_default_normalisation(loaded: LoadedModel, mean: list[float], std: list[float]) -> LoadedModel:
+    """Return the model with this mean and deviation, except where the user has given their own."""
+    return replace(
+        loaded, mean=mean if loaded.mean is None else loaded.mean, std=std if loaded.std is None else loaded.std
+    )
 
 
 def _with_weight_file(loaded: LoadedModel, file: WeightFile) -> LoadedModel:
     """Return the model with a file's weights, and what is known of them: from their run, the file or a library."""
     notes = file.notes(is_normalisation_chosen=loaded.mean is not None or loaded.std is not None)
     loaded = _holding(loaded, file.found.weights, str(file.path))
-    stored = file.found.normalisation
-    if stored is not None:
-        mean = stored.mean if loaded.mean is None else loaded.mean
-        loaded = replace(loaded, mean=mean, std=stored.std if loaded.std is None else loaded.std)
+    if file.normalisation is not None:
+        loaded = _with_default_normalisation(loaded, *file.normalisation)
     info = recognise(file.found.as_saved)
     if info.config:
         return replace(loaded, info=replace(info, notes=notes), is_recognised=True)
@@ -366,4 +371,5 @@ def _published_info(loaded: LoadedModel) -> ModelInfo:
     heads = [tensor for key, tensor in (loaded.weights or {}).items() if key.endswith(head_keys)]
     has_same_head = loaded.weights is None or any(head.shape[:1] == (card.classes,) for head in heads)
     knows_format = card.knows_size and (has_same_head or network.config_files is not None)
-    return ModelInfo(card.image_format if knows_format else None, card.class_names if has_same_head else None)
+    info = ModelInfo(card.image_format if knows_format else None, card.class_names if has_same_head else None)
+    return with_export_metadata(info, network.folder) if loaded.weights is None else info

@@ -81,6 +81,11 @@ class LibraryNetwork(NamedNetwork):
         """The JSON files that define the model, by name, or None if the library itself knows the name."""
         return None
 
+    @property
+    def folder(self) -> Path | None:
+        """The folder that the model was saved to, if it is a local one."""
+        return None
+
     @abstractmethod
     def library_head(self) -> list[str]:
         """Return the library's own names for the layers that have a row for each class."""
@@ -89,8 +94,8 @@ class LibraryNetwork(NamedNetwork):
     def create(self, shape: Sequence[int], classes: int | None, pretrained: bool) -> nn.Module:
         """Return the library's own module. `classes` is None for as many as the published weights have."""
 
-    def save_folder(self, module: nn.Module, card: ModelCard, folder: Path) -> None:
-        """Write a module of this network for its library to load, with the preprocessing and names of `card`."""
+    def save_folder(self, network: Any, card: ModelCard, folder: Path) -> None:
+        """Write the library's own module for it to load again, with the preprocessing and names of `card`."""
         raise ToughenError(f"{self.library} has no folder format; export the model as a .pth file.")
 
     def for_weights(self, weights: Mapping[str, Tensor]) -> Self:

@@ -63,7 +63,7 @@ def normalized(normalize: Normalize, stages: Mapping[str, nn.Module]) -> nn.Sequ
     return module
 
 
-def network_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+def network_weights[T](weights: Mapping[str, T]) -> dict[str, T] | None:
     """Return the network's own state dict from that of a `normalized` module, or None if it is of another."""
     others = {key for key in weights if not key.startswith("network.")}
     if others != {"normalize.mean", "normalize.std"}:

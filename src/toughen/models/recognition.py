@@ -18,6 +18,7 @@ from toughen.data import SplitRecord, cache_root
 from toughen.models.checkpoints import without_wrappers
 from toughen.models.fingerprint import digest
 from toughen.models.info import ModelInfo
+from toughen.models.preprocessing import network_weights
 from toughen.runs import CHECKPOINT_FILES, RunFolder, Weights
 
 _SAMPLED_VALUES = 256  # of each tensor
@@ -62,7 +63,7 @@ def recognise(weights: Mapping[str, object]) -> ModelInfo:
     if not matches:
         return ModelInfo()
     first = matches[0]
-    if first.names == frozenset(without_wrappers(weights)):
+    if first.names == frozenset(without_wrappers(network_weights(weights) or weights)):
         return first.info
     # A wrapper or an ensemble has seen all that its members have, but it may number its outputs in another way.
     record = SplitRecord.joined([match.info.record for match in matches])
@@ -100,6 +101,7 @@ def _candidate_keys(samples: Mapping[str, _Sample]) -> list[str]:
 
 def _describe(weights: Weights, info: ModelInfo) -> Iterator[_KnownWeights]:
     """Yield the weights as they are, and as they would be in bfloat16."""
+    weights = network_weights(weights) or weights  # an export may hold the network without its normalisation
     for rounding in (None, torch.bfloat16):
         samples = frozenset(_samples(weights, rounding).values())
         yield _KnownWeights(_key(samples), samples, frozenset(without_wrappers(weights)), info)

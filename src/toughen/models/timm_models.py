@@ -30,10 +30,10 @@ class TimmModel(LibraryNetwork):
 
     @cached_property
     def config_files(self) -> Mapping[str, Any] | None:
-        kind, _, source = self._timm_name.partition(":")
+        source = self._timm_name.partition(":")[2]
         if self.stored_files is not None or not source:
             return self.stored_files
-        config = read_config(str(Path(source).resolve()) if kind == "local-dir" else source)
+        config = read_config(str(self.folder or source))
         if not is_timm_config(config):
             raise ToughenError(f"{source} is not a model of timm; name it as hf:{source}.")
         return {CONFIG_FILE: config}
@@ -47,6 +47,11 @@ class TimmModel(LibraryNetwork):
         image_format = ImageFormat(*data["input_size"])._replace(resize=resize)
         classes = self._config.get("num_classes", 0)
         return ModelCard(image_format, tuple(data["mean"]), tuple(data["std"]), classes, self._class_names(classes))
+
+    @property
+    def folder(self) -> Path | None:
+        kind, _, source = self._timm_name.partition(":")
+        return Path(source).expanduser().resolve() if kind == "local-dir" else None
 
     def library_head(self) -> list[str]:
         layers = self._config.get("classifier") or ()
@@ -84,9 +89,8 @@ class TimmModel(LibraryNetwork):
             )
         return network
 
-    def save_folder(self, module: nn.Module, card: ModelCard, folder: Path) -> None:
+    def save_folder(self, network: Any, card: ModelCard, folder: Path) -> None:
         resize = card.image_format.resize
-        network: Any = module.get_submodule("network")
         # Those of the weights that training began from would be kept beside the new ones.
         network.pretrained_cfg = {
             key: value for key, value in network.pretrained_cfg.items() if not key.startswith("label_")

@@ -72,6 +72,10 @@ class TransformersModel(LibraryNetwork):
         image_format = ImageFormat(_channels(config), *(size or _USUAL_IMAGE_SIZE))
         return ModelCard(image_format, None, None, len(names), class_names, knows_size=size is not None)
 
+    @property
+    def folder(self) -> Path | None:
+        return Path(self._source) if Path(self._source).is_absolute() else None
+
     def library_head(self) -> list[str]:
         return self._head
 
@@ -93,12 +97,10 @@ class TransformersModel(LibraryNetwork):
             self._copy_weights(published, network, (height, width), keeps_head=classes is None)
         return network
 
-    def save_folder(self, module: nn.Module, card: ModelCard, folder: Path) -> None:
-        network: Any = module.get_submodule("network")
-        if card.class_names is not None or card.classes != self.card.classes:
-            names = card.class_names or [f"LABEL_{label}" for label in range(card.classes)]
-            network.config.id2label = dict(enumerate(names))
-            network.config.label2id = {name: label for label, name in enumerate(names)}
+    def save_folder(self, network: Any, card: ModelCard, folder: Path) -> None:
+        if card.class_names is not None and network.config.num_labels > 1:
+            network.config.id2label = dict(enumerate(card.class_names))
+            network.config.label2id = {name: label for label, name in enumerate(card.class_names)}
         with self._quietly():
             network.save_pretrained(folder)
         reverses_channels = self._processing is not None and self._processing.reverses_channels
@@ -240,7 +242,8 @@ class TransformersModel(LibraryNetwork):
 def _without_code(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
-    return {key: _without_code(inner) for key, inner in value.items() if not key.endswith(_KEYS_THAT_NAME_CODE)}
+    kept_keys = [key for key in value if not str(key).endswith(_KEYS_THAT_NAME_CODE)]
+    return {key: _without_code(value[key]) for key in kept_keys}
 
 
 def _vision_config(config: Any) -> Any:

@@ -1,5 +1,6 @@
 """A weight file that is named as FILE or FILE:KEY, matched to a network."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from toughen.models.checkpoints import (
 )
 from toughen.models.info import METADATA_KEY
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
+from toughen.utils.atomic_io import reading
 from toughen.utils.errors import ToughenError
+from toughen.utils.weight_files import read_from_torch_file
 
 _OUR_NORMALISATION = {"normalize.mean", "normalize.std"}
 
@@ -46,7 +49,17 @@ class WeightFile:
             checkpoint = with_our_layer_names(checkpoint)
         if isinstance(network, LibraryNetwork):
             network = network.for_weights(checkpoint.tensors)
-        return cls(path, find_weights(checkpoint, _example(network), key), checkpoint.metadata.get(METADATA_KEY))
+        metadata = checkpoint.metadata.get(METADATA_KEY) or read_from_torch_file(path, METADATA_KEY)
+        return cls(path, find_weights(checkpoint, _example(network), key), metadata)
+
+    @property
+    def normalisation(self) -> tuple[list[float], list[float]] | None:
+        """The mean and the deviation that lie beside the weights, or in the metadata of an exported .pth file."""
+        if self.found.normalisation is not None:
+            return self.found.normalisation.mean, self.found.normalisation.std
+        with reading(self.path):
+            exported = json.loads(self.metadata or "{}").get("normalization")
+            return None if exported is None else (list(exported["mean"]), list(exported["std"]))
 
     def notes(self, is_normalisation_chosen: bool) -> dict[str, str]:
         """Return what the user must be told of the choices that were made, by the code of its warning."""

@@ -1,8 +1,10 @@
-"""What is measured on stored runs, its figures, and the page that shows them."""
+"""What is measured on runs and other models, its figures, and the page that shows them."""
 
 from toughen.reports.build import Runs, write_report
 from toughen.reports.charts.base import Chart
 from toughen.reports.figures import RUN_FIGURES, TABLE_FIGURES, Entry, run_chart
+from toughen.reports.measured import Measured
+from toughen.reports.measured_model import HELD_OUT_BY_PEER, MeasuredModel
 from toughen.reports.measured_run import MeasuredRun
 from toughen.reports.measurement import (
     SCORE,
@@ -17,11 +19,14 @@ from toughen.reports.plotting import Plottable, chart_of
 
 __all__ = [
     "DETAILED_RUNS",
+    "HELD_OUT_BY_PEER",
     "RUN_FIGURES",
     "SCORE",
     "TABLE_FIGURES",
     "Chart",
     "Entry",
+    "Measured",
+    "MeasuredModel",
     "MeasuredRun",
     "Measurement",
     "MeasurementResult",

@@ -1,12 +1,18 @@
-"""From run folders to their report."""
+"""From runs and other models to their report."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from toughen.evaluation import EvaluationOptions
-from toughen.models import run_folder
+from torch import nn
+
+from toughen.data import cache_folder
+from toughen.evaluation import EvaluationOptions, ModelOptions
+from toughen.models import Model, StoredRun, TrainedModel, digest, parse_model
 from toughen.reports.figures import Entry
+from toughen.reports.measured import Measured
+from toughen.reports.measured_model import MeasuredModel
 from toughen.reports.measured_run import MeasuredRun
 from toughen.reports.measurement import Measurement, TestProtocol
 from toughen.reports.page import Page
@@ -17,8 +23,7 @@ from toughen.utils.progress import progress_bar, say
 
 _MOST_RUNS = 1000
 
-type _OneRun = Run | str | PathLike[str]
-type Runs = _OneRun | Sequence[_OneRun] | Mapping[str, _OneRun]
+type Runs = Model | Sequence[Model] | Mapping[str, Model]
 
 
 def write_report(
@@ -30,14 +35,17 @@ def write_report(
     options: EvaluationOptions,
     progress: bool,
 ) -> None:
-    """Measure what the runs have not kept, and write their page. `toughen.report` documents the arguments."""
+    """Measure what is not kept of the models, and write their page. `toughen.report` documents the arguments."""
     entries = []
-    for name, path in _named_paths(runs).items():
-        run = MeasuredRun(path, protocol, options, progress=progress)
-        run.stated_threat(headline)  # refuses a wrong radius before any run is measured
-        entries.append(Entry(name, run, headline))
-    trained_threats = [Threat(entry.run.config["norm"], entry.run.config["eps"]) for entry in entries]
-    headline.threat.require_one_norm(trained_threats, "The runs")
+    for name, measured in _open_all(runs, protocol, options, progress).items():
+        measured.stated_threat(headline)  # refuses a wrong radius before any run is measured
+        entries.append(Entry(name, measured, headline))
+    trained = [
+        Threat(entry.run.config["norm"], entry.run.config["eps"])
+        for entry in entries
+        if isinstance(entry.run, MeasuredRun)
+    ]
+    headline.threat.require_one_norm(trained, "The runs")
     _prepare_destination(out)
     page = Page(title, entries)
     for entry in entries:
@@ -45,15 +53,71 @@ def write_report(
     page.write(out)
 
 
-def _named_paths(runs: Runs) -> dict[str, Path]:
-    if isinstance(runs, Run | str | PathLike):
+def _open_all(
+    runs: Runs, protocol: TestProtocol, options: EvaluationOptions, progress: bool
+) -> dict[str, Measured]:
+    """Return each model under its name. Those that are not runs take the first run's test images and threat."""
+    if isinstance(runs, nn.Module | Run | str | PathLike):
         runs = [runs]
     if not 1 <= len(runs) <= _MOST_RUNS:
         raise ToughenError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(runs):,}; name another number.")
+    models = list(runs.values() if isinstance(runs, Mapping) else runs)
+    paths = [_run_path(model) for model in models]
+    _require_options_used(options, other_models=paths.count(None))
+
+    run_options = EvaluationOptions(device=options.get("device"), model=options.get("model"))
+    stored = {path: MeasuredRun(path, protocol, run_options, progress=progress) for path in filter(None, paths)}
+    peer = next(iter(stored.values()), None)
+    opened: list[Measured] = []
+    names = []
+    for model, path in zip(models, paths, strict=True):
+        if path is None:
+            other = _other_model(model, peer, protocol, options | {"model": None}, progress)
+            opened.append(other)
+            names.append(other.name)
+        else:
+            opened.append(replace(stored[path]))
+            names.append(_distinct_name(path, list(stored)))
     if isinstance(runs, Mapping):
-        return {str(name): run_folder(run).path.resolve() for name, run in runs.items()}
-    paths = [run_folder(run).path.resolve() for run in runs]
-    return {_distinct_name(path, paths): path for path in paths}
+        return dict(zip(map(str, runs), opened, strict=True))
+
+    named: dict[str, Measured] = {}
+    for number, (name, measured) in enumerate(zip(names, opened, strict=True), 1):
+        is_taken = name in named and isinstance(measured, MeasuredModel)
+        named[f"{name} ({number})" if is_taken else name] = measured
+    return named
+
+
+def _run_path(model: Model) -> Path | None:
+    """Return the folder of a run, or None for any other model."""
+    spec = parse_model(model)
+    if isinstance(spec, TrainedModel):
+        return spec.folder().path.resolve()
+    return spec.folder.path.resolve() if isinstance(spec, StoredRun) else None
+
+
+def _require_options_used(options: EvaluationOptions, other_models: int) -> None:
+    given = sorted(
+        key for key, value in options.items() if key in ModelOptions.__optional_keys__ and value is not None
+    )
+    if given and other_models == 0:
+        flag = "--" + given[0].replace("_", "-")
+        raise ToughenError(f"A run holds its own weights and preprocessing; drop {flag}.")
+    if "weights" in given and other_models > 1:
+        raise ToughenError("It is unclear which model --weights is for; name only one that is not a run.")
+
+
+def _other_model(
+    model: Model, peer: MeasuredRun | None, protocol: TestProtocol, options: EvaluationOptions, progress: bool
+) -> MeasuredModel:
+    """Return a model that has no folder of its own, so that its figures are kept in the cache."""
+    location = type(model) if isinstance(model, nn.Module) else (str(model), Path.cwd())
+    key = digest(location, sorted((key, str(value)) for key, value in options.items() if key != "device"))
+    with cache_folder("measured", key) as folder:
+        measured = MeasuredModel(folder, protocol, options, progress=progress, model=model)
+    if peer is None:
+        return measured
+    return replace(measured, moved_data=peer.config.get("data"), peer=peer.path)
 
 
 def _distinct_name(path: Path, paths: Sequence[Path]) -> str:

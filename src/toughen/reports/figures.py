@@ -11,7 +11,7 @@ from toughen.reports.charts.base import Chart
 from toughen.reports.charts.features import cross_over_chart, embedding_chart, gallery_chart
 from toughen.reports.charts.tables import bars_chart, lines_chart, radar_chart
 from toughen.reports.charts.training import Log, backward_passes_chart, discriminator_chart, training_chart
-from toughen.reports.measured_run import MeasuredRun
+from toughen.reports.measured import Measured
 from toughen.reports.measurement import SCORE, Measurement
 
 
@@ -47,12 +47,12 @@ TABLE_FIGURES = {"radar": radar_chart, "bars": bars_chart, "lines": lines_chart}
 
 @dataclass
 class Entry:
-    """A run under a name, with the score that it is judged by."""
+    """A model under a name, with the score that it is judged by."""
 
     name: str
-    run: MeasuredRun
+    run: Measured
     headline: Measurement
-    other_seeds: list[MeasuredRun] = field(default_factory=list)
+    other_seeds: list[Measured] = field(default_factory=list)
 
     def measurement(self, kind: str) -> Measurement:
         """Return the measurement of that kind under the headline's threat."""
@@ -66,7 +66,7 @@ def run_chart(name: str, entries: Sequence[Entry]) -> Chart | None:
     figure = RUN_FIGURES[name]
     charts = []
     if figure.data_type is Log:
-        logs = {entry.name: Log(entry.run.history, entry.run.metadata.best_epoch) for entry in entries}
+        logs = {entry.name: Log(entry.run.history, entry.run.best_epoch) for entry in entries}
         charts.append(figure.draw(logs))
     for kind in figure.kinds:
         results = {entry.name: entry.run.kept(entry.measurement(kind)) for entry in entries}

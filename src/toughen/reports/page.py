@@ -10,6 +10,7 @@ from typing import Any
 from toughen.reports.charts.base import Chart
 from toughen.reports.charts.tables import radar_chart
 from toughen.reports.figures import RUN_FIGURES, Entry, run_chart
+from toughen.reports.measured_model import HELD_OUT_BY_PEER, MeasuredModel
 from toughen.reports.measurement import Measurement
 from toughen.reports.summary import Comparison, comparisons_of
 from toughen.runs import FORMAT, versions
@@ -59,13 +60,21 @@ class Page:
             page=self,
             comparisons=comparisons,
             details=[(comparison, self._charts(comparison)) for comparison in comparisons],
-            notes=self.notes + self._notes_on_gaps() + self._caveats(),
+            notes=self.notes + self._notes_on_held_out() + self._notes_on_gaps() + self._caveats(),
             shared_settings=shared_settings,
             own_settings=own_settings,
             versions=versions(),
             format=FORMAT,
         )
         write_text(path, text.encode(errors="replace").decode())  # a file's name need not be Unicode
+
+    def _notes_on_held_out(self) -> list[str]:
+        names = [
+            entry.name for entry in self.entries if isinstance(entry.run, MeasuredModel) and entry.run.held_out
+        ]
+        if not names:
+            return []
+        return [f"For {', '.join(names)}: {HELD_OUT_BY_PEER}"]
 
     def _notes_on_gaps(self) -> list[str]:
         incomplete = []
@@ -138,7 +147,7 @@ def _settings_as_text(entry: Entry) -> dict[str, str]:
     }
     tables: dict[str, Any] = {
         "evaluation": {key: value for key, value in evaluation.items() if value is not None},
-        "run": {"folder": run.path.name, "chosen_epoch": run.metadata.best_epoch, **run.metadata.versions},
+        "run": run.details,
     }
     texts = {}
     for key, value in flatten(run.config | tables).items():

@@ -8,7 +8,7 @@ from statistics import fmean, median
 from toughen.analysis import CenterDistance
 from toughen.evaluation import Result, has_learned, wilson_interval
 from toughen.reports.figures import Entry
-from toughen.reports.measured_run import MeasuredRun
+from toughen.reports.measured import Measured
 from toughen.reports.measurement import data_label
 from toughen.tables import Heading, Row, Table, Value
 
@@ -24,7 +24,7 @@ class ScoredEntry:
     """An entry with the run and the score of each of its seeds."""
 
     entry: Entry
-    runs: list[MeasuredRun]
+    runs: list[Measured]
     scores: list[Result]
 
     @property
@@ -76,9 +76,8 @@ class Comparison:
         run = self.members[0].entry.run
         score = self.first_score
         data = data_label(run.other_data or run.config["data"])
-        size = "x".join(map(str, run.metadata.shape[1:]))
         attacks = " and ".join(score.attacks)
-        return f"{data}, {score.n:,} test images of {size}, {attacks} at {score.threat}"
+        return f"{data}, {score.n:,} test images of {run.image_size}, {attacks} at {score.threat}"
 
     @property
     def ranked(self) -> list[ScoredEntry]:
@@ -173,7 +172,7 @@ def _row_values(member: ScoredEntry) -> list[Value]:
     return values
 
 
-def _seed_figures(entry: Entry, run: MeasuredRun, score: Result) -> list[float | None]:
+def _seed_figures(entry: Entry, run: Measured, score: Result) -> list[float | None]:
     """Return one seed's figure for each column of `Comparison.table`."""
     accuracies = [
         score.clean_accuracy,
@@ -185,6 +184,6 @@ def _seed_figures(entry: Entry, run: MeasuredRun, score: Result) -> list[float |
     return [
         *(100 * accuracy for accuracy in accuracies),
         distance.mean if isinstance(distance, CenterDistance) else None,
-        fmean(line["backward_passes"] for line in run.history),
-        median(line["seconds"] for line in run.history),
+        fmean(line["backward_passes"] for line in run.history) if run.history else None,
+        median(line["seconds"] for line in run.history) if run.history else None,
     ]

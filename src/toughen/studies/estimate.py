@@ -10,13 +10,14 @@ import torch
 from toughen.analysis import ANALYSES
 from toughen.attacks import Attack, margin, parse_attacks
 from toughen.config import DataSummary, ModelSummary, choose_model, resolve_config
-from toughen.data import open_source, open_training
+from toughen.data import DataSource, ImageSet, open_source, open_training
+from toughen.engine import Engine
 from toughen.evaluation import build_engine
 from toughen.methods import Method
 from toughen.models import BuiltInNetwork, ModelInfo, Normalize, load_model, parse_model
-from toughen.reports import Measurement
+from toughen.reports import Measurement, TestProtocol
 from toughen.studies.run_spec import RunSpec
-from toughen.studies.workers import Task
+from toughen.studies.workers import Task, open_run
 from toughen.training import training_sizing
 from toughen.utils.modules import own_autograd
 from toughen.utils.random import seeded
@@ -34,9 +35,9 @@ class _Workload:
     """A model on a data set."""
 
     pass_seconds: float  # of one image's forward or backward pass
-    data: DataSummary
-    model: ModelSummary
     test_images: int
+    data: DataSummary | None = None  # these two are for training
+    model: ModelSummary | None = None
 
 
 def estimate_seconds(tasks: Sequence[Task], devices: Sequence[torch.device]) -> float:
@@ -45,7 +46,9 @@ def estimate_seconds(tasks: Sequence[Task], devices: Sequence[torch.device]) -> 
     seconds = []
     for task in tasks:
         config = task.run.config
-        key = (config.data, config.model, config.image_size)
+        key = (config.data, config.model, config.image_size, task.run.is_given)
+        if key not in workloads and task.run.is_given:
+            workloads[key] = _measure_given_workload(task, devices[0])
         if key not in workloads:
             workloads[key] = _measure_workload(task.run, devices[0])
         seconds.append(_task_seconds(task, workloads[key]))
@@ -67,7 +70,7 @@ def _task_seconds(task: Task, workload: _Workload) -> float:
     for protocol, measurement in task.tests:
         images = min(protocol.limit or workload.test_images, workload.test_images)
         seconds += _measurement_passes(measurement, images) * workload.pass_seconds
-    if not task.needs_training:
+    if not task.needs_training or workload.data is None or workload.model is None:
         return seconds
     request = task.run.request
     if request.config.minutes:
@@ -100,26 +103,44 @@ def _measure_workload(run: RunSpec, device: torch.device) -> _Workload:
     """Build the run's model for a few of its images, and time their gradient."""
     config = run.config
     source = open_source(run.data, progress=True)
-    sizes = {name: len(split.labels) for name, split in source.splits.items()}
     with own_autograd(), seeded(device, config.seed, "model"):
         loaded = None
         if config.model:
             loaded = load_model(parse_model(config.model, prefer_run=False), mean=config.mean, std=config.std)
         sizing = training_sizing(config, loaded, loaded.info if loaded else ModelInfo())
         splits = open_training(source, sizing, config.holdout, limit=_TIMED_IMAGES[device.type])
-        data = replace(DataSummary.of(splits), training_images=sizes["train"])
+        data = replace(DataSummary.of(splits), training_images=len(source.splits["train"]))
         loaded = loaded or load_model(BuiltInNetwork(choose_model(run.request, data)))
         normalize = Normalize(data.statistics.mean, data.statistics.std)
         module = loaded.module_to_train(splits.train, normalize, pretrained=False)
         engine = build_engine(module, splits.train, device, {"compile": False})
 
-        images = splits.train.to(device)
-        fastest = math.inf
-        for _ in range(_TIMINGS):
-            started = time.perf_counter()
-            _, _, gradient = engine.gradient(images.pixels(), margin, images.labels)
-            gradient.sum().item()  # waits for a GPU to finish
-            fastest = min(fastest, time.perf_counter() - started)
-    pass_seconds = fastest / len(images) / _PASSES_A_GRADIENT
-    test_images = sizes.get("test", sizes["train"] // 5)
-    return _Workload(pass_seconds, data, ModelSummary.of(module, None), test_images)
+        pass_seconds = _time_a_pass(engine, splits.train)
+    return _Workload(pass_seconds, _count_test_images(source), data, ModelSummary.of(module, None))
+
+
+def _measure_given_workload(task: Task, device: torch.device) -> _Workload:
+    """Open a model that is not trained with a few of its test images, and time their gradient."""
+    protocol = TestProtocol(limit=_TIMED_IMAGES[device.type])
+    evaluator = open_run(task.run, task.folder, protocol, str(device)).open()
+    with own_autograd():
+        pass_seconds = _time_a_pass(evaluator.engine, evaluator.images)
+    source = open_source(task.run.data)
+    if task.run.peer is None and "test" not in source.splits:  # nothing is held out, so all images are tested
+        return _Workload(pass_seconds, len(source.splits["train"]))
+    return _Workload(pass_seconds, _count_test_images(source))
+
+
+def _count_test_images(source: DataSource) -> int:
+    return len(source.splits["test"]) if "test" in source.splits else len(source.splits["train"]) // 5
+
+
+def _time_a_pass(engine: Engine, images: ImageSet) -> float:
+    images = images.to(engine.device)
+    fastest = math.inf
+    for _ in range(_TIMINGS):
+        started = time.perf_counter()
+        _, _, gradient = engine.gradient(images.pixels(), margin, images.labels)
+        gradient.sum().item()  # waits for a GPU to finish
+        fastest = min(fastest, time.perf_counter() - started)
+    return fastest / len(images) / _PASSES_A_GRADIENT

@@ -12,6 +12,7 @@ from toughen.reports import (
     TABLE_FIGURES,
     Chart,
     Entry,
+    MeasuredModel,
     Measurement,
     Page,
     Section,
@@ -21,7 +22,6 @@ from toughen.reports import (
 from toughen.studies.plan import StudyPlan, TablePlan
 from toughen.studies.results import StoredResults
 from toughen.studies.run_spec import RunSpec
-from toughen.studies.tabulate import image_size_text
 from toughen.studies.workers import Tests
 from toughen.tables import Table
 
@@ -104,12 +104,17 @@ class StudyReport:
     def _comparable_entries(self, table: TablePlan) -> dict[str, list[Entry]]:
         """Return the groups of rows that one figure can show, by their data and threat."""
         entries = self._entries[table.name]
-        sizes_differ = len({entry.run.config.get("image_size") for entry in entries}) > 1
+        sizes_differ = len({entry.run.image_size for entry in entries}) > 1
         groups: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
             conditions = _conditions(entry)
             if sizes_differ:
-                conditions += f", {image_size_text(entry.run)}"
+                conditions += f", {entry.run.image_size}"
+            # A model from elsewhere may number the classes in another way than the runs do.
+            first = groups[conditions][0] if conditions in groups else entry
+            is_from_elsewhere = any(isinstance(each.run, MeasuredModel) for each in (first, entry))
+            if is_from_elsewhere and first.run.task != entry.run.task:
+                conditions += f", with the classes of {entry.name}"
             groups[conditions].append(entry)
         return {conditions: group[:_MOST_DRAWN_RUNS] for conditions, group in groups.items()}
 

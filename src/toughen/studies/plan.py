@@ -3,16 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from toughen.attacks import parse_attacks
 from toughen.config import published_figures, recipe_names, setting_key
+from toughen.models import model_label
 from toughen.reports import SCORE, Measurement, TestProtocol, data_label
 from toughen.studies.columns import Column
-from toughen.studies.run_spec import RunSpec, make_run_spec
+from toughen.studies.run_spec import RunSpec, is_given, make_given_spec, make_run_spec
 from toughen.studies.scales import FULL, Scale
 from toughen.studies.spec import MOST_RUNS, EvaluationSpec, RowSpec, StudySpec, TableSpec
 from toughen.utils.errors import ToughenError, unknown
@@ -144,6 +145,15 @@ class StudyPlan:
             for row in table.rows:
                 row.runs = [replacements[run] for run in row.runs]
 
+    def pair_given_models(self) -> None:
+        """Give each model that is not trained the study's first run on the same data as its peer."""
+        peers: dict[str, str] = {}
+        for run in (run for table in self.tables for run in table.runs if not run.is_given):
+            peers.setdefault(run.data, run.name)
+        self.replace_runs(
+            {run: replace(run, peer=peers.get(run.data)) if run.is_given else run for run in self.runs}
+        )
+
 
 def plan_study(study: StudySpec, overrides: Overrides) -> StudyPlan:
     """Return the study's plan. Whatever can be refused without the data is refused here, before anything trains."""
@@ -221,7 +231,8 @@ class _TablePlanner:
         return points
 
     def _require_rows_stay_apart(self, points: Sequence[_GridPoint]) -> None:
-        varied = {"method", *(key for point in points for key in point.values)}
+        trained = [point for point in points if not is_given(self._written_layers(point))]
+        varied = {"method", *(key for point in trained for key in point.values)}
         clashes = sorted(self._overridden & set(map(setting_key, varied)))
         if clashes:
             raise ToughenError(
@@ -239,6 +250,8 @@ class _TablePlanner:
     def _written_data(self, point: _GridPoint) -> str | None:
         """Return the data that a row has before the caller's overrides."""
         try:
+            if is_given(self._written_layers(point)):
+                return self._given(point, {}).data
             return make_run_spec(self._recipe(point), self._written_layers(point), self.overrides.allow_code).data
         except ToughenError:
             return None  # it is refused later, if the overrides do not mend it
@@ -256,7 +269,16 @@ class _TablePlanner:
         kept = max(namesakes, key=len) if namesakes else data_sets[0]
         return {kept: data}
 
+    def _given(self, point: _GridPoint, overrides: Mapping[str, Any]) -> RunSpec:
+        own_values = {key: value for key, value in point.values.items() if key in point.row.grid}
+        of_model = {key: value for key, value in point.values.items() if key in ("model", "weights")}
+        shared = self.table.shared.settings | point.values
+        own = point.row.settings | own_values | of_model
+        return make_given_spec(shared, own, overrides, self.overrides.allow_code)
+
     def _run(self, point: _GridPoint, data: str | None, seed: int | None) -> RunSpec:
+        if is_given(self._written_layers(point)):
+            return self._given(point, {"data": data} | self.overrides.training)
         if "seed" in point.row.settings or "seed" in point.values:
             seed = None
         layers = self._written_layers(point)
@@ -268,7 +290,8 @@ class _TablePlanner:
         self._require_row_settings_used(point.row, runs[0])
         values = {key: value for key, value in point.values.items() if runs[0].uses(key)}
         published = self._published(_GridPoint(point.row, values), runs[0])
-        varied = [str(values.pop(key)) for key in ("recipe", "method") if key in values]
+        naming_keys = ("model",) if runs[0].is_given else ("recipe", "method")
+        varied = [str(values.pop(key)) for key in naming_keys if key in values]
         return RowPlan(self._series_name(point.row, varied, runs[0]), values, runs, published)
 
     def _require_row_settings_used(self, row: RowSpec, run: RunSpec) -> None:
@@ -282,6 +305,8 @@ class _TablePlanner:
         """Return a row's name, with the recipe and the method that its grid has `varied`."""
         if row.name:
             return ", ".join([row.name, *varied])
+        if run.is_given:
+            return ", ".join(model_label(name) for name in (run.config.model, run.config.weights) if name)
         words = [str(word) for word in (row.recipe, row.settings.get("method"), *varied) if word]
         if not words:
             words = [str(run.own_method or run.request.chosen.get("method", "default"))]
@@ -298,7 +323,7 @@ class _TablePlanner:
         is_tested_otherwise = self.table.evaluation.eps not in (None, run.config.eps)
         is_papers_experiment = self.built_in or not (table_changes_recipe or is_tested_otherwise)
         figures = {}
-        if recipe in recipe_names() and is_papers_experiment and not row_changes_recipe:
+        if not run.is_given and recipe in recipe_names() and is_papers_experiment and not row_changes_recipe:
             figures = published_figures(recipe)
         return figures | self.table.shared.published | point.row.published
 
@@ -338,6 +363,8 @@ class _TablePlanner:
         if self.table.source is None:
             return None
         source = self._run(_GridPoint(self.table.source, {}), rows[0].data, _SOURCE_SEED)
+        if source.is_given:
+            raise ToughenError(f"The source of {self.table.title} must be a row that is trained; drop epochs = 0.")
         if any(source in row.runs for row in rows):
             raise ToughenError(
                 f"The source of {self.table.title} is one of its own runs; give the source another seed."
@@ -362,7 +389,7 @@ def _data_notes(data_sets: Sequence[str | None], sources: Mapping[str | None, st
 
 def _require_attacks_fit(table: TablePlan) -> None:
     """Refuse an attack that is not defined for its threat, which may follow from the row."""
-    trained_threats = [row.runs[0].config.threat for row in table.rows]
+    trained_threats = [run.config.threat for run in table.runs if not run.is_given or "eps" in run.request.chosen]
     for measurement in [*table.measurements(), table.headline]:
         choice = measurement.threat
         choice.require_one_norm(trained_threats, f"The rows of {table.spec.title}")

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from toughen.reports import MeasuredRun, Measurement, MeasurementResult, TestProtocol
+from toughen.reports import Measured, MeasuredRun, Measurement, MeasurementResult, TestProtocol
+from toughen.runs import MEASUREMENTS_FOLDER
 from toughen.studies.folder import StudyFolder
 from toughen.studies.run_spec import RunSpec
 from toughen.studies.workers import Task, Tests, open_run
@@ -21,20 +22,30 @@ class StoredResults:
         self.folder = folder
         self._display_only = display_only
         self.failures: dict[str, str] = {}  # the reason, by the run's name
-        self._finished: dict[tuple[RunSpec, TestProtocol], MeasuredRun] = {}
+        self._finished: dict[tuple[RunSpec, TestProtocol], Measured] = {}
 
-    def finished(self, run: RunSpec, protocol: TestProtocol | None = None) -> MeasuredRun | None:
-        """Return the stored run, or None if it has not finished training."""
+    def finished(self, run: RunSpec, protocol: TestProtocol | None = None) -> Measured | None:
+        """Return the stored run, or None if it has not finished training. A given model must have been measured."""
         key = (run, protocol or TestProtocol())
-        if key not in self._finished and self.folder.run(run).is_run():
-            stored = open_run(run, self.folder.run(run), key[1])
+        folder = self.folder.run(run)
+        if run.is_given and run.name in self.failures:
+            return None
+        is_begun = (folder.path / MEASUREMENTS_FOLDER).is_dir() if run.is_given else folder.is_run()
+        if key not in self._finished and is_begun:
+            stored = open_run(run, folder, key[1])
             stored.display_only = self._display_only
             try:
-                if stored.metadata.finished and stored.config and stored.history:
+                if not isinstance(stored, MeasuredRun) or (
+                    stored.metadata.finished and stored.config and stored.history
+                ):
                     self._finished[key] = stored
             except ToughenError as error:  # one of those files is damaged
                 self.failures[run.name] = str(error)
         return self._finished.get(key)
+
+    def forget_given_models(self) -> None:
+        """Have them opened again, as their test images follow from runs that may just have been trained."""
+        self._finished = {key: stored for key, stored in self._finished.items() if not key[0].is_given}
 
     def kept(self, run: RunSpec, protocol: TestProtocol, measurement: Measurement) -> MeasurementResult | None:
         """Return a measurement's result, or None if the run has not kept one."""
@@ -45,7 +56,7 @@ class StoredResults:
         """Return a task for each run that lacks something and has not failed."""
         tasks = []
         for run, tests in wanted.items():
-            needs_training = self.finished(run) is None
+            needs_training = not run.is_given and self.finished(run) is None
             missing = [test for test in dict.fromkeys(tests) if self.kept(run, *test) is None]
             if (needs_training or missing) and run.name not in self.failures:
                 tasks.append(Task(run, self.folder.run(run), needs_training, missing))

@@ -8,13 +8,15 @@ from typing import Any, Self
 
 from toughen.config import Config, Request, make_request, read_recipe, setting_key
 from toughen.methods import PARTS, part_names, with_own_parts
-from toughen.models import BuiltInNetwork, parse_model_name
+from toughen.models import BuiltInNetwork, model_label, parse_model_name
 from toughen.reports import data_label
 from toughen.studies.spec import slug
 from toughen.utils.errors import ToughenError
 from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import flatten
 
+MODEL_SETTINGS = ("model", "weights", "image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+_UNTRAINABLE_SUFFIXES = (".onnx", ".pt2")
 # In toughen 0.1 these left the optimiser's name to the defaults.
 _RECIPES_THAT_GAINED_AN_OPTIMIZER = ("cifar10-quick", "long-resnet18", "long-wrn-extra")
 
@@ -28,12 +30,16 @@ class RunSpec:
         request: Its settings.
         own_method: The method as it was written, if that names a file.
         former: The same run as toughen 0.1 named and trained it, if that was otherwise.
+        is_given: Whether the model is tested as it is. Its folder then holds only measurements.
+        peer: For a given model, the name of the run whose test images and threat it shares.
     """
 
     name: str
     request: Request = field(compare=False)
     own_method: str | None = field(default=None, compare=False)
     former: RunSpec | None = field(default=None, compare=False)
+    is_given: bool = field(default=False, compare=False)
+    peer: str | None = field(default=None, compare=False)
 
     @property
     def config(self) -> Config:
@@ -51,7 +57,9 @@ class RunSpec:
         return self.config.model if names_a_file(str(self.config.model)) else None
 
     def uses(self, setting: str) -> bool:
-        """Return False for a setting that was dropped because the method lacks its part."""
+        """Return False for a setting that was dropped, as the method lacks its part or nothing is trained."""
+        if self.is_given:
+            return setting == "epochs" or setting in self.request.chosen
         return "." not in setting or setting in self.request.chosen
 
     def without_code(self) -> Self:
@@ -99,6 +107,46 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
     is_method_open = "minutes" in request.chosen and "method" not in request.chosen
     name = _run_name(request, written, count_defaults=is_method_open)
     return RunSpec(name, request, code.get("method"), former if former_name != name else None)
+
+
+def is_given(layers: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether a row's model is tested as it is: with `epochs = 0`, or as a file that cannot be trained."""
+    written = _as_written(layers)
+    return written.get("epochs") == 0 or str(written.get("model")).lower().endswith(_UNTRAINABLE_SUFFIXES)
+
+
+def make_given_spec(
+    shared: Mapping[str, Any], own: Mapping[str, Any], overrides: Mapping[str, Any], allow_code: bool
+) -> RunSpec:
+    """Return the spec of a model that is not trained.
+
+    Args:
+        shared: The table's settings. Those for training are dropped, and those for the model if `own` names one.
+        own: The row's settings.
+        overrides: The caller's settings, of which only those about testing count.
+        allow_code: Whether the model may be named as `file.py:factory`.
+    """
+    own = {key: value for key, value in _as_written([own]).items() if key != "epochs"}
+    for key in own:
+        if not (key in MODEL_SETTINGS or _is_about_testing(key)):
+            raise ToughenError(f"{key} has no effect in a row whose model is not trained; drop it.")
+
+    def applicable(layer: Mapping[str, Any], takes_model: bool) -> dict[str, Any]:
+        written = _as_written([layer])
+        keys = [key for key in written if _is_about_testing(key) or (takes_model and key in MODEL_SETTINGS)]
+        return {key: written[key] for key in keys}
+
+    layers = [applicable(shared, takes_model="model" not in own), own, applicable(overrides, takes_model=False)]
+    spec = make_run_spec(None, layers, allow_code)
+    if spec.config.model is None:
+        raise ToughenError('A row with epochs = 0 tests a model as it is; name one, as in model = "model.onnx".')
+    label, _, ending = spec.name.rpartition("-default-")
+    name = f"{label}-{slug(model_label(spec.config.model))}-untrained-{ending}"
+    return RunSpec(name, spec.request, is_given=True)
+
+
+def _is_about_testing(setting: str) -> bool:
+    return setting in ("data", "norm", "eps") or setting.startswith("engine.")
 
 
 def part_settings(request: Request) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from toughen.reports import data_label
+from toughen.reports import MeasuredRun, data_label
 from toughen.studies.estimate import estimate_seconds, in_words
 from toughen.studies.figures import StudyReport, likely_tests
 from toughen.studies.folder import StudyFolder
@@ -61,6 +61,7 @@ class StudyRunner:
     ) -> None:
         self._folder = StudyFolder(out)
         plan.replace_runs(self._folder.locate(plan.runs))
+        plan.pair_given_models()
         self._plan = plan
         self._devices = devices
         self._report = report
@@ -92,7 +93,10 @@ class StudyRunner:
                 self._say_estimate(pending)
             self._write_tables()
             self._perform(workers, self._results.tasks({source: [] for source in self._plan.sources}))
-            self._perform(workers, self._results.tasks(self._table_tests()))
+            tests = self._table_tests()
+            self._perform(workers, self._results.tasks({run: tests[run] for run in tests if not run.is_given}))
+            self._results.forget_given_models()
+            self._perform(workers, self._results.tasks({run: tests[run] for run in tests if run.is_given}))
             if self._report:
                 tasks = self._results.tasks(StudyReport(self._plan, self._results).tests())
                 if tasks:
@@ -138,7 +142,7 @@ class StudyRunner:
         checked = set()
         for run, tests in self._table_tests().items():
             stored = self._results.finished(run)
-            if stored is None or not stored.has_weights:
+            if not isinstance(stored, MeasuredRun) or not stored.has_weights:
                 continue
             images = (run.data, stored.metadata.data_fingerprint)
             if images not in checked:  # one run is enough for all that had the same images

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from toughen.evaluation import Result
-from toughen.reports import MeasuredRun, data_label
+from toughen.reports import HELD_OUT_BY_PEER, Measured, MeasuredModel, MeasuredRun, data_label
 from toughen.studies.columns import Column
 from toughen.studies.plan import RowPlan, TablePlan
 from toughen.studies.results import StoredResults
@@ -24,11 +24,6 @@ def tabulate(plan: TablePlan, results: StoredResults, scale: str) -> Table:
     builder = _TableBuilder(plan, results)
     rows = [builder.row(row) for row in plan.rows]
     return Table(plan.spec.title, scale, headings, rows, plan.notes + builder.notes())
-
-
-def image_size_text(run: MeasuredRun) -> str:
-    """Return the height and width of a run's images, as in "32x32"."""
-    return "x".join(map(str, run.metadata.shape[1:]))
 
 
 class _TableBuilder:
@@ -54,7 +49,7 @@ class _TableBuilder:
                     names_by_note[note].append(name)
                 gap = self._gap(run)
                 if gap is not None:
-                    names_by_gap[gap].append(f"{name} (seed {run.config.seed})")
+                    names_by_gap[gap].append(name if run.is_given else f"{name} (seed {run.config.seed})")
 
         notes = []
         for note, names in names_by_note.items():
@@ -62,14 +57,14 @@ class _TableBuilder:
             notes.append(note.replace(_ROWS, "all rows" if is_about_all else _listed(names), 1))
         return notes + [gap.replace(_ROWS, _listed(names), 1) for gap, names in names_by_gap.items()]
 
-    def _finished(self, run: RunSpec) -> MeasuredRun | None:
+    def _finished(self, run: RunSpec) -> Measured | None:
         return self._results.finished(run, self._plan.protocol)
 
     def _result(self, run: RunSpec, column: Column) -> Any:
         """Return what a column's figure is read from, or None if that is not there yet."""
         measurement = self._plan.measurement(column)
         if measurement is None:
-            return self._finished(run)
+            return None if run.is_given else self._finished(run)
         return self._results.kept(run, self._plan.protocol, measurement)
 
     def _value(self, row: RowPlan, column: Column) -> Value:
@@ -80,15 +75,17 @@ class _TableBuilder:
     def _conditions(self, row: RowPlan) -> dict[str, str]:
         conditions = {"Data": data_label(row.data)}
         finished = [stored for stored in map(self._finished, row.runs) if stored is not None]
-        if self._has_time_budget and finished:  # the clock may choose otherwise for each row and seed
+        if (
+            self._has_time_budget and finished and not row.runs[0].is_given
+        ):  # the clock may choose otherwise for each row and seed
             conditions["Trained"] = " or ".join(dict.fromkeys(map(_model_and_method, finished)))
         for stored in finished:
             results = [stored.kept(measurement) for measurement in self._plan.measurements()]
             image_counts = [result.n for result in results if result is not None]
             if not image_counts:
                 continue
-            if "image_size" in stored.config:
-                conditions["Data"] = f"{data_label(row.data)} at {image_size_text(stored)}"
+            if "image_size" in stored.config or any(map(_is_resized, results)):
+                conditions["Data"] = f"{data_label(row.data)} at {stored.image_size}"
             conditions["Test images"] = f"{max(image_counts):,}"
             if any(column.uses_tables_threat for column in self._plan.columns):
                 conditions["Threat"] = str(stored.threat(self._plan.headline))
@@ -108,6 +105,8 @@ class _TableBuilder:
                 for warning in result.warnings:
                     headings_by_warning.setdefault(warning, []).append(column.heading)
         notes = [f"Warning for {_ROWS}: {caveat}" for caveat in stored.caveats]
+        if isinstance(stored, MeasuredModel) and stored.held_out:
+            notes.append(f"Warning for {_ROWS}: {HELD_OUT_BY_PEER}")
         for message, headings in headings_by_warning.items():
             where = f", under {' and '.join(headings)}" if 0 < len(headings) < accuracies else ""
             notes.append(f"Warning for {_ROWS}{where}: {message}")
@@ -116,7 +115,7 @@ class _TableBuilder:
     def _machine_notes(self, run: RunSpec) -> list[str]:
         stored = self._finished(run)
         shows_seconds = any("seconds" in column.show for column in self._plan.columns)
-        if not shows_seconds or stored is None or not stored.metadata.machine:
+        if not shows_seconds or not isinstance(stored, MeasuredRun) or not stored.metadata.machine:
             return []
         # Mended here, as a run that resumes compares the stored text with its own.
         machine = stored.metadata.machine.replace(", 1 cores", ", 1 core")
@@ -134,7 +133,11 @@ class _TableBuilder:
         return None
 
 
-def _model_and_method(run: MeasuredRun) -> str:
+def _is_resized(result: object) -> bool:
+    return isinstance(result, Result) and result.preprocessing is not None and result.preprocessing.resized
+
+
+def _model_and_method(run: Measured) -> str:
     parts = [part for part in run.config["method"].split("+") if part != "ce"]  # the default goes without saying
     return f"{run.config['model']}, {'+'.join(parts)}"
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from toughen.evaluation import EvaluationOptions
-from toughen.reports import MeasuredRun, Measurement, TestProtocol
+from toughen.reports import Measured, MeasuredModel, MeasuredRun, Measurement, TestProtocol
 from toughen.runs import MEASUREMENTS_FOLDER, RunFolder, read_kept, write_kept
-from toughen.studies.run_spec import RunSpec
+from toughen.studies.run_spec import MODEL_SETTINGS, RunSpec
 from toughen.training import train
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.process import take_over_process
@@ -50,11 +50,22 @@ class Failure:
     traceback: str = ""
 
 
-def open_run(run: RunSpec, folder: RunFolder, protocol: TestProtocol, device: str | None = None) -> MeasuredRun:
+def open_run(run: RunSpec, folder: RunFolder, protocol: TestProtocol, device: str | None = None) -> Measured:
     """Return a run for measuring, with the module and the engine's settings that it is trained with."""
     engine = run.config.engine.model_dump(exclude_unset=True)
-    options = EvaluationOptions(device=device, model=run.own_model, engine=engine)
-    return MeasuredRun(folder.path, protocol, options, run.data)
+    if not run.is_given:
+        options = EvaluationOptions(device=device, model=run.own_model, engine=engine)
+        return MeasuredRun(folder.path, protocol, options, run.data)
+    of_model: Any = {key: getattr(run.config, key) for key in MODEL_SETTINGS if key != "model"}
+    return MeasuredModel(
+        folder.path,
+        protocol,
+        EvaluationOptions(device=device, engine=engine) | of_model,
+        run.data,
+        model=str(run.config.model),
+        default_threat=run.config.threat if "eps" in run.request.chosen else None,
+        peer=None if run.peer is None else folder.path.with_name(run.peer),
+    )
 
 
 def train_run(run: RunSpec, folder: RunFolder, device: torch.device, progress: bool) -> None:
@@ -103,6 +114,8 @@ def _train_and_measure(task: Task, device: torch.device, sharers: int, progress:
         if sharers > 1 and not was_finished:
             write_kept(task.folder.path / _SHARING_FILE, {"runs_at_once": sharers})
 
+    if run.is_given:
+        task.folder.path.mkdir(parents=True, exist_ok=True)
     opened = {protocol: open_run(run, task.folder, protocol, str(device)) for protocol, _ in task.tests}
     refusals = []
     for protocol, measurement in task.tests:

@@ -1,8 +1,10 @@
-"""Safetensors files with a checksum, which the format itself lacks."""
+"""Weight files with what their formats lack: a checksum for safetensors, and metadata for `torch.save`."""
 
 import hashlib
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import safe_open
@@ -12,6 +14,7 @@ from torch import Tensor
 from toughen.utils.errors import ToughenError
 
 _CHECKSUM_KEY = "toughen_sha256"
+_MOST_METADATA_BYTES = 32 << 20
 
 
 def checksum(weights: Mapping[str, Tensor]) -> str:
@@ -40,3 +43,22 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             f"{path} is damaged, as its weights do not match their checksum; restore it from a copy."
         )
     return weights, metadata
+
+
+def add_to_torch_file(file: BinaryIO, key: str, text: str) -> None:
+    """Add a record to the zip archive that `torch.save` has written. `torch.load` ignores it."""
+    with zipfile.ZipFile(file, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{root}/{key}"), text)
+
+
+def read_from_torch_file(path: Path, key: str) -> str | None:
+    """Return the record that `add_to_torch_file` has added, or None if the file has none."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for record in archive.infolist():
+                if record.filename.partition("/")[2] == key and record.file_size <= _MOST_METADATA_BYTES:
+                    return archive.read(record).decode(errors="replace")
+    except OSError, zipfile.BadZipFile:
+        pass
+    return None
