@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import blobs, quick_train, tiny_net
+from helpers import blobs, quick_train, shorten_cascade, tiny_net
 from torch import nn
 
 import toughen
@@ -30,7 +30,8 @@ def searches(stop_at=None):
 
 
 @pytest.mark.parametrize("kind", ["direct", "transfer", "saved"])
-def test_an_evaluation_resumes(kind, tmp_path):
+def test_an_evaluation_resumes(kind, tmp_path, monkeypatch):
+    shorten_cascade(monkeypatch)  # saving attacks again with it
     model = quick_train(epochs=6).model
 
     def evaluate(folder):

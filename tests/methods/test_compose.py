@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import THREAT, THREATS, blobs, quick_train, same_weights, set_up, tiny_net
+from helpers import THREAT, THREATS, blobs, quick_train, same_weights, set_up, tiny_net, use_few_digits
 
 import toughen
 from toughen import ToughenError
@@ -103,11 +103,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkey
     assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
 
 
-def test_the_example_from_the_shell_and_from_python(tmp_path, capsys):
+def test_the_example_from_the_shell_and_from_python(tmp_path, capsys, monkeypatch):
     command = ["train", "--data", "digits", "--epochs", "6", "--set", "pull.weight=0.5", "--out", str(tmp_path)]
     app([*command, "--method", f"fat+{EXAMPLE}:Pull"], standalone_mode=False)
     assert "feature_distance" in (tmp_path / "metrics.jsonl").read_text()
     assert toughen.evaluate(tmp_path, attacks="fgsm").clean_accuracy > 0.2
+    use_few_digits(monkeypatch)
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert "robust" in capsys.readouterr().out
 
