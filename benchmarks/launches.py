@@ -44,7 +44,7 @@ class Counts(NamedTuple):
 
     def describe(self, steps, lines):
         """Return "launches / waits" for one of `steps` steps, and the lines with the most of each."""
-        text = " / ".join(f"{round(counter.total() / steps, 1):,g}" for counter in self)
+        text = " / ".join(f"{counter.total() / steps:,.1f}".removesuffix(".0") for counter in self)
         for counter in self if lines else ():
             text += "; " + ", ".join(f"{line} {count / steps:g}" for line, count in counter.most_common(lines))
         return text

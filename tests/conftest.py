@@ -19,6 +19,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton lists its frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

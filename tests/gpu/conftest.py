@@ -4,7 +4,10 @@ import signal
 
 import pytest
 import torch
+from helpers import quick_train
 
+from toughen.attacks import ATTACKS
+from toughen.attacks.cascade.scheduler import Scheduler
 from toughen.training.trainer import Trainer
 
 
@@ -32,3 +35,25 @@ def interrupt(monkeypatch):
                 train()
 
     return interrupted
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """A model on the CPU that is right on most images, and robust on some."""
+    return quick_train(method="natural", epochs=10, lr=0.05).model
+
+
+@pytest.fixture
+def few_steps(monkeypatch):
+    """Run every stage of the thorough attacks, but each for only a few steps."""
+    run_round = Scheduler.run_round
+
+    def run_short_round(scheduler, plan, *args):
+        return run_round(scheduler, plan._replace(steps=min(plan.steps, 4)), *args)
+
+    monkeypatch.setattr(Scheduler, "run_round", run_short_round)
+    monkeypatch.setattr("toughen.attacks.cascade.attack._REFINING_STEPS", 2)
+    monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", [range(3)] * 4)
+    monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 5)
+    for name in ("apgd-ce", "apgd-t", "fab-t"):
+        monkeypatch.setitem(ATTACKS[name].run.__kwdefaults__, "steps", 5)

@@ -4,12 +4,11 @@ import copy
 
 import pytest
 import torch
-from helpers import THREAT, THREATS, blobs, quick_train, tiny_net
+from helpers import THREAT, THREATS, blobs, tiny_net
 from torch import nn
 
 import toughen
 from toughen.attacks import ATTACKS
-from toughen.attacks.cascade.scheduler import Scheduler
 
 ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
 SHORT_OPTIONS = {
@@ -28,12 +27,6 @@ def every_attack_and_threat():
             if definition.only_norm in (None, threat.norm) and not definition.is_thorough:
                 cases.append(pytest.param(spec, threat, id=f"{name}-{threat.norm}"))
     return cases
-
-
-@pytest.fixture(scope="module")
-def trained():
-    """A model on the CPU that is right on every image, and robust on some."""
-    return quick_train(method="natural", epochs=10, lr=0.05).model
 
 
 def check_attack(model, device, spec, threat, **options):
@@ -73,23 +66,7 @@ def linear_model_and_distances(norm):
     return model, x, logits.argmax(1), distances
 
 
-@pytest.fixture
-def _few_steps(monkeypatch):
-    """Run every stage of the thorough attacks, but each for only a few steps."""
-    run_round = Scheduler.run_round
-
-    def run_short_round(scheduler, plan, *args):
-        return run_round(scheduler, plan._replace(steps=min(plan.steps, 4)), *args)
-
-    monkeypatch.setattr(Scheduler, "run_round", run_short_round)
-    monkeypatch.setattr("toughen.attacks.cascade.attack._REFINING_STEPS", 2)
-    monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", [range(5), range(5, 10)])
-    monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 5)
-    for name in ("apgd-ce", "apgd-t", "fab-t"):
-        monkeypatch.setitem(ATTACKS[name].run.__kwdefaults__, "steps", 5)
-
-
-@pytest.mark.usefixtures("_few_steps")
+@pytest.mark.usefixtures("few_steps")
 @pytest.mark.parametrize("norm", ORDERS)
 @pytest.mark.parametrize("name", [name for name, definition in ATTACKS.items() if definition.is_thorough])
 def test_verdicts_match_a_linear_models_exact_distances(name, norm, gpu):
@@ -111,7 +88,7 @@ class Noisy(nn.Module):
         return x + 0.01 * torch.randn_like(x)
 
 
-@pytest.mark.usefixtures("_few_steps")
+@pytest.mark.usefixtures("few_steps")
 @pytest.mark.parametrize("layer", [nn.Identity, Rounding, Noisy])
 def test_an_evaluation_agrees_with_the_cpus(layer, trained, gpu):
     model = nn.Sequential(layer(), trained)

@@ -16,6 +16,7 @@ def install(patch, gpu):
         for name, function in functions.items():
             patch.setattr(module, name, function, raising=False)
     patch.setattr(torch.backends.mps, "is_available", lambda: gpu.kind == "mps")
+    patch.setattr(torch.backends.mps, "get_name", lambda: gpu.name)
     patch.setattr(torch, "compile", lambda function, **_: function)
     _redirect_autocast(patch, gpu)
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu.generators import check_generator
+from simulated_gpu.gpu import SilentFault
 from simulated_gpu.kernels import kernel_for
 from simulated_gpu.memory import ANYWHERE, GPU, HOST, pin, pinned_of, place_of, storage_of
 from simulated_gpu.rules import check_dtype, check_host_access, check_operation
@@ -155,6 +156,9 @@ class _Dispatcher(TorchDispatchMode):
         is_non_blocking = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
         on_host = tensors[-1] if destination == GPU else tensors[0]
         is_pinned = pinned_of(on_host) is not None or (destination == HOST and not is_in_place)
+        check_dtype(gpu, kwargs.get("dtype"))
+        if is_non_blocking and not is_pinned and gpu.kind == "mps":
+            raise SilentFault("Apple's GPU may copy from memory that the host has freed or changed meanwhile.")
         if not is_non_blocking or (not is_pinned and (destination == HOST or gpu.capture is not None)):
             gpu.wait("a blocking copy")
         if destination == GPU or is_in_place:

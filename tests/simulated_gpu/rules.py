@@ -4,6 +4,7 @@ import torch
 
 from simulated_gpu.gpu import SilentFault
 from simulated_gpu.memory import GPU, HOST, pinned_of, place_of
+from simulated_gpu.mps_operations import without_mps_kernel
 
 # Their result is a Python value, or has a shape that depends on the values, or is checked on the host.
 _WAITING = {
@@ -36,6 +37,9 @@ def check_operation(gpu, func, args, kwargs, tensors, places):
         places: Where each of those is.
     """
     name = func._opname
+    if gpu.kind == "mps" and func.name() in without_mps_kernel():
+        message = f"The operator '{func.name()}' is not currently implemented for the MPS device."
+        raise gpu.error(NotImplementedError(message))
     if name in _INDEXING:
         _check_indexing(gpu, *args[:3])
         return

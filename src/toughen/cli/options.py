@@ -24,7 +24,7 @@ Data = Annotated[
 ]
 Norm = Annotated[str | None, Option(help="Such as linf, l2 or l1; `toughen list` has them.")]
 Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default a GPU, if there is one.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
 ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]
 CropPct = Annotated[

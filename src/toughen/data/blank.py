@@ -57,7 +57,7 @@ def _sample(images: ImageSet) -> Tensor:
     count = max(_LEAST_SAMPLED_IMAGES, _SAMPLED_VALUES // math.prod(images.shape))
     # At random, as a stride could meet one class only.
     rows = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:count]
-    return images[rows.sort().values].pixels(torch.float32)
+    return images[rows.sort().values].pixels(torch.float32).cpu()
 
 
 def _largest_but_strays(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from os import PathLike
 import torch
 
 from toughen.data import Sizing, format_for, image_batches, image_files
-from toughen.engine import Engine, EngineSettings
+from toughen.engine import Engine, EngineSettings, device_for
 from toughen.evaluation import on_device, run_warnings
 from toughen.models import LoadedModel
 from toughen.utils.errors import ToughenError
@@ -44,7 +44,9 @@ def predict(
             f"An image file cannot hold the model's {image_format.channels} channels; call the model itself."
         )
     info = loaded.info
-    module = on_device(loaded.module(image_format.shape), device)
+    module = loaded.module(image_format.shape)
+    device = device_for(module, image_format.shape, device, is_default=True)
+    module = on_device(module, device)
     engine = None
     predictions: list[Prediction] = []
     with progress_bar("Predicting", len(files), progress) as advance:

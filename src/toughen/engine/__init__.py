@@ -6,6 +6,7 @@ from toughen.engine.backends.verify import randomized_copy
 from toughen.engine.bpda import Bypass
 from toughen.engine.devices import has_bfloat16, resolve_device
 from toughen.engine.engine import Engine, Gradient, Loss, Passes
+from toughen.engine.placement import device_for
 from toughen.engine.throughput import forward_operations, peak_operations
 from toughen.engine.training_forward import TrainingForward
 from toughen.models import LAST_FEATURES, Output
@@ -21,6 +22,7 @@ __all__ = [
     "Passes",
     "RecordedFunction",
     "TrainingForward",
+    "device_for",
     "forward_operations",
     "has_bfloat16",
     "peak_operations",

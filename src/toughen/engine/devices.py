@@ -10,19 +10,24 @@ from toughen.utils.errors import ToughenError
 
 log = logging.getLogger("toughen")
 
+_MPS = torch.device("mps", 0)  # with its index, as tensors name it
 _AMD_WITH_BFLOAT16 = re.compile(r"gfx(90a|9[45].|1[1-9]..)")
 _OTHER_BUILD = "install a build of torch that supports it (pytorch.org/get-started)"
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """Return the device that `name` stands for, which is "auto", "cpu", "cuda" or "cuda:N"."""
+    """Return the device that `name` stands for, which is "auto", "cpu", "cuda", "cuda:N" or "mps"."""
     if name == "auto":
         return _best_device()
     kind, _, number = str(name).lower().partition(":")
     if kind == "cpu":
         return torch.device("cpu")
+    if kind == "mps" and number in ("", "0"):
+        if not torch.mps.is_available():
+            raise ToughenError("The device mps is absent, as torch sees no Apple GPU here; use the device cpu.")
+        return _MPS
     if kind != "cuda" or not (number == "" or number.isdecimal()):
-        raise ToughenError(f"The device {str(name)!r} is not supported; use cpu, cuda or cuda:N.")
+        raise ToughenError(f"The device {str(name)!r} is not supported; use cpu, cuda, cuda:N or mps.")
     count = torch.cuda.device_count()
     if int(number or 0) >= count:
         fix = f"use cuda:0 to cuda:{count - 1}" if count else "use the device cpu"
@@ -36,7 +41,7 @@ def _best_device() -> torch.device:
             return _usable_gpu(None)
         except ToughenError as error:
             log.warning("Warning: %s Until then, the CPU does the work.", error)
-    return torch.device("cpu")
+    return _MPS if torch.mps.is_available() else torch.device("cpu")
 
 
 def _usable_gpu(index: int | None) -> torch.device:
@@ -73,6 +78,8 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     """Return the type that the device multiplies fastest. Where it only emulates 16 bits, that is float32."""
     if device.type == "cuda":
         return _fastest_gpu_dtype(device)
+    if device.type == "mps":  # what 16 bits gain there depends on the chip, and has not been measured
+        return torch.float32
     max_isa = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
     is_allowed = max_isa in ("DEFAULT", "ALL") or any(word in max_isa for word in ("BF16", "FP16", "AMX", "AVX10"))
     if is_allowed and torch.cpu.get_capabilities().get("avx512_bf16"):

@@ -98,7 +98,7 @@ def _rounding_hides_progress(engine: Engine, x: Tensor, moved: Tensor, y: Tensor
         return after - before
 
     exact = gains(engine.using(plain=True))
-    return bool((gains(engine) - exact).norm() > _MOST_ROUNDING * exact.norm())
+    return bool((gains(engine) - exact).norm(2) > _MOST_ROUNDING * exact.norm(2))
 
 
 def _tie_ranges(engine: Engine, x: Tensor) -> tuple[tuple[float, float], ...]:

@@ -76,7 +76,7 @@ def _answer_changes(engine: Engine, x: Tensor, passes: int) -> bool:
     """Return whether any two of this many passes differ."""
     answers = (engine.scores(x).nan_to_num(0, 0, 0) for _ in range(passes))
     first = next(answers)
-    return any((answer - first).norm() > 1e-5 * first.norm() for answer in answers)
+    return any((answer - first).norm(2) > 1e-5 * first.norm(2) for answer in answers)
 
 
 def _affordable_passes(engine: Engine) -> int:

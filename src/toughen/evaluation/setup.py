@@ -10,7 +10,7 @@ from torch import nn
 
 from toughen.attacks import Ensemble
 from toughen.data import Data, ImageSet, ResizeChoice, Sizing, TestImages, open_source, open_test, source_name
-from toughen.engine import Engine, EngineSettings, resolve_device
+from toughen.engine import Engine, EngineSettings, device_for, resolve_device
 from toughen.evaluation.block_attack import block_size
 from toughen.evaluation.evaluator import Evaluator
 from toughen.models import Channels, LoadedModel, Model, TrainedModel, WeightSource, load_model
@@ -132,6 +132,7 @@ def build_engine(
 ) -> Engine:
     """Return an engine for attacking these images: on `device`, or else where the module is."""
     place = resolve_device(device or _device_of(module) or images.device)
+    place = device_for(module, images.shape, place, is_default=device == "auto")
     example = images[: block_size(images, place)].to(place).pixels()
     parsed = EngineSettings.parse(settings or {}, "engine.")
     return Engine(on_device(module, place), example, parsed, _EXPECTED_PASSES_AN_IMAGE * len(images))
@@ -167,7 +168,8 @@ def _source_engine(
             raise ToughenError(
                 "A source was trained on other classes than the model; use sources of the same task."
             )
-        members.append(on_device(loaded.module(images.shape), engine.device))
+        member = loaded.module(images.shape)
+        members.append(on_device(member, device_for(member, images.shape, engine.device, is_default=False)))
     if not members:
         return None
     module = members[0] if len(members) == 1 else Ensemble(members, engine.probe)

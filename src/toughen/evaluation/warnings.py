@@ -128,7 +128,7 @@ def has_learned(warnings: Sequence[ResultWarning]) -> bool:
 
 def is_constant(predicted: Tensor, labels: Tensor) -> bool:
     """Return whether nearly all images get one class, although their labels differ."""
-    favourite = predicted.mode().values
+    favourite = predicted.bincount().argmax()  # Apple's GPU has no `mode`
     other_labels = int((labels != favourite).sum())
     other_answers = int((predicted != favourite).sum())
     return len(labels.unique()) > 1 and other_answers <= other_labels / 20

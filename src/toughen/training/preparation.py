@@ -32,7 +32,7 @@ from toughen.data import (
     open_training,
     require_learnable,
 )
-from toughen.engine import Engine, forward_operations, peak_operations
+from toughen.engine import Engine, device_for, forward_operations, peak_operations
 from toughen.evaluation import run_warnings
 from toughen.methods import Method
 from toughen.models import (
@@ -74,6 +74,7 @@ class PreparedRun:
     """A run whose every choice is made."""
 
     module: nn.Module
+    device: torch.device
     method: Method
     splits: Splits
     resolution: Resolution
@@ -117,6 +118,7 @@ def prepare_run(
     progress: bool,
 ) -> PreparedRun:
     """Open all that the request names, and resolve its config. The arguments are those of `train`."""
+    is_default_device = request.config.device == "auto"
     request = _with_run_as_weights(request, objects)
     split_version = SPLIT_VERSION
     has_begun = False
@@ -136,8 +138,9 @@ def prepare_run(
     splits = _open_data(request, objects, sizing, earlier.record, split_version, stored_classes, device, progress)
     data = DataSummary.of(splits)
     budget = None
-    if request.config.minutes and not has_begun:  # a second timing might choose otherwise
-        budget = _measure_budget(request.config.minutes, started, device, ranks)
+    minutes = None if has_begun else request.config.minutes  # a second timing might choose otherwise
+    if minutes:
+        budget = _measure_budget(minutes, started, device, ranks)
     if loaded is None:
         name = choose_model(request, data, budget)
         loaded = LoadedModel(BuiltInNetwork(name), mean=request.config.mean, std=request.config.std)
@@ -148,7 +151,12 @@ def prepare_run(
     pretrained = request.config.pretrained
     with seeded(device, request.config.seed, "model"):
         normalize = Normalize(data.statistics.mean, data.statistics.std)
-        module = loaded.module_to_train(splits.train, normalize, pretrained).to(device)
+        module = loaded.module_to_train(splits.train, normalize, pretrained)
+    planned_device = device
+    device = device_for(module, splits.train.shape, device, is_default_device, to_train=True)
+    if minutes and device != planned_device:
+        budget = _measure_budget(minutes, started, device, ranks)
+    module = module.to(device)
     # An engine names the cause if the module cannot run on these images.
     needs_probe = budget is not None or (folder is not None and loaded.name is None)
     probe = Engine(module, splits.train[:2].to(device).pixels()).probe if needs_probe else None
@@ -166,7 +174,7 @@ def prepare_run(
     fingerprint = own_module_fingerprint(loaded, module, splits.train.shape) if folder else None
     start = starting_weights(loaded, module) if folder else None
     requested = RequestedRun.of(request, config, method, metadata, fingerprint, start, split_version)
-    return PreparedRun(module, method, splits, resolution, requested, objects.module)
+    return PreparedRun(module, device, method, splits, resolution, requested, objects.module)
 
 
 def _with_run_as_weights(request: Request, objects: Objects) -> Request:

@@ -78,7 +78,7 @@ def train(
             say(f"{folder.path} is already finished; nothing was changed.", progress)
             history = ranks.on_leader(partial(History.of_finished_run, folder))
         else:
-            history, failure = _run_trainer(prepared, folder, stored, device, ranks, started, progress)
+            history, failure = _run_trainer(prepared, folder, stored, ranks, started, progress)
         load_weights(prepared.module, history.best_weights, "The stored run")
 
     run = _finished_run(prepared, history, folder, failure)
@@ -101,11 +101,11 @@ def _run_trainer(
     prepared: PreparedRun,
     folder: RunFolder | None,
     stored: RunMetadata | None,
-    device: torch.device,
     ranks: Ranks,
     started: float,
     progress: bool,
 ) -> tuple[History, StorageFailure | None]:
+    device = prepared.device
     config = prepared.resolution.config
     machine = _describe_machine(device)
     threads = torch.get_num_threads()

@@ -182,10 +182,13 @@ def is_leader() -> bool:
 
 
 def own_device(name: str) -> str:
-    """Return this rank's GPU if `name` asks for any GPU under torchrun, and otherwise `name`."""
-    on_gpu = name == "cuda" or (name == "auto" and torch.cuda.is_available())
-    if on_gpu and under_torchrun():
+    """Return the device that `name` means for this rank: under torchrun, each has a GPU of its own or the CPU."""
+    if not under_torchrun():
+        return name
+    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
         return f"cuda:{os.environ['LOCAL_RANK']}"
+    if name == "auto" and torch.mps.is_available():
+        return "cpu"
     return name
 
 
@@ -203,6 +206,8 @@ def joining(device: torch.device, wanted: bool = True) -> Iterator[Ranks]:
     if not (wanted and under_torchrun()):
         yield Ranks()
         return
+    if device.type == "mps":
+        raise ToughenError("torch cannot join processes on Apple's GPU; start one process, or use the device cpu.")
     limit = silence_limit()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if not distributed.is_initialized():

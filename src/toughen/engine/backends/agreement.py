@@ -29,7 +29,9 @@ class Tolerance(NamedTuple):
         return cls(logits=0.15, gradients=0.6)
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
+    """What one way to run a module gives for a batch."""
+
     logits: Tensor
     input_gradient: Tensor
     weight_gradients: list[Tensor]
@@ -53,8 +55,12 @@ def require_agreement(
         tolerance: How far the answers may differ.
         rows: Compare only so many images. The reference gets no others, so they must not affect each other.
     """
-    expected = _answer(reference, module, x[:rows], rows)
-    actual = _answer(candidate, module, x, rows)
+    expected = answer_of(reference, module, x[:rows], rows)
+    require_same_answer(answer_of(candidate, module, x, rows), expected, tolerance)
+
+
+def require_same_answer(actual: Answer, expected: Answer, tolerance: Tolerance) -> None:
+    """Raise a RuntimeError that names the first part in which the answers differ."""
     if differ([actual.logits], [expected.logits], tolerance.logits):
         raise RuntimeError("its logits differ from the plain module's")
     if differ([actual.input_gradient], [expected.input_gradient], tolerance.gradients):
@@ -68,12 +74,12 @@ def differ(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: floa
     if not expected:
         return False
     pairs = zip(actual, expected, strict=True)
-    errors = torch.stack([(first.float() - second.float()).norm() for first, second in pairs])
-    norms = torch.stack([tensor.float().norm() for tensor in expected])
+    errors = torch.stack([(first.float() - second.float()).norm(2) for first, second in pairs])
+    norms = torch.stack([tensor.float().norm(2) for tensor in expected])
     return not (errors <= tolerance * norms.clamp(min=_NEGLIGIBLE_SHARE * norms.max())).all()
 
 
-def _answer(forward: Forward, module: nn.Module, x: Tensor, rows: int | None) -> _Answer:
+def answer_of(forward: Forward, module: nn.Module, x: Tensor, rows: int | None = None) -> Answer:
     """Return the logits of the first `rows` images, and the gradients of a fixed random combination of them."""
     x = x.detach().clone().requires_grad_(x.requires_grad)
     inputs = [x] if x.requires_grad else []
@@ -89,4 +95,4 @@ def _answer(forward: Forward, module: nn.Module, x: Tensor, rows: int | None) ->
         gradient.to_dense().nan_to_num(0, 0, 0) for gradient in gradients
     ]  # the engine mends those entries
     input_gradient = gradients.pop(0) if x.requires_grad else torch.zeros_like(x)
-    return _Answer(logits.detach(), input_gradient[:rows], gradients)
+    return Answer(logits.detach(), input_gradient[:rows], gradients)
