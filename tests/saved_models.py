@@ -19,6 +19,16 @@ def write_photos(root, classes=("ant", "bee"), count=5):
     return sorted(map(str, root.glob("*/*.png")))
 
 
+def balance(model, bias):
+    """A fresh network gives every image one class. This gives each class some."""
+    images = torch.nn.functional.interpolate(4 * torch.rand(32, 3, 9, 9) - 2, 32)
+    with torch.no_grad():
+        for _ in range(20):
+            model(images)  # for BatchNorm's statistics
+        output = model.eval()(images)
+        bias -= getattr(output, "logits", output).median(0).values
+
+
 def save_transformer(folder, kind="resnet", labels=("bee", "ant"), processor=True):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(4)
@@ -32,6 +42,7 @@ def save_transformer(folder, kind="resnet", labels=("bee", "ant"), processor=Tru
         config = transformers.ViTConfig(image_size=32, patch_size=8, initializer_range=0.2, **sizes, **names)
         made = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **statistics)
     model = transformers.AutoModelForImageClassification.from_config(config)
+    balance(model, list(model.parameters())[-1])
     model.save_pretrained(folder)
     if processor:
         made.save_pretrained(folder)
@@ -43,6 +54,7 @@ def save_timm(folder, labels=("bee", "ant")):
 
     torch.manual_seed(5)
     model = timm.create_model("test_resnet", num_classes=len(labels))
+    balance(model, model.fc.bias)
     data_config = {"input_size": (3, 32, 32), "crop_pct": 0.9, "mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.25)}
     timm.models.save_for_hf(
         model, folder, {"label_names": labels}, safe_serialization=True, data_config=data_config

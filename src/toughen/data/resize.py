@@ -44,7 +44,7 @@ class Resize(NamedTuple):
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Resize:
         """Read back what `_asdict` gave, from JSON."""
-        resize = cls(**stored | {"fill": tuple(stored.get("fill", ()))})
+        resize = cls(**stored)._replace(fill=tuple(stored.get("fill", ())))
         ResizeChoice(resize.crop_mode, resize.crop_pct, resize.interpolation).require_valid()
         return resize
 

@@ -72,9 +72,10 @@ class TorchvisionModel(LibraryNetwork):
         if self._architecture.startswith("maxvit"):
             options["input_size"] = (height, width)
         get_model = self.import_library().models.get_model
+        network: nn.Module
         try:
             if not pretrained:
-                network: nn.Module = get_model(self._architecture, **options)
+                network = get_model(self._architecture, **options)
                 return network
             network = get_model(
                 self._architecture, weights=self._weights, **options | {"num_classes": self.card.classes}

@@ -174,8 +174,7 @@ class TransformersModel(LibraryNetwork):
         source, revision = split_revision(self._source)
         factory = self.import_library().AutoModelForImageClassification
         with self._explaining("cannot be loaded", "check its weight files and the connection"):
-            network: nn.Module
-            network, report = factory.from_pretrained(
+            published, report = factory.from_pretrained(
                 source,
                 revision=revision,
                 config=self._new_config(),
@@ -184,6 +183,7 @@ class TransformersModel(LibraryNetwork):
                 weights_only=True,
                 output_loading_info=True,
             )
+        network: nn.Module = published
         missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
         in_head = [key for key in missing if key.rpartition(".")[0] in self._head]
         if in_head and needs_head:

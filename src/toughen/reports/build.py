@@ -17,7 +17,6 @@ from toughen.reports.measured_run import MeasuredRun
 from toughen.reports.measurement import Measurement, TestProtocol
 from toughen.reports.page import Page
 from toughen.threats import Threat
-from toughen.training import Run
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
 
@@ -57,7 +56,7 @@ def _open_all(
     runs: Runs, protocol: TestProtocol, options: EvaluationOptions, progress: bool
 ) -> dict[str, Measured]:
     """Return each model under its name. Those that are not runs take the first run's test images and threat."""
-    if isinstance(runs, nn.Module | Run | str | PathLike):
+    if isinstance(runs, nn.Module | TrainedModel | str | PathLike):
         runs = [runs]
     if not 1 <= len(runs) <= _MOST_RUNS:
         raise ToughenError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(runs):,}; name another number.")

@@ -130,7 +130,8 @@ def prepare_run(
     if ranks.leads:
         for warning in run_warnings(earlier):
             log.warning("Warning for the run that this one starts from: %s", warning)
-    request = starting_from(request, earlier.config)
+    if earlier.threat is not None:  # an export has no config, but names its threat
+        request = starting_from(request, {"norm": earlier.threat.norm, "eps": earlier.threat.eps, **earlier.config})
 
     stored = ranks.on_leader(folder.metadata) if folder and has_begun else None
     sizing = training_sizing(request.config, loaded, earlier, stored)
@@ -267,8 +268,9 @@ def training_sizing(
         sizing = loaded.sizing(config.image_size, config.resize)._replace(image_format=image_format, levels=None)
     if stored is None:
         return sizing
-    resize = stored.image_format.resize
-    return sizing._replace(usual_resize=resize, image_format=image_format and image_format._replace(resize=resize))
+    if image_format is None:
+        return sizing._replace(usual_resize=stored.image_format.resize)
+    return sizing._replace(image_format=stored.image_format)
 
 
 def _open_data(
