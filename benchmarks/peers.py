@@ -31,9 +31,12 @@ class Passes(NamedTuple):
 
 
 def training_loop(model, x, y, batch_size, epochs, passes, autocast=False):
+    """The loop of the papers' scripts, or with `autocast` a competent user's: bfloat16 and channels-last."""
     import torchattacks
 
     model = copy.deepcopy(model).to(x.device)
+    if autocast:
+        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     attack = (torchattacks.TPGD if passes.divergence else torchattacks.PGD)(model, EPS, EPS / 4, passes.steps)
     optimizer, means = torch.optim.SGD(model.parameters(), LR, momentum=0.9, weight_decay=5e-4), []
     for _ in range(epochs):

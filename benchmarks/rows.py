@@ -43,7 +43,6 @@ PARTS = {
     "ccg": Passes(views=2),
     "awp": Passes(probes=1),
 }
-_LARGE = {"wrn-34-10": networks.wrn_34_10, "preactresnet18": networks.preactresnet18}
 
 
 def pictures(count, side=32, classes=10):
@@ -77,13 +76,19 @@ def training(make, count, device, method="pgd", batch=128, side=32, classes=10, 
 
     def loop(low):
         passes = PARTS[method] or Passes(steps[0])
-        return peers.training_loop(model, x.to(device), y.to(device), batch, epochs, passes, low)
+        torch.backends.cudnn.benchmark = True
+        try:
+            return peers.training_loop(model, x.to(device), y.to(device), batch, epochs, passes, low)
+        finally:
+            torch.backends.cudnn.benchmark = False
 
-    sides = {
-        OURS: ours,
-        "torchattacks loop": partial(loop, False),
-        **({AUTOCAST: partial(loop, True)} if autocast else {}),
-    }
+    sides = {OURS: ours}
+    if device != "cpu":  # float32 is no peer there
+        sides["autocast loop"] = partial(loop, True)
+    else:
+        sides["torchattacks loop"] = partial(loop, False)
+        if autocast:
+            sides[AUTOCAST] = partial(loop, True)
     # Ten input gradients of two passes each, and an update of three.
     return sides, 23 * count * forward_operations(model, x[:2]) if method == "pgd" else None
 
@@ -215,13 +220,17 @@ def on_cpu(folder, scale):
 
 
 def on_gpu(device, scale):
-    count = lambda usual: max(4, round(usual * scale))  # noqa: E731
-    for name, make in _LARGE.items():
-        images = count(640 if name == "wrn-34-10" else 1536)
-        for part in PARTS:
-            yield f"train {name}, {part}", partial(training, make, images, device, part, autocast=True)
-    for name, make in _LARGE.items():
-        yield (
-            f"attack cascade, {name}",
-            partial(attack, "cascade", count(250), device, make, autocast=True, trained_on=count(50_000)),
-        )
+    def count(usual):
+        return max(4, round(usual * scale))
+
+    train = partial(training, device=device)
+    for part in ("pgd", "faat", "nfgsm"):
+        yield f"train wrn-34-10, {part}", partial(train, networks.wrn_34_10, count(768), method=part)
+    for part in ("pgd", "faat", "fat", "trades", "awp", "nfgsm"):
+        images = count(4096 if part == "nfgsm" else 1536)
+        yield f"train preactresnet18, {part}", partial(train, networks.preactresnet18, images, method=part)
+    for name, side in [("resnet50", 160), ("convnext_tiny", 160), ("vit_small_patch16_224", 224)]:
+        yield f"train {name}, {side} px", partial(train, partial(_timm, name, 10), count(320), batch=64, side=side)
+    for name, images in [("pgd-20", 5000), ("cascade", 250)]:
+        prepare = partial(attack, name, count(images), device, networks.preactresnet18, trained_on=count(50_000))
+        yield f"attack {name}, preactresnet18", partial(prepare, autocast=name != "cascade")

@@ -36,15 +36,21 @@ _COLUMNS = [
     "Against autocast",
     "Share of peak",
     "Same work?",
+    "GPU memory, GiB",
 ]
 
 
 def timed(side, device):
     gc.collect()
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
     started = time.perf_counter()
     answer = side()
     whole = time.perf_counter() - started
-    return answer | {"seconds": answer.get("epoch", whole) if device != "cpu" else whole}
+    if device == "cpu":
+        return answer | {"seconds": whole}
+    return answer | {"seconds": answer.get("epoch", whole), "gib": torch.cuda.max_memory_reserved(device) / 2**30}
 
 
 def measure(name, sides, device, rounds, known):
@@ -65,13 +71,13 @@ def measure(name, sides, device, rounds, known):
 def line(name, answers, operations, peak):
     """The table's row, and our speed if there is a peer."""
     ours, low = answers.pop(OURS), answers.pop(AUTOCAST, None)
-    cells, speed = [name, f"{ours['seconds']:.2f}", *[""] * 6], None
+    cells, speed = [name, f"{ours['seconds']:.3f}", *[""] * 7], None
     if answers:
         peer, theirs = min(answers.items(), key=lambda item: item[1]["seconds"])
         speed = theirs["seconds"] / ours["seconds"]
-        cells[2:5] = peer, f"{theirs['seconds']:.2f}", f"{speed:.2f}x"
+        cells[2:5] = peer, f"{theirs['seconds']:.3f}", f"{speed:.2f}x"
         if operations:
-            cells[6:] = (
+            cells[6:8] = (
                 f"{operations / ours['seconds'] / peak:.0%}",
                 f"loss {ours['check']:.2f}, {theirs['check']:.2f}",
             )
@@ -79,6 +85,8 @@ def line(name, answers, operations, peak):
                 cells[7], speed = f"NO: {cells[7]}", None
         elif name.startswith("attack"):
             cells[7] = f"{ours['check']}, {theirs['check']} stand"
+        if "gib" in ours:
+            cells[8] = f"{ours['gib']:.1f}, {theirs['gib']:.1f}"
     if low:
         cells[5] = f"{low['seconds'] / ours['seconds']:.2f}x"
     return "| " + " | ".join(cells) + " |", speed
