@@ -155,11 +155,23 @@ def _one_hot(labels, num_classes=-1):
     return labels.new_zeros(*labels.shape, num_classes).scatter_(-1, labels.unsqueeze(-1), 1)
 
 
+def _seen_by_modes(function, name):
+    """Return `function` as torch's own are: a `TorchFunctionMode` gets the call first, with its arguments."""
+
+    def overridable(*args, **kwargs):
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(overridable, (), *args, **kwargs)
+        return function(*args, **kwargs)
+
+    overridable.__name__ = name
+    return overridable
+
+
 def install(patch, gpu):
     for name in (*_FACTORIES, *_FACTORIES_LIKE):
         patch.setattr(torch, name, _factory(getattr(torch, name), follows_a_tensor=name in _FACTORIES_LIKE))
     for name in ("tensor", "as_tensor"):
-        patch.setattr(torch, name, _from_data(getattr(torch, name)))
+        patch.setattr(torch, name, _seen_by_modes(_from_data(getattr(torch, name)), name))
     patch.setattr(torch._C._nn, "_parse_to", _parse_to_with_tags)
     patch.setattr(torch.nn.functional, "one_hot", _one_hot)
 
@@ -179,5 +191,7 @@ def install(patch, gpu):
         "record_stream": lambda self, stream: None,
         "__deepcopy__": _deepcopy_in_place,
     }
+    for name in ("to", "cuda", "new_tensor"):
+        members[name] = _seen_by_modes(members[name], name)
     for name, member in members.items():
         patch.setattr(torch.Tensor, name, member)

@@ -97,16 +97,13 @@ class SparseUpdate(Update):
         active.step.fill_(self.threat.eps)
         changed = (active.point != active.x).flatten(1).sum(1)
         from_clean_image = math.ceil(min(active.x[0].numel(), 8 * self.threat.eps))
-        self._set_support(active, changed.where(changed > 0, from_clean_image))
-
-    def _set_support(self, active: ApgdIterates, support: Tensor) -> None:
-        active.support = support
-        self._most_moves = max(1, math.ceil(int(support.max()) / 1.5))
+        active.support = changed.where(changed > 0, from_clean_image)
 
     def next_point(self, active: ApgdIterates, steps_done: int) -> Tensor:
         gradient = active.gradient.flatten(1)
         counts = (active.support / 1.5).ceil().clamp(min=1)
-        steepest = gradient.abs().topk(self._most_moves).indices
+        most_moves = int(counts.max()) if counts.is_cpu else gradient.shape[1]  # the host must not wait for a GPU
+        steepest = gradient.abs().topk(most_moves).indices
         moves = gradient.gather(1, steepest).sign_()
         moves *= torch.arange(moves.shape[1], device=moves.device) < counts[:, None]
         moves *= (active.step / moves.abs().sum(1).clamp(min=1))[:, None]
@@ -119,7 +116,7 @@ class SparseUpdate(Update):
             return None
         changed = (best_points[active.row] != active.x).flatten(1).sum(1)
         sparser = changed < 0.95 * active.support
-        self._set_support(active, changed)
+        active.support = changed
         smaller_step = (active.step / 1.5).clamp(min=self.threat.eps / 10)
         active.step = smaller_step.where(~sparser, self.threat.eps)
         return sparser

@@ -34,8 +34,8 @@ def _capped_scale_by_sorting(slope: Tensor, cap: Tensor, budget: Tensor) -> Tens
     cap = cap.gather(1, order)
     capped_sum = pad(cap, (1, -1)).cumsum(1)
     free_slope = slope.gather(1, order.flip(1)).cumsum(1).flip(1)
-    solutions = ((budget - capped_sum) / free_slope).masked_fill_(free_slope == 0, 0)
-    return solutions.amax(1, keepdim=True).clamp_(max=torch.finfo(cap.dtype).max)
+    solutions = ((budget - capped_sum) / free_slope).nan_to_num_()  # the last lines may be flat
+    return solutions.amax(1, keepdim=True)
 
 
 def _capped_scale_by_newton(slope: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def _soft_threshold_by_sorting(size: Tensor, cap: Tensor, budget: Tensor) -> Ten
     kinks, order = torch.cat([size, size - cap], 1).sort(dim=1, descending=True)
     growing = (size.shape[1] - 0.5 - order).sign_().cumsum(1)  # the entries that grow below each kink
     sum_at_next_kink = (kinks[:, :-1] - kinks[:, 1:]).mul_(growing[:, :-1]).cumsum(1)
-    piece = (sum_at_next_kink <= budget).sum(1, keepdim=True)
+    piece = torch.searchsorted(sum_at_next_kink, budget, right=True)
     missing = budget - pad(sum_at_next_kink, (1, 0)).gather(1, piece)
     threshold = kinks.gather(1, piece).addcdiv_(missing, growing.gather(1, piece), value=-1)
     return threshold.where(threshold > 0, 0)  # nothing grows past the last kink, which gives NaN or minus infinity

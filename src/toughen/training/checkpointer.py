@@ -65,21 +65,24 @@ class Checkpointer:
             wait = max(wait, self._interval)
         return time.monotonic() - self._last_saved_at >= wait
 
-    def save(self, state: dict[str, Any], history: History, last_model: nn.Module | None, split: int) -> bool:
+    def note_engine(self, split: int, paths: dict[str, str]) -> None:
+        """Note how the model runs by now: in how many micro-batches, which a resumed run must keep, and on what."""
+        self._metadata = replace(self._metadata, split=split, paths=paths)
+
+    def save(self, state: dict[str, Any], history: History, last_model: nn.Module | None) -> bool:
         """Write a checkpoint, and return whether that worked. If not, the last one stands and training can go on.
 
         Args:
             state: All that resuming needs.
             history: The epochs so far, with the best one's weights.
             last_model: The model, if an epoch has just ended.
-            split: The micro-batches of each batch, which a resumed run must keep.
         """
         started = time.monotonic()
         is_saved = True
         if self._ranks.leads:
             try:
                 self.folder.write_resume_state(state)  # first, as every other file can be written again from it
-                self._write_results(history, last_model, split)
+                self._write_results(history, last_model)
             except ToughenError as error:
                 is_saved = False
                 if not self._has_warned:
@@ -98,22 +101,22 @@ class Checkpointer:
             with suppress(ToughenError):  # the next checkpoint says so
                 self.folder.write_metrics(history.lines)
 
-    def finish(self, history: History, last_model: nn.Module, split: int) -> None:
+    def finish(self, history: History, last_model: nn.Module) -> None:
         """Write the run's results and mark it as finished: in its folder, or else wherever there is room."""
 
         def store() -> StorageFailure | None:
             self.folder.release_room()
             try:
-                self._write_results(history, last_model, split)
+                self._write_results(history, last_model)
                 self.folder.write_metadata(replace(self._metadata, finished=True))
             except ToughenError as error:
-                return StorageFailure(str(error), self._rescue(history, last_model, split))
+                return StorageFailure(str(error), self._rescue(history, last_model))
             self.folder.remove_resume_state()
             return None
 
         self.failure = self._ranks.on_leader(store)
 
-    def _rescue(self, history: History, last_model: nn.Module, split: int) -> Path | None:
+    def _rescue(self, history: History, last_model: nn.Module) -> Path | None:
         """Store the finished run in the cache or among the temporary files, and return its folder."""
         for parent in (cache_root() / "rescued", None):
             try:
@@ -127,16 +130,14 @@ class Checkpointer:
                 spare.write_weights("best", history.best_weights)
                 spare.write_weights("last", snapshot(last_model))
                 spare.write_metrics(history.lines)
-                spare.write_metadata(
-                    replace(self._metadata, best_epoch=history.best_epoch, split=split, finished=True)
-                )
+                spare.write_metadata(replace(self._metadata, best_epoch=history.best_epoch, finished=True))
             except OSError, ToughenError:
                 shutil.rmtree(spare.path, ignore_errors=True)
                 continue
             return spare.path
         return None
 
-    def _write_results(self, history: History, last_model: nn.Module | None, split: int) -> None:
+    def _write_results(self, history: History, last_model: nn.Module | None) -> None:
         if history.best_epoch != self._stored_best_epoch:
             self.folder.write_weights("best", history.best_weights)
             self._stored_best_epoch = history.best_epoch
@@ -144,5 +145,4 @@ class Checkpointer:
         if last_model is not None:
             self.folder.write_weights("last", snapshot(last_model))
         self.folder.write_metrics(history.lines)
-        self._metadata = replace(self._metadata, split=split)
         self.folder.write_metadata(self._metadata)

@@ -158,15 +158,12 @@ def _metadata_of_command(
     initial: RunMetadata, stored: RunMetadata | None, trainer: Trainer, machine: str
 ) -> RunMetadata:
     """Return run.json as this command begins to train."""
-    backends = {"update": trainer.updater.forward.describe()}
-    if trainer.method.adversary.attacks:
-        backends["attack"] = trainer.engine.describe()
     return replace(
         initial,
         classes=trainer.engine.classes,
         start_fingerprint=(stored or initial).start_fingerprint,
         best_epoch=stored.best_epoch if stored else None,
-        paths=backends,
+        paths=trainer.describe_paths(),
         machine=machine,
         threads=torch.get_num_threads(),
         ranks=trainer.ranks.count,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from toughen.config import Config
@@ -122,7 +123,8 @@ class Trainer:
                         f"Stopped after {self.schedule.updates_done:,} updates; the same command resumes.", progress
                     )
                 raise
-            checkpointer.finish(self.history, self.final_model, self.engine.split)
+            checkpointer.note_engine(self.engine.split, self.describe_paths())
+            checkpointer.finish(self.history, self.final_model)
         return self.history
 
     def _open_tensorboard(self, checkpointer: Checkpointer) -> AbstractContextManager[TensorBoardLogger | None]:
@@ -166,7 +168,10 @@ class Trainer:
             advance(self.schedule.fraction - shown)
             shown = self.schedule.fraction
             if self.schedule.done:
-                return
+                break
+        if self.engine.device.type != "cpu":  # the host runs ahead of a GPU
+            torch.accelerator.synchronize(self.engine.device)
+            self.history.epoch_seconds = time.perf_counter() - started
 
     def update(self, batch: Batch) -> None:
         """Update the weights and their average on one batch, and watch for failure."""
@@ -274,7 +279,15 @@ class Trainer:
 
     def _save(self, checkpointer: Checkpointer, epoch_ended: bool) -> bool:
         last_model = self.final_model if epoch_ended else None
-        return checkpointer.save(self.state_dict(), self.history, last_model, self.engine.split)
+        checkpointer.note_engine(self.engine.split, self.describe_paths())
+        return checkpointer.save(self.state_dict(), self.history, last_model)
+
+    def describe_paths(self) -> dict[str, str]:
+        """Return in words the backends that the update and the attack run on."""
+        paths = {"update": self.updater.forward.describe()}
+        if self.method.adversary.attacks:
+            paths["attack"] = self.engine.describe()
+        return paths
 
     def _stateful_objects(self) -> dict[str, Any]:
         """Return all that has a `state_dict` which is the same on every rank, by its key in a checkpoint."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from toughen.config import Config
 from toughen.data import BatchLoader, CropAndFlip, RawBatch, to_pixels
-from toughen.engine import Engine, TrainingForward
+from toughen.engine import Engine, TrainingForward, release_graphs
 from toughen.evaluation import bypassing_engine
 from toughen.methods import Batch, Climb, Context, Meter, Method, Part, Step
 from toughen.models import BuiltInNetwork, parse_model_name
@@ -152,7 +152,8 @@ class Updater:
     def update(self, batch: Batch, threat: Threat, learning_rate: float, updates_done: int) -> tuple[Step, Tensor]:
         """Update the weights, and return the update's passes and its loss.
 
-        If the device runs out of memory, the batch runs in more micro-batches from then on (gradient accumulation).
+        If the device runs out of memory, it first gives up its CUDA graphs. If that is not enough, the batch runs
+        in more micro-batches from then on (gradient accumulation).
         """
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
@@ -165,16 +166,17 @@ class Updater:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                self._require_room_to_split(len(batch.y), has_exchanged=self._ranks.exchanges > attempt.exchanges)
+                if self._ranks.exchanges > attempt.exchanges:  # the other ranks have gone on, so it is too late
+                    fix = f"resume with --set engine.split={2 * self.engine.split}"
+                    raise ToughenError(f"The device ran out of memory; {fix}.") from None
+            if not release_graphs():
+                self._split_further(len(batch.y))
             # The failed attempt must leave no trace in the gradients, BatchNorm's statistics or the metrics.
             self.optimizer.zero_grad()
             self._buffer_backup.restore()
             batch.meter.restore(attempt.logged)
             if attempt.adversarial_images is None:
                 self.reseed(updates_done, self._ranks.rank)
-            for forward in self._forwards:
-                forward.split_further()
-            log.warning("The device ran out of memory, so each batch now runs in %d pieces.", self.engine.split)
         for part in self.method.parts:
             part.after_update(step)
         self._ranks.follow_leader(self._buffers())
@@ -184,13 +186,12 @@ class Updater:
         for forward in self._forwards:
             yield from forward.module.buffers()
 
-    def _require_room_to_split(self, images: int, has_exchanged: bool) -> None:
-        if has_exchanged:  # the other ranks have gone on, so the update cannot be done again
-            fix = f"resume with --set engine.split={2 * self.engine.split}"
-            raise ToughenError(f"The device ran out of memory; {fix}.") from None
+    def _split_further(self, images: int) -> None:
         if images < 4 * self.engine.split:
-            fix = "use a smaller model or image size"
-            raise ToughenError(f"The device runs out of memory even on two images; {fix}.") from None
+            raise ToughenError("The device runs out of memory even on two images; use a smaller model or images.")
+        for forward in self._forwards:
+            forward.split_further()
+        log.warning("The device ran out of memory, so each batch now runs in %d pieces.", self.engine.split)
 
     def _learn(self, batch: Batch, threat: Threat, updates_done: int, attempt: _Attempt) -> tuple[Step, Tensor]:
         method = self.method

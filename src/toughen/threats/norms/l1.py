@@ -40,8 +40,8 @@ class L1(Norm):
         room = headroom(x.flatten(1), delta)
         radii = x.new_full((len(x), 1), radius)
         kept = (size - solve_soft_threshold(size, room, radii)).clamp_(min=0).clamp_(max=room)
-        total = kept.sum(1, keepdim=True)
-        kept *= (radii / total).where(total > radii, 1)  # takes up the threshold's rounding error
+        total = kept.sum(1, keepdim=True).clamp_(min=max(radius, torch.finfo(x.dtype).tiny))
+        kept *= radii / total  # takes up the threshold's rounding error
         return (x + kept.copysign_(delta).view(x.shape)).clamp_(0, 1)
 
     def attack_rules(self) -> list[AttackRules]:
