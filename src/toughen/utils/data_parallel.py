@@ -1,6 +1,8 @@
 """DistributedDataParallel (DDP) around the loss of one optimiser."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from torch import Tensor, distributed, nn
 from torch.futures import Future
@@ -43,6 +45,14 @@ class _Buckets:
         return self.sent[bucket.index()]
 
 
+@contextmanager
+def _ignoring_strides() -> Iterator[None]:
+    """Hide DDP's warning about a 1x1 convolution in channels-last, whose strides differ in name only."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        yield
+
+
 class DataParallelLoss:
     """Averages the gradients of `parameters` over the ranks, while the backward pass is still running."""
 
@@ -52,6 +62,7 @@ class DataParallelLoss:
         self._spare = nn.Parameter(parameters[0].new_zeros(()))
         self._buckets = _Buckets()
         self._wrapped: DistributedDataParallel | None = None
+        self._is_first_pass = True
 
     @property
     def has_exchanged(self) -> bool:
@@ -79,7 +90,8 @@ class DataParallelLoss:
             with wrapped.no_sync():
                 self._spare.backward()  # a weight with no gradient at all would make the host wait for the GPU
             loss: Tensor = wrapped(compute_loss)
-            loss.backward()
+            with _ignoring_strides() if self._is_first_pass else nullcontext():  # it warns only once
+                loss.backward()
         except RuntimeError as error:
             self._wrapped = None  # it would wait for the rest of this pass for ever
             if "mark a variable ready only once" in str(error):
@@ -89,6 +101,7 @@ class DataParallelLoss:
                 ) from error
             raise
         self._buckets.sent.clear()
+        self._is_first_pass = False
         return loss
 
     def _wrap(self) -> DistributedDataParallel:
