@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -126,6 +126,17 @@ def resumed_run(out):
         return stateful_run(out), updates[0]
 
 
+def run_after_ctrl_c_on_one_rank(out):
+    def press(trainer):
+        if RANK == 1 and trainer.schedule.updates_done == 4:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    with after_each_update(press), suppress(KeyboardInterrupt):
+        stateful_run(out)
+    return resumed_run(out)
+
+
 class SometimesSkipped(nn.Linear):
     def forward(self, x):
         return x if self.training and torch.rand(()) < 0.5 else x + super().forward(x)
@@ -231,6 +242,7 @@ def first_attempt(folder):
 def second_attempt(folder):
     found = {
         "resumed": resumed_run(folder / "broken"),
+        "interrupted": run_after_ctrl_c_on_one_rank(folder / "interrupted"),
         "parts": {name: whole_state(name) for name in PARTS},
         "deterministic": {method: deterministic(method) for method in DETERMINISTIC},
         "stochastic depth": whole_state("fast+awp", tiny_net().insert(8, SometimesSkipped(8, 8))),

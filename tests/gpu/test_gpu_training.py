@@ -87,7 +87,11 @@ def test_a_collapse_is_seen_and_undone(gpu, monkeypatch):
     assert run.model[-1].weight.any()
 
 
-def test_a_lazy_module_trains(gpu):
-    model = nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(3))
+@pytest.mark.parametrize("is_on_gpu", [False, True])
+def test_a_lazy_module_trains(is_on_gpu, gpu, monkeypatch):
+    # The simulator reads a device from the storage, which a lazy parameter shows only through `data`.
+    monkeypatch.setattr(nn.UninitializedParameter, "device", property(lambda self: self.data.device))
+    home = gpu if is_on_gpu else "cpu"
+    model = nn.Sequential(nn.LazyConv2d(4, 3, device=home), nn.ReLU(), nn.Flatten(), nn.LazyLinear(3, device=home))
     run = quick_train(model, method="natural", device=gpu)
     assert run.history[-1]["loss"] < run.history[0]["loss"]

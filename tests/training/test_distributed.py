@@ -96,6 +96,13 @@ def test_a_silent_rank_ends_the_job_and_the_restart_resumes_it(job, found):
         assert_equal(run, rank["unbroken"])
 
 
+def test_a_signal_to_one_rank_stores_the_run_and_stops_all(found):
+    for rank in found:
+        run, first_update = rank["interrupted"]
+        assert first_update == 5
+        assert_equal(run, rank["unbroken"])
+
+
 @pytest.mark.parametrize(
     ("case", "words"),
     [("different", "different settings"), ("nan", "odd figure became NaN"), ("reentrant", "use_reentrant=False")],
