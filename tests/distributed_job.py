@@ -161,6 +161,13 @@ class Sharpness(Addon):
         return super().around_update(batch, objective_loss)
 
 
+class Evaluating(Addon):
+    """A user's part that joins the ranks again, inside the training."""
+
+    def end_epoch(self, end):
+        evaluation(tiny_net())
+
+
 def out_of_memory(method):
     """Rank 1 runs out of memory late in a backward pass, when a bucket of gradients has been sent."""
     torch.manual_seed(0)
@@ -247,6 +254,7 @@ def second_attempt(folder):
         "deterministic": {method: deterministic(method) for method in DETERMINISTIC},
         "stochastic depth": whole_state("fast+awp", tiny_net().insert(8, SometimesSkipped(8, 8))),
         "own probe": whole_state(["fast", Sharpness]),
+        "own evaluation": whole_state(["fast", Evaluating]),
         "unused": gradients_of_unused_weights(),
         "out of memory": {method: out_of_memory(method) for method in ["pgd", "fat+faat"]},
         "pickled": [pickled_collectives(batches, folder / f"pickled-{batches}") for batches in (2, 6)],

@@ -36,7 +36,7 @@ class _Buckets:
         self.sent: dict[int, Future[Tensor]] = {}
         self.are_all_sent = False
 
-    def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:
+    def average(self, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         """DDP's communication hook. Its own would weigh the ranks equally, though their shares may differ."""
         if bucket.index() not in self.sent:
             work = distributed.all_reduce(bucket.buffer().mul_(self.share), async_op=True)

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.rendezvous import rendezvous
 from torch.optim import Optimizer
 
 from toughen.utils.data_parallel import DataParallelLoss
@@ -114,7 +115,7 @@ class Ranks:
         all_rows = rows.new_zeros(sum(counts), *rows.shape[1:])
         all_rows.split(counts)[self.rank].copy_(rows)
         distributed.all_reduce(all_rows, group=group)
-        return all_rows.split(counts)
+        return torch.split(all_rows, counts)
 
     def average(self, means: Iterable[Tensor]) -> None:
         """Turn means over this rank's images into means over the whole batch, in place."""
@@ -226,13 +227,13 @@ def backend_for(device: torch.device) -> str:
 
 
 def _init_process_group(backend: str) -> None:
-    store, rank, count = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
-    store = distributed.PrefixStore(name_this_attempt(store, rank, count), store)
+    store, rank, count = next(rendezvous("env://", timeout=_TIMEOUT))
+    store = distributed.PrefixStore(name_this_attempt(store, rank, count), store)  # type: ignore[attr-defined]
     distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
     atexit.register(_destroy_process_group)
 
 
-def name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:
+def name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:  # type: ignore[name-defined]
     """Return a new name, the same on every rank, for their keys in torchrun's store.
 
     The store outlives a restart, so under the same keys the new processes would find the addresses of the dead.
@@ -241,7 +242,7 @@ def name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:
     own_token = uuid.uuid4().hex
     if rank > 0:
         store.set(f"toughen/token/{rank}", own_token)
-        name = store.get(f"toughen/name/{own_token}").decode()
+        name: str = store.get(f"toughen/name/{own_token}").decode()
         store.set(f"{name}/joined/{rank}", "")
         return name
     deadline = time.monotonic() + _TIMEOUT.total_seconds()
@@ -260,7 +261,8 @@ def name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:
 @cache
 def _gloo_group(world: distributed.ProcessGroup, purpose: str, timeout: timedelta) -> distributed.ProcessGroup:
     """Return a group of all the ranks of `world`. It is made once for each purpose."""
-    group: distributed.ProcessGroup = distributed.new_group(timeout=timeout, backend="gloo", group_desc=purpose)
+    group = distributed.new_group(timeout=timeout, backend="gloo", group_desc=purpose)
+    assert isinstance(group, distributed.ProcessGroup)
     return group
 
 

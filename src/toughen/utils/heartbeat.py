@@ -44,6 +44,9 @@ def heartbeat(group: distributed.ProcessGroup) -> Iterator[None]:
     Args:
         group: A gloo group that nothing else uses, whose timeout is `silence_limit()`.
     """
+    if any(isinstance(thread, _Beater) for thread in threading.enumerate()):  # as when a part calls `evaluate`
+        yield
+        return
     beater = _Beater(group)
     beater.start()
     try:
