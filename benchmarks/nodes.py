@@ -13,6 +13,7 @@ import argparse
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,8 @@ class Cluster:
             "TOUGHEN_CACHE": str(folder / "cache"),
             "TOUGHEN_RANK_TIMEOUT": str(self._options.timeout),
         }
+        if self._options.rendezvous == "c10d":  # without it, torchrun never takes in a node that has started again
+            environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         command = ["ip", "netns", "exec", self.namespaces[node], *torchrun, *meeting, *program]
         with (folder / "log").open("a") as log:
             launcher = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
@@ -185,6 +188,7 @@ def main():
     parser.add_argument("--rendezvous", choices=["static", "c10d"], default="static")
     parser.add_argument("--timeout", type=int, default=120, help="how long a rank may be silent")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed then too
     for name in options.checks or CHECKS:
         with ExitStack() as stack:
             print(f"{name}: {CHECKS[name](Cluster(stack, options))}.", flush=True)
