@@ -11,6 +11,7 @@ import torch
 import torchvision
 from helpers import linear_net, quick_train, write_images
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from saved_models import answers, pipeline_answers, save_timm, save_transformer, timm_answers, write_photos
 from torch import nn
 
@@ -240,6 +241,24 @@ def test_a_run_outlives_the_folder_that_it_started_from(photos, files, tmp_path)
         assert answers(toughen.predict(tmp_path / run, photos)) == [
             (name, pytest.approx(chance, abs=1e-5)) for name, chance in before
         ]
+
+
+def test_weights_under_older_names_of_transformers_load(photos, tmp_path):
+    save_transformer(tmp_path / "model", "vit")
+    saved = load_file(tmp_path / "model/model.safetensors")
+    expected = answers(toughen.predict(tmp_path / "model", photos))
+    assert (
+        answers(toughen.predict(tmp_path / "model", photos, weights=tmp_path / "model/model.safetensors"))
+        == expected
+    )
+
+    run = quick_train(tmp_path / "model", photos, out=tmp_path / "run", **STILL)
+    assert saved.keys() != run.model.network.state_dict().keys()
+    older = {f"network.{key}": tensor for key, tensor in saved.items()}
+    older |= run.model.normalize.state_dict(prefix="normalize.")
+    save_file(older, tmp_path / "run/model.safetensors", {"toughen_format": "1"})
+    x = torch.rand(2, 3, 32, 32)
+    assert torch.equal(toughen.load(tmp_path / "run")(x), load_model(tmp_path / "model").module((3, 32, 32))(x))
 
 
 def test_a_transformer_is_fitted_to_another_size(tmp_path):

@@ -102,6 +102,10 @@ class LibraryNetwork(NamedNetwork):
         """Return the variant of this network that the weights are of."""
         return self
 
+    def with_present_names(self, weights: dict[str, Tensor], shape: Sequence[int]) -> dict[str, Tensor]:
+        """Return the library's own state dict under the names that its modules have today."""
+        return weights
+
     def head_layers(self, shape: Sequence[int]) -> list[str]:
         return [f"network.{layer}" for layer in self.library_head()]
 

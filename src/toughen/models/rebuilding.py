@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from toughen.models.checkpoints import load_weights, without_wrappers
 from toughen.models.named_network import LibraryNetwork, NamedNetwork
-from toughen.models.preprocessing import Normalize
+from toughen.models.preprocessing import Normalize, network_weights
 from toughen.utils.errors import ToughenError
 
 MOST_CLASSES = 100_000
@@ -20,8 +20,12 @@ def build_from_weights(
     stored = without_wrappers(weights)
     has_normalisation = "normalize.mean" in stored
     is_librarys_own_file = isinstance(network, LibraryNetwork) and not has_normalisation
-    if is_librarys_own_file:
-        stored = {f"network.{key}": tensor for key, tensor in stored.items()}
+    if isinstance(network, LibraryNetwork):
+        bare = network.with_present_names(network_weights(stored) or stored, shape)
+        stored = {
+            key: tensor for key, tensor in stored.items() if has_normalisation and key.startswith("normalize.")
+        }
+        stored |= {f"network.{key}": tensor for key, tensor in bare.items()}
 
     classes = 2  # if the head is missing, loading says so
     for layer in network.head_layers(shape):

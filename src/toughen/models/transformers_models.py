@@ -3,7 +3,7 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -81,13 +81,9 @@ class TransformersModel(LibraryNetwork):
 
     def create(self, shape: Sequence[int], classes: int | None, pretrained: bool) -> nn.Module:
         channels, height, width = shape
-        config = self._new_config()
+        config = self._config_for(shape, classes)
         if channels != _channels(config):
-            raise ToughenError(f"{self.name} takes images of {_channels(config)} channels, not {channels}.")
-        if (height, width) != self.card.image_format.shape[1:] and _image_size(config) is not None:
-            _vision_config(config).image_size = height if height == width else (height, width)
-        if classes is not None and classes != config.num_labels:
-            config.num_labels = classes
+            raise ToughenError(f"{self.name} takes images of {_channels(config)} channels; pass data like that.")
         published = self._load_published(needs_head=classes is None) if pretrained else None
         if published is not None and classes is None and _image_size(config) == _image_size(published.config):
             return published
@@ -96,6 +92,24 @@ class TransformersModel(LibraryNetwork):
         if published is not None:
             self._copy_weights(published, network, (height, width), keeps_head=classes is None)
         return network
+
+    def with_present_names(self, weights: dict[str, Tensor], shape: Sequence[int]) -> dict[str, Tensor]:
+        # transformers renames layers from release to release, and `save_pretrained` writes the oldest names.
+        head = weights.get(f"{self._head[0]}.weight")
+        if head is None or head.dim() == 0:
+            return weights
+        config = self._config_for(shape, len(head))
+        with torch.device("meta"):
+            blank: Any = self._from_config(config)
+        if weights.keys() == blank.state_dict().keys():
+            return weights
+        with suppress(RuntimeError), self._quietly():  # loading then says how they do not fit
+            network, report = type(blank).from_pretrained(
+                None, config=config, state_dict=dict(weights), dtype=torch.float32, output_loading_info=True
+            )
+            if not (report["missing_keys"] or report["unexpected_keys"]):
+                return dict(network.state_dict())
+        return weights
 
     def save_folder(self, network: Any, card: ModelCard, folder: Path) -> None:
         if card.class_names is not None and network.config.num_labels > 1:
@@ -162,6 +176,15 @@ class TransformersModel(LibraryNetwork):
         if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             raise ToughenError(f"{self.name} is a {model_type} model, not an image classifier; name one of those.")
         config.name_or_path = ""
+        return config
+
+    def _config_for(self, shape: Sequence[int], classes: int | None) -> Any:
+        _, height, width = shape
+        config = self._new_config()
+        if (height, width) != self.card.image_format.shape[1:] and _image_size(config) is not None:
+            _vision_config(config).image_size = height if height == width else (height, width)
+        if classes is not None and classes != config.num_labels:
+            config.num_labels = classes
         return config
 
     def _from_config(self, config: Any) -> nn.Module:

@@ -1,7 +1,7 @@
 """A weight file that is named as FILE or FILE:KEY, matched to a network."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -49,6 +49,9 @@ class WeightFile:
             checkpoint = with_our_layer_names(checkpoint)
         if isinstance(network, LibraryNetwork):
             network = network.for_weights(checkpoint.tensors)
+            tensors = network.with_present_names(checkpoint.tensors, network.card.image_format.shape)
+            if tensors is not checkpoint.tensors:
+                checkpoint = replace(checkpoint, tensors=tensors, containers=dict.fromkeys(tensors, ""))
         metadata = checkpoint.metadata.get(METADATA_KEY) or read_from_torch_file(path, METADATA_KEY)
         return cls(path, find_weights(checkpoint, _example(network), key), metadata)
 
