@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu.generators import check_generator
 from simulated_gpu.gpu import SilentFault
-from simulated_gpu.kernels import kernel_for
-from simulated_gpu.memory import ANYWHERE, GPU, HOST, pin, pinned_of, place_of, storage_of
+from simulated_gpu.kernels import has_own_kernel, kernel_for
+from simulated_gpu.memory import ANYWHERE, GPU, HOST, pin, pinned_of, plain_storage
 from simulated_gpu.rules import check_dtype, check_host_access, check_operation
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WITHOUT_WORK = {"set_", "_unsafe_view", "record_stream", "is_same_size", "_has_compatible_shallow_copy_type"}
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -59,19 +60,23 @@ def _pushed(mode):
         torch._C._pop_torch_dispatch_stack(None)
 
 
-@cache
-def _is_composite(func):
-    """Return whether `func` is made of other operations. Only in inference mode does it arrive whole."""
-    key = torch._C.DispatchKey
-    return func.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd) and not (
-        func.has_kernel_for_dispatch_key(key.CPU)
-    )
+class _Operation:
+    """What the dispatcher needs to know of an operation. Asking torch each time would double a test's time."""
+
+    def __init__(self, func):
+        has_kernel = func.has_kernel_for_dispatch_key
+        is_aten = func.namespace == "aten"
+        # Made of other operations. Only in inference mode does it arrive whole.
+        self.is_composite = is_aten and has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        self.does_no_work = not is_aten or is_view or func._opname in _WITHOUT_WORK
+        self.only_allocates = func._opname in _ALLOCATING
+        self.is_copy = func._opname in ("copy_", "_to_copy")
+        self.is_in_place = func._schema.is_mutable
+        self.has_own_kernel = has_own_kernel(func)
 
 
-@cache
-def _does_no_work(func):
-    is_foreign = func.namespace != "aten"
-    return is_foreign or func.is_view or torch.Tag.inplace_view in func.tags or func._opname in _WITHOUT_WORK
+_operation = cache(_Operation)
 
 
 def tensors_in(values):
@@ -105,98 +110,110 @@ class _Dispatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        operation = _operation(func)
         with torch._C.DisableTorchFunction():
-            if func.namespace == "aten" and _is_composite(func):
+            if operation.is_composite:
                 with _pushed(self):
-                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            if _does_no_work(func):
-                return func(*args, **kwargs)
-            return self._run(func, args, kwargs)
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            if operation.does_no_work:
+                return func._op(*args, **kwargs)
+            return _Call(self._gpu, func, operation, args, kwargs).run()
 
-    def _run(self, func, args, kwargs):
+
+class _Call:
+    """One call of an operation."""
+
+    def __init__(self, gpu, func, operation, args, kwargs):
+        self._gpu = gpu
+        self._func = func
+        self._operation = operation
+        self._args = args
+        self._kwargs = kwargs
+        self._tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        self._storages = [plain_storage(tensor) for tensor in self._tensors]
+        self._places = [getattr(storage, "place", HOST) for storage in self._storages]
+        self._destination = _request.place
+        if operation.is_copy and operation.is_in_place:
+            self._destination = None if self._places[0] == ANYWHERE else self._places[0]
+        self._place = self._destination or _common_place(self._places)
+
+    def run(self):
         gpu = self._gpu
-        tensors = tensors_in((*args, *kwargs.values()))
-        places = [place_of(tensor) for tensor in tensors]
-        destination = _request.place
-        if func._opname == "copy_":
-            destination = None if places[0] == ANYWHERE else places[0]
-        if func._opname in ("copy_", "_to_copy") and {destination, places[-1]} == {GPU, HOST}:
-            return self._transfer(func, args, kwargs, destination)
-
-        place = destination or _common_place(places)
-        if kwargs.get("generator") is not None:
-            check_generator(gpu, kwargs["generator"], on_gpu=place == GPU)
-        if place == GPU and destination is None:
-            check_operation(gpu, func, args, kwargs, tensors, places)
+        place = self._place
+        if self._operation.is_copy and {self._destination, self._places[-1]} == {GPU, HOST}:
+            return self._transfer()
+        if self._kwargs.get("generator") is not None:
+            check_generator(gpu, self._kwargs["generator"], on_gpu=place == GPU)
+        if place == GPU and self._destination is None:
+            check_operation(gpu, self._func, self._args, self._kwargs, self._tensors, self._places)
         if place == GPU or (place == ANYWHERE and gpu.capture is not None):
-            return self._launch(func, args, kwargs, tensors, place)
-        for position, tensor in enumerate(tensors):
-            check_host_access(gpu, tensor, writes=position == 0 and func._schema.is_mutable)
-        result = func(*args, **kwargs)
-        return result if place == HOST else self._placed(result, tensors, ANYWHERE)
+            return self._launch()
+        for position, storage in enumerate(self._storages):
+            if hasattr(storage, "pinned"):
+                is_written = position == 0 and self._operation.is_in_place
+                check_host_access(gpu, self._tensors[position], is_written)
+        result = self._func._op(*self._args, **self._kwargs)
+        return result if place == HOST else map_tensors(self._put, result)
 
-    def _launch(self, func, args, kwargs, tensors, place):
+    def _launch(self):
         gpu = self._gpu
-        kernel = kernel_for(gpu, func, args, kwargs)
-        if func._opname in _ALLOCATING:
-            return self._placed(kernel(*args, **kwargs), tensors, place)
-        if gpu.capture is None:
+        kernel = self._func._op
+        if self._operation.has_own_kernel:
+            kernel = kernel_for(gpu, self._func, self._args, self._kwargs)
+        is_work = not self._operation.only_allocates
+        is_recorded = is_work and gpu.capture is not None
+        if is_recorded:
+            gpu.capture.remember(self._tensors, self._kwargs.get("generator"))
+        elif is_work:
             gpu.launch()
-            return self._placed(kernel(*args, **kwargs), tensors, place)
-        gpu.capture.remember(tensors, kwargs.get("generator"))
-        result = self._placed(kernel(*args, **kwargs), tensors, place)
-        gpu.capture.record(kernel, args, kwargs, result)
+        result = map_tensors(self._put, kernel(*self._args, **self._kwargs))
+        if is_recorded:
+            gpu.capture.record(kernel, self._args, self._kwargs, result)
         return result
 
-    def _transfer(self, func, args, kwargs, destination):
+    def _transfer(self):
         """Copy between the host and the GPU. Unless the copy is non-blocking, the host waits for it."""
         gpu = self._gpu
-        tensors = tensors_in(args)
-        is_in_place = func._opname == "copy_"
-        is_non_blocking = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
-        on_host = tensors[-1] if destination == GPU else tensors[0]
-        is_pinned = pinned_of(on_host) is not None or (destination == HOST and not is_in_place)
-        check_dtype(gpu, kwargs.get("dtype"))
+        is_upload = self._place == GPU
+        makes_host_tensor = not (is_upload or self._operation.is_in_place)
+        is_non_blocking = self._kwargs.get("non_blocking") or self._args[2:] == (True,)
+        on_host = self._tensors[-1 if is_upload else 0]
+        is_pinned = makes_host_tensor or pinned_of(on_host) is not None
+        check_dtype(gpu, self._kwargs.get("dtype"))
         if is_non_blocking and not is_pinned and gpu.kind == "mps":
             raise SilentFault("Apple's GPU may copy from memory that the host has freed or changed meanwhile.")
-        if not is_non_blocking or (not is_pinned and (destination == HOST or gpu.capture is not None)):
+        returns_at_once = is_non_blocking and (is_pinned or (is_upload and gpu.capture is None))
+        if not returns_at_once:
             gpu.wait("a blocking copy")
-        if destination == GPU or is_in_place:
-            result = self._launch(func, args, kwargs, tensors, destination)
-        else:
+
+        if makes_host_tensor:
             gpu.launch()
-            result = on_host = func(*args, **kwargs)
-            if is_non_blocking:
-                pin(result)
-        pinned = pinned_of(on_host)
-        if is_non_blocking and pinned is not None:
-            if destination == GPU:
-                pinned.read_at = gpu.queued
-            else:
-                pinned.written_at = gpu.queued
+            result = self._func(*self._args, **self._kwargs)
+            on_host = pin(result) if is_non_blocking else result
+        else:
+            result = self._launch()
+        if is_non_blocking and is_pinned and is_upload:
+            pinned_of(on_host).read_at = gpu.queued
+        elif is_non_blocking and is_pinned:
+            pinned_of(on_host).written_at = gpu.queued
         return result
 
-    def _placed(self, result, inputs, place):
-        """Return `result` with each new tensor in it at `place`."""
+    def _put(self, tensor):
+        """Return a result of this call, which is at the call's place if it is new."""
         gpu = self._gpu
-        given = [storage_of(tensor) for tensor in inputs]
-
-        def put(tensor):
-            storage = storage_of(tensor)
-            if storage is None:
-                return tensor
-            is_new = not any(storage is other for other in given)
-            if place == GPU:
-                check_dtype(gpu, tensor.dtype)
-            if is_new and gpu.capture is not None and storage.nbytes():
-                return gpu.capture.move_to_pool(tensor, place)
-            if place == GPU and (is_new or getattr(storage, "place", HOST) == ANYWHERE):
-                gpu.memory.take(storage, getattr(getattr(storage, "allocation", None), "block", None))
-            elif is_new:
-                storage.place = place
+        storage = plain_storage(tensor)
+        if storage is None:
             return tensor
-
-        return map_tensors(put, result)
+        is_new = storage not in self._storages
+        if self._place == GPU:
+            check_dtype(gpu, tensor.dtype)
+        if is_new and gpu.capture is not None and storage.nbytes():
+            return gpu.capture.move_to_pool(tensor, self._place)
+        if self._place == GPU and (is_new or getattr(storage, "place", HOST) == ANYWHERE):
+            gpu.memory.take(storage)
+        elif is_new:
+            storage.place = self._place
+        return tensor
 
 
 def _common_place(places):

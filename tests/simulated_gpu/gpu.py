@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import ClassVar
 from warnings import warn
@@ -12,7 +13,7 @@ import torch
 import toughen
 from simulated_gpu.memory import Memory
 
-_PACKAGE = str(Path(toughen.__file__).parent)
+_PACKAGE = Path(toughen.__file__).parent
 
 
 class SilentFault(BaseException):
@@ -65,7 +66,7 @@ class Gpu:
 
     def launch(self):
         """Count one piece of work that the host queues."""
-        if self.kind == "cuda" and not self._has_kernels():
+        if self.kind == "cuda" and not _has_kernels(self.capability, tuple(self.architectures)):
             raise self.error(torch.AcceleratorError("CUDA error: no kernel image is available for execution"))
         self.launches[calling_line()] += 1
         self.queued += 1
@@ -86,22 +87,30 @@ class Gpu:
         self.errors.append(f"{calling_line()}: {exception}")
         return exception
 
-    def _has_kernels(self):
-        """Machine code runs within its major version, and PTX ("compute_90") on every later GPU too."""
-        for architecture in self.architectures:
-            form, _, number = architecture.partition("_")
-            built_for = divmod(int(number.rstrip("af")), 10)
-            if built_for <= self.capability and (form == "compute" or built_for[0] == self.capability[0]):
-                return True
-        return False
+
+@cache
+def _has_kernels(capability, architectures):
+    """Machine code runs within its major version, and PTX ("compute_90") on every later GPU too."""
+    for architecture in architectures:
+        form, _, number = architecture.partition("_")
+        built_for = divmod(int(number.rstrip("af")), 10)
+        if built_for <= capability and (form == "compute" or built_for[0] == capability[0]):
+            return True
+    return False
 
 
 def calling_line():
     """Return the innermost line of toughen on the stack, such as "attacks/pgd.py:12"."""
-    frame = sys._getframe()
+    frame = sys._getframe(2)
     while frame is not None:
-        file = frame.f_code.co_filename
-        if file.startswith(_PACKAGE):
-            return f"{file[len(_PACKAGE) + 1 :]}:{frame.f_lineno}"
+        file = _name_in_package(frame.f_code.co_filename)
+        if file is not None:
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "outside toughen"
+
+
+@cache
+def _name_in_package(file):
+    path = Path(file)
+    return path.relative_to(_PACKAGE).as_posix() if path.is_relative_to(_PACKAGE) else None

@@ -19,6 +19,16 @@ _MATRIX_PRODUCTS = {
 _BITS_THAT_TF32_DROPS = 13
 
 
+def has_own_kernel(func):
+    """Return whether `kernel_for` may give another function than `func`."""
+    is_product = func in _CONVOLUTIONS or func in _MATRIX_PRODUCTS
+    return is_product or func is aten.batch_norm_update_stats.default or _is_random(func)
+
+
+def _is_random(func):
+    return torch.Tag.nondeterministic_seeded in func.tags
+
+
 def kernel_for(gpu, func, args, kwargs):
     """Return the function that computes `func` on the GPU. A graph keeps it, whatever switches change later."""
     if func in _CONVOLUTIONS:
@@ -27,7 +37,7 @@ def kernel_for(gpu, func, args, kwargs):
         return _product(gpu, func, args, _MATRIX_PRODUCTS[func], torch.backends.cuda.matmul)
     if func is aten.batch_norm_update_stats.default:
         return _statistics_in_float32
-    if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
+    if _is_random(func) and kwargs.get("generator") is None:
         return partial(drawing_from, gpu.default_generator, func)
     return func
 
@@ -37,15 +47,15 @@ def _product(gpu, func, args, factors, switch):
     has_tf32 = gpu.kind == "cuda" and gpu.capability >= (8, 0)
     if dtype == torch.float32 and has_tf32 and switch.fp32_precision == "tf32":
         gpu.products["tf32"] += 1
-        return partial(_rounded_product, func, factors, _to_tf32)
+        return partial(_tf32_product, func, factors)
     gpu.products[str(dtype).removeprefix("torch.")] += 1
     if dtype in (torch.float16, torch.bfloat16):
         return partial(_half_product, func, dtype)
     return func
 
 
-def _rounded_product(func, factors, rounded, *args, **kwargs):
-    return func(*(rounded(arg) if position in factors else arg for position, arg in enumerate(args)), **kwargs)
+def _tf32_product(func, factors, *args, **kwargs):
+    return func(*(_to_tf32(arg) if position in factors else arg for position, arg in enumerate(args)), **kwargs)
 
 
 def _to_tf32(tensor):

@@ -12,7 +12,7 @@ GPU = "gpu"
 HOST = "host"
 ANYWHERE = "anywhere"  # made in C++ from another tensor's options, which do not hold the tag
 
-_BASE = torch._C.TensorBase
+_is_cpu = torch._C.TensorBase.is_cpu.__get__
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _empty = torch.empty
 
@@ -32,8 +32,13 @@ def unobserved():
 def storage_of(tensor):
     """Return a tensor's storage, or None if it has no plain memory, as a meta or sparse tensor has not."""
     with torch._C.DisableTorchFunction():
-        if type(tensor) in _PLAIN_TYPES and _BASE.is_cpu.__get__(tensor) and tensor.layout is torch.strided:
-            return _BASE.untyped_storage(tensor)
+        return plain_storage(tensor)
+
+
+def plain_storage(tensor):
+    """Do as `storage_of` does, where no `TorchFunctionMode` can be watching."""
+    if type(tensor) in _PLAIN_TYPES and _is_cpu(tensor) and tensor.layout is torch.strided:
+        return tensor.untyped_storage()
     return None
 
 
@@ -86,8 +91,9 @@ class Memory:
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def take(self, storage, block=None):
-        """Put `storage` on the GPU, in `block` or in memory of its own."""
-        storage.allocation = Allocation(self, block or Block(self, storage.nbytes()))
+        """Put `storage` on the GPU: in the block that it has, in `block`, or in memory of its own."""
+        if not hasattr(storage, "allocation"):
+            storage.allocation = Allocation(self, block or Block(self, storage.nbytes()))
         storage.place = GPU
 
 
