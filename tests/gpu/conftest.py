@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import quick_train
 
+from toughen.analysis import ANALYSES
 from toughen.attacks import ATTACKS
 from toughen.attacks.cascade.scheduler import Scheduler
 from toughen.training.trainer import Trainer
@@ -15,6 +16,11 @@ from toughen.training.trainer import Trainer
 def _deterministic_cudnn(monkeypatch):
     """Some of cuDNN's backward passes sum in a changing order, and an attack turns that into other signs."""
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.fixture(autouse=True)
+def _short_validation(monkeypatch):
+    monkeypatch.setattr("toughen.training.validation._ATTACK", "pgd-2")
 
 
 @pytest.fixture
@@ -57,3 +63,10 @@ def few_steps(monkeypatch):
     monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 5)
     for name in ("apgd-ce", "apgd-t", "fab-t"):
         monkeypatch.setitem(ATTACKS[name].run.__kwdefaults__, "steps", 5)
+
+
+@pytest.fixture
+def short_analyses(monkeypatch):
+    """Attack for a report's figures with two steps."""
+    monkeypatch.setattr("toughen.analysis.model_under_test._ATTACK", "pgd-2")
+    monkeypatch.setattr(ANALYSES["radius"].compute, "__defaults__", ("apgd-ce-2", 6))

@@ -72,6 +72,7 @@ def test_every_attack_gives_the_verdicts_that_the_cpu_confirms(threat, trained, 
     assert not result.robust[is_broken].any()
 
 
+@pytest.mark.usefixtures("short_analyses")
 def test_a_stored_run_is_reported_and_predicts(gpu, tmp_path, notices):
     write_folder(tmp_path / "data")
     write_images(tmp_path, ["new"], 2)

@@ -86,6 +86,7 @@ def test_export(gpu, stored, tmp_path):
     assert toughen.export(run, tmp_path / "model.safetensors") < 1e-5
 
 
+@pytest.mark.usefixtures("short_analyses")
 def test_report(command, tmp_path):
     command(f"report run --attacks fgsm --out {tmp_path}/report.html")
     kept = " ".join(path.name for path in RunFolder("run").path.rglob("*.json"))

@@ -1,5 +1,6 @@
 """Runs and evaluations that are stopped on one device, and go on there or on another."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -33,9 +34,9 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(settings, gpu, interrupt,
 
 @pytest.mark.parametrize("settings", STATEFUL, ids=by_method)
 def test_a_run_moves_to_the_cpu_and_back(settings, gpu, interrupt, tmp_path):
-    train = partial(quick_train, epochs=4, out=tmp_path, **settings)
+    train = partial(quick_train, epochs=3, out=tmp_path, **settings)
     interrupt(partial(train, device=gpu), after=1)
-    interrupt(partial(train, device="cpu"), after=5)
+    interrupt(partial(train, device="cpu"), after=4)
     run = train(device=gpu)
     assert next(run.model.parameters()).device == gpu
     assert same_weights(toughen.load(tmp_path, tiny_net()), run.model.cpu())
@@ -63,9 +64,9 @@ def test_a_run_with_a_time_budget_is_planned_resumed_and_ended_on_time(gpu, inte
     assert next(run.model.parameters()).device == gpu
 
 
-def test_an_evaluation_resumes(gpu, monkeypatch):
-    model = quick_train(epochs=6).model.to(gpu)
-    evaluate = partial(toughen.evaluate, model, blobs(), attacks="pgd-5,mi-5", eps=0.12, progress=False)
+def test_an_evaluation_resumes(trained, gpu, monkeypatch):
+    model = copy.deepcopy(trained).to(gpu)
+    evaluate = partial(toughen.evaluate, model, blobs(), attacks="pgd-5,mi-5", eps=0.02, progress=False)
     searches = []
     search = BlockAttacker.run
 

@@ -9,6 +9,7 @@ from helpers import THREATS, quick_train
 from toughen.training.trainer import Trainer
 
 LINF, L2, L1 = THREATS
+SHORTER = {"pgd": {"steps": 2}, "free": {"replays": 2}, "cat": {"levels": 2}}
 
 
 def waits_of_each_update(monkeypatch, **settings):
@@ -33,7 +34,7 @@ def waits_of_each_update(monkeypatch, **settings):
 @pytest.mark.parametrize(
     ("method", "threat", "most"),
     [
-        ("trades+faat", LINF, 0),
+        ("pgd+trades+faat", LINF, 0),
         ("atta+ikl+awp+ccg", L1, 0),
         ("free+lbgat+dial", L2, 0),
         ("cat+mart+afd", L2, 0),
@@ -44,6 +45,7 @@ def waits_of_each_update(monkeypatch, **settings):
     ids=str,
 )
 def test_the_host_never_waits_in_an_update_except_to_size_a_batch(method, threat, most, gpu, monkeypatch):
-    counts = waits_of_each_update(monkeypatch, method=method, threat=threat, device=gpu)
+    shorter = {name: table for name, table in SHORTER.items() if name in method.split("+")}
+    counts = waits_of_each_update(monkeypatch, method=method, threat=threat, device=gpu, **shorter)
     assert max(counts[4:-1]) <= most  # the first updates record graphs, and the last one checks for NaN
     assert counts[-1] > 0

@@ -13,7 +13,7 @@ HOST = "host"
 ANYWHERE = "anywhere"  # made in C++ from another tensor's options, which do not hold the tag
 
 _is_cpu = torch._C.TensorBase.is_cpu.__get__
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _empty = torch.empty
 
 
