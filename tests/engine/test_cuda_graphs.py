@@ -1,5 +1,6 @@
 """CUDA graphs and the fused kernels. Without a GPU, the simulator replays and Triton's interpreter computes."""
 
+import copy
 import os
 import random
 import subprocess
@@ -47,6 +48,18 @@ def test_replays_follow_changed_and_replaced_weights(recordings, gpu, notices):
         model[0].weight.data.mul_((-1) ** turn)
     assert len(recordings) == 4
     assert not notices()
+
+
+def test_a_replay_leaves_earlier_answers_alone(recordings, gpu):
+    x, y = (tensor.to(gpu) for tensor in blobs(16))
+    engine = Engine(tiny_net().to(gpu).eval(), x)
+    answers = []
+    copies = []
+    for turn in range(5):
+        answers.append(engine.gradient(x.roll(turn, 0), log_odds, y))
+        copies.append(copy.deepcopy(answers[-1]))
+    assert recordings
+    torch.testing.assert_close(answers, copies, atol=0, rtol=0)
 
 
 class Shaky(nn.Module):

@@ -4,36 +4,20 @@ from functools import partial
 
 import pytest
 import torch
+from every_part import for_every_part
 from helpers import THREAT, THREATS, blobs, quick_train, same_weights, tiny_net, write_folder, write_images
 from torch import nn
 
 import toughen
 from toughen import ToughenError
 from toughen.attacks import ATTACKS
-from toughen.methods import PARTS
 from toughen.training import collapse
 from toughen.utils.distributed import joining, own_device
 
 pytestmark = pytest.mark.simulated_gpu(kind="mps")
 
-RUNS = [
-    {"method": "pgd+trades+faat+awp", "pgd": {"steps": 1}, "optimizer": "muon", "validation": 0.25},
-    {"method": "fat+ikl", "fat": {"steps": 2}, "optimizer": "adamw", "threat": THREATS[1]},
-    {"method": "free+alp+dial", "free": {"replays": 2}, "average": 0.9},
-    {"method": "nfgsm+lbgat+ccg", "threat": THREATS[2]},
-    {"method": "atta+mart+afd"},
-    {"method": "cat", "cat": {"levels": 2}},
-    {"method": "dat"},
-    {"method": "fast"},
-    {"method": "natural"},
-]
 
-
-def test_the_runs_hold_every_part():
-    assert {"ce", *(name for run in RUNS for name in run["method"].split("+"))} == set(PARTS)
-
-
-@pytest.mark.parametrize("settings", RUNS, ids=lambda settings: settings["method"])
+@for_every_part
 def test_every_part_trains_there_by_default(settings, gpu, notices):
     run = quick_train(device=None, epochs=1, **settings)
     assert not notices()
@@ -41,9 +25,11 @@ def test_every_part_trains_there_by_default(settings, gpu, notices):
     assert not torch.allclose(run.model[0].weight.cpu(), tiny_net()[0].weight)
 
 
-def test_a_resumed_run_ends_where_an_unbroken_one_does(gpu, interrupt, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("optimizer", "threat"), [("muon", THREATS[1]), ("adamw", THREATS[2])], ids=str)
+def test_a_resumed_run_ends_where_an_unbroken_one_does(optimizer, threat, gpu, interrupt, tmp_path, monkeypatch):
     def train(out):
-        return quick_train(tiny_net(dropout=0.2), method="atta+faat", device="mps", out=out)
+        settings = {"method": "atta", "optimizer": optimizer, "threat": threat, "average": 0.9, "validation": 0.25}
+        return quick_train(tiny_net(dropout=0.2), device="mps", out=out, **settings)
 
     monkeypatch.setattr(collapse, "CHECK_INTERVAL", 3)
     interrupt(partial(train, tmp_path), after=4)
