@@ -343,6 +343,7 @@ def attack(
         loaded = load_model(model)
         threat = resolve_threat(choice, loaded.info.threat, images)
         built = build_engine(loaded.module(images.shape), images, device, engine)
+        built.reader.choice.require_no_rivals()
         if target is not None:
             targeted = from_arrays(images.images, [target] * len(images) if isinstance(target, int) else target)
             targeted.require_labels_below(built.classes)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import interpolate
 
 from toughen.data import ImageFormat
@@ -19,11 +19,11 @@ from toughen.deploy.folders import require_replaceable, write_folder
 from toughen.deploy.formats import STATE_DICT_SUFFIXES, WRITERS, Scorer, Scores, is_our_export, split_normalisation
 from toughen.engine import Engine, EngineSettings
 from toughen.evaluation import Preprocessing, run_warnings
-from toughen.models import METADATA_FILE, LoadedModel, ModelInfo, model_label, preprocessing_record
+from toughen.models import METADATA_FILE, LoadedModel, ModelInfo, model_label, preprocessing_record, weights_key
 from toughen.runs import RunFolder, versions
 from toughen.utils.atomic_io import PARTIAL_SUFFIX, cannot_write, storing
 from toughen.utils.errors import ToughenError, brief
-from toughen.utils.modules import copy_module
+from toughen.utils.modules import copy_module, set_mode
 from toughen.utils.random import generator
 
 log = logging.getLogger("toughen")
@@ -46,21 +46,23 @@ def export(loaded: LoadedModel, out: Path) -> float:
         _require_usable_file(out)
     if not info.finished:  # the file would outlive any warning
         raise ToughenError(f"{info.path} has not finished training; run its train command again, then export it.")
-    module = copy_module(loaded.module(image_format.shape)).cpu().float().eval()
+    module = set_mode(copy_module(loaded.module(image_format.shape)).cpu().float(), training=False)
     example = _probe_images(_TRACED_BATCH, image_format)
-    metadata = _metadata(Engine(module, example, EngineSettings(fast=False)), image_format, info)
+    engine = Engine(module, example, EngineSettings(fast=False), expected_classes=info.classes)
+    metadata = _metadata(engine, image_format, info)
+    scores = Scores(module, engine.reader.choice)
 
     with _explaining(out):
         if is_folder:
             out.resolve().parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(PARTIAL_SUFFIX, dir=out.resolve().parent) as draft:
-                written = write_folder(info, module, image_format, metadata, Path(draft))
-                difference = _largest_difference(written, module, image_format, out)
+                written = write_folder(info, scores, image_format, metadata, Path(draft))
+                difference = _largest_difference(written, scores, image_format, out)
                 _move_files(Path(draft), out)
         else:
             out.parent.mkdir(parents=True, exist_ok=True)
-            content, written = WRITERS[out.suffix.lower()](module, example, metadata)
-            difference = _largest_difference(written, module, image_format, out)
+            content, written = WRITERS[out.suffix.lower()](scores, example, metadata)
+            difference = _largest_difference(written, scores, image_format, out)
             with storing(out) as partial:
                 partial.write_bytes(content)
 
@@ -140,16 +142,17 @@ def _metadata(engine: Engine, image_format: ImageFormat, info: ModelInfo) -> dic
         "threat": {"norm": info.config["norm"], "eps": info.config["eps"]},
         "warnings": run_faults,
         "warning_codes": [warning.code for warning in run_faults],
+        "weights_key": weights_key(engine.module.state_dict()),
         "versions": versions(),
     }
 
 
 @torch.no_grad()
-def _largest_difference(written: Scorer, module: nn.Module, image_format: ImageFormat, out: Path) -> float:
+def _largest_difference(written: Scorer, scores: Scores, image_format: ImageFormat, out: Path) -> float:
     largest = 0.0
     for count in _CHECKED_BATCHES:
         x = _probe_images(count, image_format)
-        expected = Scores(module)(x)
+        expected = scores(x)
         given = written(x)
         difference = float((given - expected).abs().max()) if given.shape == expected.shape else torch.inf
         if not difference <= _TOLERANCE * max(1.0, float(expected.abs().max())):

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from toughen.data import ImageFormat
 from toughen.deploy.formats import Scorer, Scores, split_normalisation
 from toughen.models import (
@@ -28,18 +26,18 @@ def require_replaceable(out: Path) -> None:
 
 
 def write_folder(
-    info: ModelInfo, module: nn.Module, image_format: ImageFormat, metadata: dict[str, Any], folder: Path
+    info: ModelInfo, scores: Scores, image_format: ImageFormat, metadata: dict[str, Any], folder: Path
 ) -> Scorer:
     """Write the model into an empty folder, and return what its library loads from there.
 
     Args:
         info: What is known of the run.
-        module: A copy of the run's module, whose config is changed.
+        scores: Holds a copy of the run's module, whose config is changed.
         image_format: What the run's images were brought to.
         metadata: It is written beside the library's files.
         folder: Where to write.
     """
-    network, normalize = split_normalisation(module)
+    network, normalize = split_normalisation(scores.model)
     stored = None if info.path is None else stored_network(RunFolder(info.path))
     library = stored if isinstance(stored, LibraryNetwork) else library_of(network)
     if library is None:
@@ -63,7 +61,7 @@ def write_folder(
     if written.info.image_format is None or not _resize_alike(written.info.image_format, input_format):
         how = image_format.resize.describe(image_format.shape[1:])
         raise ToughenError(f"{library.library} cannot prepare images as the run does ({how}); export it as a file.")
-    scorer = Scores(written.module(image_format.shape).eval())
+    scorer = Scores(written.module(image_format.shape).eval(), scores.choice)
     (folder / METADATA_FILE).write_text(json.dumps(metadata, indent=2) + "\n", encoding="utf-8")
     return scorer
 

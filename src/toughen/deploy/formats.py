@@ -3,10 +3,8 @@
 import io
 import json
 import mmap
-import sys
 import zipfile
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from toughen.models import METADATA_KEY, Normalize, load_weights, scores_of
+from toughen.models import METADATA_KEY, Normalize, OutputChoice, load_weights, require_onnx
 from toughen.utils.errors import ToughenError
-from toughen.utils.modules import copy_module
+from toughen.utils.modules import copy_module, set_mode
 from toughen.utils.weight_files import add_to_torch_file, read_from_torch_file, to_safetensors
 
 Scorer = Callable[[Tensor], Tensor]
 
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _ONNX_OPSET = 18
 _MOST_ONNX_BYTES = 2**31 - (16 << 20)  # of weights, in one protobuf message with the graph
 _ONNX_METADATA_ENTRY = b"\x0a%c%b\x12" % (len(METADATA_KEY), METADATA_KEY.encode())  # as protobuf writes our key
@@ -31,12 +28,13 @@ _ONNX_METADATA_ENTRY = b"\x0a%c%b\x12" % (len(METADATA_KEY), METADATA_KEY.encode
 class Scores(nn.Module):
     """One tensor out, whatever the model wraps it in."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, choice: OutputChoice) -> None:
         super().__init__()
         self.model = model
+        self.choice = choice
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return scores_of(self.model(pixels.clone()))  # cloned, as some modules normalise in place
+        return self.choice.pick(self.model(pixels.clone()))  # cloned, as some modules normalise in place
 
 
 def split_normalisation(module: nn.Module) -> tuple[nn.Module, Normalize | None]:
@@ -48,9 +46,9 @@ def split_normalisation(module: nn.Module) -> tuple[nn.Module, Normalize | None]
     return module, None
 
 
-def _program(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+def _program(scores: Scores, example: Tensor) -> torch.export.ExportedProgram:
     dynamic_batch = ({0: torch.export.Dim.DYNAMIC},)
-    program = torch.export.export(Scores(module).eval(), (example,), dynamic_shapes=dynamic_batch)
+    program = torch.export.export(set_mode(scores, training=False), (example,), dynamic_shapes=dynamic_batch)
     for graph_module in program.graph_module.modules():
         if isinstance(graph_module, torch.fx.GraphModule):
             for node in graph_module.graph.nodes:
@@ -58,22 +56,14 @@ def _program(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram
     return program
 
 
-def _require_onnx() -> None:
-    if all(find_spec(package) for package in _ONNX_PACKAGES):
-        return
-    if sys.version_info >= (3, 15):
-        raise ToughenError("ONNX needs Python 3.14, as onnxruntime has no build for newer ones; or export as .pt2.")
-    raise ToughenError(f"ONNX needs three more packages; add them with `pip install {' '.join(_ONNX_PACKAGES)}`.")
-
-
-def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
-    _require_onnx()
-    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_ONNX_BYTES:
+def _write_onnx(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+    require_onnx()
+    if sum(tensor.nbytes for tensor in scores.state_dict().values()) > _MOST_ONNX_BYTES:
         raise ToughenError("The model is past the limit of 2 GiB for an ONNX file; export it as .pt2.")
     import onnxruntime
 
     exported = torch.onnx.export(
-        _program(module, example),
+        _program(scores, example),
         dynamo=True,
         input_names=["pixels"],
         output_names=["logits"],
@@ -90,23 +80,23 @@ def _write_onnx(module: nn.Module, example: Tensor, metadata: dict[str, Any]) ->
     return content, lambda x: torch.from_numpy(session.run(None, {"pixels": x.numpy()})[0])
 
 
-def _write_program(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+def _write_program(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
     file = io.BytesIO()
-    torch.export.save(_program(module, example), file, extra_files={METADATA_KEY: json.dumps(metadata)})
+    torch.export.save(_program(scores, example), file, extra_files={METADATA_KEY: json.dumps(metadata)})
     content = file.getvalue()
     return content, torch.export.load(io.BytesIO(content)).module()
 
 
-def _write_weights(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
-    weights = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
+def _write_weights(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+    weights = {name: tensor.clone().contiguous() for name, tensor in scores.model.state_dict().items()}
     content = to_safetensors(weights, {METADATA_KEY: json.dumps(metadata)})
-    reloaded = copy_module(module)
-    load_weights(_blanked(reloaded), load(content), "The exported file")
-    return content, Scores(reloaded)
+    reloaded = copy_module(scores)
+    load_weights(_blanked(reloaded.model), load(content), "The exported file")
+    return content, reloaded
 
 
-def _write_state_dict(module: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
-    network, normalize = split_normalisation(module)
+def _write_state_dict(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
+    network, normalize = split_normalisation(scores.model)
     if normalize is not None:
         statistics = {name: tensor.flatten().tolist() for name, tensor in normalize.named_buffers()}
         metadata = metadata | {"normalization": statistics}
@@ -114,10 +104,10 @@ def _write_state_dict(module: nn.Module, example: Tensor, metadata: dict[str, An
     torch.save(network.state_dict(), file)
     add_to_torch_file(file, METADATA_KEY, json.dumps(metadata))
     content = file.getvalue()
-    reloaded = copy_module(module)
-    reloaded_network, _ = split_normalisation(reloaded)
+    reloaded = copy_module(scores)
+    reloaded_network, _ = split_normalisation(reloaded.model)
     _blanked(reloaded_network).load_state_dict(torch.load(io.BytesIO(content), weights_only=True))
-    return content, Scores(reloaded)
+    return content, reloaded
 
 
 def _blanked(module: nn.Module) -> nn.Module:

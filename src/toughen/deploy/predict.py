@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from os import PathLike
 
 import torch
+from torch import Tensor, nn
 
-from toughen.data import Sizing, format_for, image_batches, image_files
+from toughen.data import ImageSet, Sizing, format_for, image_batches, image_files
 from toughen.engine import Engine, EngineSettings, device_for
-from toughen.evaluation import on_device, run_warnings
-from toughen.models import LoadedModel
+from toughen.evaluation import loading_warnings, on_device, run_warnings
+from toughen.models import LoadedModel, ModelInfo
 from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar
 
@@ -43,6 +44,8 @@ def predict(
         raise ToughenError(
             f"An image file cannot hold the model's {image_format.channels} channels; call the model itself."
         )
+    first = next(image_batches(files, image_format))
+    loaded = loaded.as_variant_for(ImageSet(first, torch.zeros(len(first), dtype=torch.long)))
     info = loaded.info
     module = loaded.module(image_format.shape)
     device = device_for(module, image_format.shape, device, is_default=True)
@@ -53,13 +56,28 @@ def predict(
         for batch in image_batches(files, image_format):
             x = batch.to(device)
             if engine is None:
-                engine = Engine(module, x, EngineSettings(fast=False))
-            chances = engine.scores(x) if engine.reader.probabilities else engine.logits(x).softmax(1)
-            confidences, labels = chances.max(1)
+                engine = _engine_for(module, x, info)
+            confidences, labels = _chances(engine, x).max(1)
             for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True):
                 name = info.class_names[label] if info.class_names else str(label)
                 predictions.append(Prediction(files[len(predictions)], name, label, confidence))
             advance(len(x))
-    for warning in run_warnings(info):
+    for warning in run_warnings(info) + loading_warnings(info):
         log.warning("Warning: %s", warning)
     return predictions
+
+
+def _engine_for(module: nn.Module, x: Tensor, info: ModelInfo) -> Engine:
+    classes = len(info.class_names) if info.class_names else info.classes
+    engine = Engine(module, x, EngineSettings(fast=False), expected_classes=classes)
+    if not info.config:  # a run was trained on the output that is taken
+        engine.reader.choice.require_no_rivals()
+    return engine
+
+
+def _chances(engine: Engine, x: Tensor) -> Tensor:
+    """Return the probability of each class."""
+    if engine.reader.probabilities:
+        return engine.scores(x)
+    logits = engine.logits(x) if engine.reader.reads_early else engine.scores(x).float()
+    return logits.softmax(1)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from toughen.attacks import Attack, margin, misclassified
+from toughen.attacks import Attack, margin, misclassified, parse_attack
 from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
 from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
@@ -25,7 +25,7 @@ from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
 from toughen.evaluation.save_images import ImageWriter
 from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_warning
-from toughen.models import Fingerprint, ModelInfo, digest
+from toughen.models import Fingerprint, ModelInfo, digest, missing_gradients
 from toughen.runs import versions
 from toughen.threats import Threat
 from toughen.utils.allocator import reusing_memory
@@ -88,6 +88,8 @@ class Evaluator:
 
     def sweep(self, attacks: Sequence[Attack], threats: Sequence[Threat]) -> list[Result]:
         """Return a result for each threat. An image that is broken at one radius is not attacked at larger ones."""
+        if self.source is None and missing_gradients(self.engine.module):
+            attacks = _with_square(attacks)
         for threat in threats:
             for attack in attacks:
                 attack.require_fit(threat)
@@ -226,6 +228,14 @@ class Evaluator:
             return None
         first_block = next(blocks_of(self.images, self.engine.device))
         return attacker.source.scores(first_block.x).argmax(1).cpu()
+
+
+def _with_square(attacks: Sequence[Attack]) -> Sequence[Attack]:
+    """Return untargeted attacks with one among them that needs no gradient."""
+    has_square = any(attack.is_thorough or attack.name.startswith("square") for attack in attacks)
+    if has_square or all(attack.target for attack in attacks):
+        return attacks
+    return [*attacks, parse_attack("square")]
 
 
 def _attack_block(

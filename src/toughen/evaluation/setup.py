@@ -68,6 +68,8 @@ def open_evaluator(
     if device is None and not isinstance(subject, nn.Module | TrainedModel):  # those stay where they are
         device = "auto"
     engine = build_engine(loaded.module(test.images.shape), test.images, device, options.get("engine"))
+    if not loaded.info.config:  # a run was trained on the output that is taken
+        engine.reader.choice.require_no_rivals()
     test.images.require_outputs(engine.classes)
     source = _source_engine(options.get("sources"), loaded, engine, test.images, options.get("engine"))
     return Evaluator(engine, test, loaded.info, seed, source, progress=progress, resumable=True)
@@ -135,7 +137,9 @@ def build_engine(
     place = device_for(module, images.shape, place, is_default=device == "auto")
     example = images[: block_size(images, place)].to(place).pixels()
     parsed = EngineSettings.parse(settings or {}, "engine.")
-    return Engine(on_device(module, place), example, parsed, _EXPECTED_PASSES_AN_IMAGE * len(images))
+    return Engine(
+        on_device(module, place), example, parsed, _EXPECTED_PASSES_AN_IMAGE * len(images), images.classes
+    )
 
 
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:

@@ -15,7 +15,7 @@ from torch import Tensor
 from toughen.attacks import Attack
 from toughen.data import TestImages
 from toughen.evaluation.diagnose import RANDOM_DRAWS, Diagnosis
-from toughen.models import ModelInfo
+from toughen.models import ModelInfo, missing_gradients
 
 _LEAST_IMAGES_TO_JUDGE_CHANCE = 20
 _LEAST_LEAD_OVER_CHANCE = 0.05
@@ -244,6 +244,13 @@ def gradient_warning(diagnosis: Diagnosis) -> ResultWarning | None:
     """Return the warning for a model without any usable gradient, which attacks cannot mend."""
     if diagnosis.has_gradient:
         return None
+    problem = missing_gradients(diagnosis.engine.module)
+    if problem is not None:
+        message = (
+            f"The graph could not be converted to torch ({problem}), so it has no gradients and only the random "
+            "search of Square can break it. The figure may be too high; evaluate the model that was exported."
+        )
+        return ResultWarning(message, "no-gradient")
     message = (
         "The model's gradients are zero, so only the random search of cascade, autoattack and square can break it, "
         "and the figure may be too high; evaluate the network without what hides them."

@@ -4,16 +4,18 @@ from toughen.models.activation import SMOOTH_SQUASHES, plain_name
 from toughen.models.checkpoints import load_weights, read_checkpoint
 from toughen.models.exports import METADATA_FILE, library_of, model_label
 from toughen.models.features import LAYER_SEPARATOR, find_head
+from toughen.models.files import ModelPath, missing_gradients, require_onnx
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, ModelCard, NamedNetwork
-from toughen.models.outputs import LAST_FEATURES, Output, OutputReader, scores_of
+from toughen.models.outputs import LAST_FEATURES, Output, OutputReader
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
 from toughen.models.pretraining import StartingWeights
 from toughen.models.rebuilding import MOST_CLASSES
-from toughen.models.recognition import remember
+from toughen.models.recognition import remember, weights_key
+from toughen.models.several_outputs import OutputChoice
 from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.spec import (
     MODEL_SUMMARIES,
@@ -44,9 +46,11 @@ __all__ = [
     "Model",
     "ModelCard",
     "ModelInfo",
+    "ModelPath",
     "NamedNetwork",
     "Normalize",
     "Output",
+    "OutputChoice",
     "OutputReader",
     "StartingWeights",
     "StoredRun",
@@ -60,6 +64,7 @@ __all__ = [
     "library_of",
     "load_model",
     "load_weights",
+    "missing_gradients",
     "model_label",
     "parse_model",
     "parse_model_name",
@@ -68,7 +73,8 @@ __all__ = [
     "preprocessing_record",
     "read_checkpoint",
     "remember",
+    "require_onnx",
     "run_folder",
-    "scores_of",
     "stored_network",
+    "weights_key",
 ]

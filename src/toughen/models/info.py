@@ -26,6 +26,8 @@ class ModelInfo:
     history: Sequence[Mapping[str, Any]] = ()  # the lines of its run's metrics.jsonl
     finished: bool = True
     path: Path | None = None  # of its run, if that is stored
+    classes: int | None = None  # that it was trained on
+    weights_key: str | None = None  # from an export, to recognise its run by
     exported_threat: Threat | None = None  # from the metadata of an export, which has no config
     notes: Mapping[str, str] = field(default_factory=dict)  # on choices made in loading it, by a warning's code
 
@@ -41,6 +43,7 @@ class ModelInfo:
             history=folder.metrics(),
             finished=metadata.finished,
             path=folder.path,
+            classes=metadata.classes,
         )
 
     @classmethod
@@ -55,6 +58,13 @@ class ModelInfo:
             return cls(
                 image_format=_exported_format(metadata["preprocessing"]),
                 class_names=None if is_unnamed else names,
+                history=[
+                    {"warning": str(warning), "warning_code": str(code)}
+                    for warning, code in zip(
+                        metadata.get("warnings", ()), metadata.get("warning_codes", ()), strict=True
+                    )
+                ],
+                weights_key=str(metadata.get("weights_key", "")),
                 exported_threat=Threat(metadata["threat"]["norm"], metadata["threat"]["eps"]),
             )
         except ToughenError:

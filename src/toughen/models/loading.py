@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from torch import nn
 from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, class_key
 from toughen.models.checkpoints import load_weights, read_checkpoint
 from toughen.models.exports import with_export_metadata
+from toughen.models.files import ModelFile, ModelPath, in_any_batch, open_model_file
 from toughen.models.info import ModelInfo
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
 from toughen.models.preprocessing import Normalize, network_weights, normalized
 from toughen.models.rebuilding import build_from_weights, with_new_head
-from toughen.models.recognition import recognise, remember
+from toughen.models.recognition import recognise, recognise_key, remember
 from toughen.models.spec import (
     Factory,
     Model,
@@ -34,7 +36,7 @@ from toughen.models.weight_file import WeightFile, split_key
 from toughen.runs import RunFolder, Weights
 from toughen.utils.errors import ToughenError, brief
 from toughen.utils.isolation import require_isolated
-from toughen.utils.modules import copy_module, in_mode
+from toughen.utils.modules import copy_module, in_mode, set_mode
 from toughen.utils.plugins import imported
 
 type Channels = float | Sequence[float] | None
@@ -78,7 +80,7 @@ class LoadedModel:
     @property
     def resizes_arrays(self) -> bool:
         """Whether arrays of another size are resized for it. Otherwise they are its input as they are."""
-        if self.config_files:
+        if self.config_files or isinstance(self.network, ModelFile):
             return True
         if self.is_run and self.info.image_format:
             return "image_size" in self.info.config or self.info.image_format.resize != Resize()
@@ -112,9 +114,9 @@ class LoadedModel:
 
     def module(self, shape: Sequence[int]) -> nn.Module:
         """Return the model for images of `shape`. The caller's module is never changed."""
-        module = self._bare_module(shape)
+        module = in_any_batch(self._bare_module(shape))
         if self.is_run:
-            module.eval()
+            set_mode(module, training=False)
         return self._with_chosen_normalisation(module, shape[0])
 
     def module_to_train(self, images: ImageSet, normalize: Normalize, pretrained: bool) -> nn.Module:
@@ -185,9 +187,11 @@ class LoadedModel:
             )
 
     def _bare_module(self, shape: Sequence[int]) -> nn.Module:
+        if isinstance(self.network, ModelFile):
+            self.network.prepare(shape)
         if isinstance(self.network, nn.Module):
             if self.weights is None:
-                return self.network
+                return _with_gradients(self.network)
             module = self._private_copy(self.network)
             load_weights(module, self.weights, self.weights_origin)
             if module is not self.network:
@@ -260,7 +264,11 @@ def load_model(
         mean: With `std`, the normalisation that such a model expects.
         std: See `mean`.
     """
-    spec = model if isinstance(model, NamedNetwork | Factory | StoredRun) else parse_model(model)
+    spec = model if isinstance(model, NamedNetwork | Factory | ModelPath | StoredRun) else parse_model(model)
+    if isinstance(spec, ModelPath):
+        if weights is not None:
+            raise ToughenError(f"{spec.path} holds its own weights; drop --weights.")
+        return _load_file(spec, mean, std)
     if isinstance(spec, StoredRun | TrainedModel):
         if not (weights is None and mean is None and std is None):
             raise ToughenError("A run holds its own weights and normalisation; drop --weights, --mean and --std.")
@@ -293,6 +301,23 @@ def _open_network(spec: NamedNetwork | Factory | nn.Module) -> LoadedModel:
     if not isinstance(module, nn.Module):
         raise ToughenError(f"{spec.name} returned a {type(module).__name__}; it must return a torch.nn.Module.")
     return LoadedModel(module, factory=factory)
+
+
+def _load_file(file: ModelPath, mean: Channels, std: Channels) -> LoadedModel:
+    module, info = open_model_file(file)
+    takes_pixels = info.threat is not None or module.input.dtype == torch.uint8
+    if takes_pixels and not (mean is None and std is None):
+        raise ToughenError(f"{file.path} takes pixels, and normalises them itself; drop --mean and --std.")
+    run = recognise_key(info.weights_key or "")
+    return LoadedModel(module, run or info, is_recognised=run is not None, mean=mean, std=std)
+
+
+def _with_gradients(module: nn.Module) -> nn.Module:
+    """Return the module, or a copy if it was made in inference mode, whose tensors autograd refuses."""
+    tensors = (
+        tensor for tensor in chain(module.parameters(), module.buffers()) if not nn.parameter.is_lazy(tensor)
+    )
+    return copy_module(module) if any(tensor.is_inference() for tensor in tensors) else module
 
 
 def _load_run(folder: RunFolder, own_module: nn.Module | str | None, checkpoint: str) -> LoadedModel:

@@ -20,7 +20,6 @@ from toughen.models.activation import (
 from toughen.models.features import FunctionInputHook, Hook, LayerOutputHook, find_features
 from toughen.models.files import giving_verdicts
 from toughen.models.several_outputs import OutputChoice
-from toughen.models.several_outputs import scores_of as scores_of
 from toughen.models.shape_errors import explain_shape_errors
 from toughen.models.trace import Call, Trace
 from toughen.utils.errors import ToughenError

@@ -70,6 +70,18 @@ def recognise(weights: Mapping[str, object]) -> ModelInfo:
     return replace(first.info, class_names=None, record=record)
 
 
+def weights_key(weights: Mapping[str, object]) -> str:
+    """Return a hash by which `recognise_key` finds the run, for an export whose graph has other weights."""
+    return _key(_samples(weights).values())
+
+
+def recognise_key(key: str) -> ModelInfo | None:
+    """Return what is known of the run whose weights have this key, or None if this machine does not know it."""
+    if not key.isalnum():  # it comes from a file, and names one in the cache
+        return None
+    return next((known.info for known in _look_up(key)), None)
+
+
 def _samples(weights: Mapping[str, object], rounding: torch.dtype | None = None) -> dict[str, _Sample]:
     """Return a hash of values from all over each tensor, whatever its device and precision."""
     samples = {}

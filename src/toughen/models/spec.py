@@ -6,8 +6,10 @@ from os import PathLike
 from pathlib import Path
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from toughen.models.architectures import ARCHITECTURE_SUMMARIES, is_architecture, require_architecture
+from toughen.models.files import ModelPath, parse_model_path
 from toughen.models.hub_files import CONFIG_FILE, read_config
 from toughen.models.info import ModelInfo
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
@@ -25,6 +27,8 @@ MODEL_SUMMARIES = {
     "torchvision:NAME": "a network of torchvision, such as torchvision:resnet50",
     "hf:OWNER/NAME": "an image classifier on the Hugging Face Hub, such as hf:microsoft/resnet-50",
     "FOLDER": "a model that transformers or timm has saved",
+    "FILE.onnx": "an ONNX model, for all but training",
+    "FILE.pt2": "a program of torch.export, for all but training",
     "file.py:factory": "a function or class that builds your own module",
     "RUN": "an earlier run's folder, to train on from its weights",
 }
@@ -65,8 +69,8 @@ class TrainedModel:
         return RunFolder.existing(self.info.path)
 
 
-type ModelSpec = NamedNetwork | Factory | StoredRun | TrainedModel | nn.Module
-type Model = nn.Module | TrainedModel | str | PathLike[str]
+type ModelSpec = NamedNetwork | Factory | ModelPath | StoredRun | TrainedModel | nn.Module
+type Model = nn.Module | ExportedProgram | TrainedModel | str | PathLike[str]
 """What a caller may pass as a model."""
 
 
@@ -92,6 +96,8 @@ def parse_model(model: object, prefer_run: bool = True) -> ModelSpec:
     """
     if isinstance(model, nn.Module | TrainedModel):
         return model
+    if isinstance(model, ExportedProgram):
+        return model.module()
     if not isinstance(model, str | PathLike):
         raise ToughenError(f"The model is a {type(model).__name__}; pass a name, a run or a torch.nn.Module.")
     folder = RunFolder(model)
@@ -104,6 +110,9 @@ def parse_model(model: object, prefer_run: bool = True) -> ModelSpec:
         return named
     if not folder.is_run() and (folder.path / CONFIG_FILE).is_file():
         return _saved_model(str(folder.path))
+    file = parse_model_path(str(model))
+    if file is not None and not folder.is_run():
+        return file
     if folder.path.is_file():
         raise ToughenError(f"{model} is a file; name its architecture, and pass the file as --weights.")
     if not folder.path.exists() and len(Path(model).parts) == 1:

@@ -41,6 +41,7 @@ from toughen.models import (
     LibraryNetwork,
     LoadedModel,
     ModelInfo,
+    ModelPath,
     Normalize,
     StoredRun,
     WeightSource,
@@ -159,8 +160,13 @@ def prepare_run(
         budget = _measure_budget(minutes, started, device, ranks)
     module = module.to(device)
     # An engine names the cause if the module cannot run on these images.
-    needs_probe = budget is not None or (folder is not None and loaded.name is None)
-    probe = Engine(module, splits.train[:2].to(device).pixels()).probe if needs_probe else None
+    needs_probe = budget is not None or loaded.name is None
+    probe = None
+    if needs_probe:
+        engine = Engine(module, splits.train[:2].to(device).pixels(), expected_classes=splits.train.classes)
+        probe = engine.probe
+        if not has_begun:
+            engine.reader.choice.require_no_rivals()
     operations = forward_operations(module, probe) if probe is not None and budget is not None else 0.0
     model = ModelSummary.of(module, loaded.learned_from(pretrained), operations)
 
@@ -185,6 +191,11 @@ def _with_run_as_weights(request: Request, objects: Objects) -> Request:
         spec = parse_model(chosen["model"], prefer_run=False)
         if isinstance(spec, LibraryNetwork):  # a folder's name holds its library and its absolute path
             return replace(request, chosen=chosen | {"model": spec.name})
+        if isinstance(spec, ModelPath):
+            raise ToughenError(
+                f"{spec.path} cannot be trained, as its graph is fixed for inference; name the model that it was "
+                "exported from, with its --weights."
+            )
         if not isinstance(spec, StoredRun):
             return request
         if "weights" in chosen or objects.weights is not None:

@@ -51,6 +51,8 @@ class Archive:
 def read_archive(path: Path) -> Archive:
     """Read a .pt2 file. Its tensors come to the CPU, wherever they were saved."""
     with zipfile.ZipFile(path) as archive:
+        if archive.infolist()[0].header_offset > 0:  # the directory is that of an archive inside this one
+            raise zipfile.BadZipFile("it is cut short")
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size + _MOST_UNPACKED_BYTES:
             raise ToughenError(f"{path} unpacks to over 1 GiB more than its size; pass the file that torch wrote.")
         if _EARLY_PROGRAM in archive.namelist():
