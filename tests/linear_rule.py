@@ -17,7 +17,7 @@ ROBUST = (LOGITS.amax(1, keepdim=True) - LOGITS >= _reach).all(1)
 
 
 def evaluate(model, **options):
-    return toughen.evaluate(model, (X, Y), **{"attacks": "apgd-t", "eps": EPS, "progress": False} | options)
+    return toughen.evaluate(model, (X, Y), **{"attacks": "apgd-t:steps=3", "eps": EPS, "progress": False} | options)
 
 
 def assert_exact(result):

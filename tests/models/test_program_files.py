@@ -216,7 +216,7 @@ def exports(tmp_path_factory):
         folder = root / "photos" / ("ant", "bee", "cat")[label]
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.png").write_bytes(png((255 * image).byte()))
-    options = {"image_size": 8, "eps": 0.04, "method": "fast", "epochs": 4, "batch_size": 16, "progress": False}
+    options = {"image_size": 8, "eps": 0.05, "method": "fast", "epochs": 4, "batch_size": 16, "progress": False}
     run = toughen.train("compact-0-8", root / "photos", out=root / "run", **options)
     files = [root / "model.pt2", *([root / "model.onnx"] if find_spec("onnxruntime") else [])]
     for file in files:

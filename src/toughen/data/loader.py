@@ -56,6 +56,7 @@ class BatchLoader:
         self, data: ImageSet, device: torch.device, extra: ImageSet | None = None, share: float = 0.0
     ) -> None:
         self.device = device
+        self.classes = data.classes
         self._is_streaming = _should_stream([data, extra] if extra else [data], device)
         self._train = self._place(data)
         self._extra = self._place(extra) if extra else None

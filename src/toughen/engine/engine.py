@@ -24,7 +24,7 @@ from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, ru
 from toughen.models import OutputReader
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
-from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked
+from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked, unwrapped
 from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import all_seeded
 
@@ -89,8 +89,7 @@ class Engine:
         expected_classes: int | None = None,
     ) -> None:
         settings = settings or EngineSettings()
-        if isinstance(module, nn.DataParallel):
-            module = module.module  # the backends' overrides would not reach its threads
+        module = unwrapped(module)
         self.module = module
         self.device = images.device
         self.dtype = weight_dtype(module, default=images.dtype)
@@ -276,11 +275,8 @@ class Engine:
         try:
             inset = self._find_inset()
             if inset is None:  # a fresh network may have a zero head
-                inset = (
-                    self.plain_for(randomized_copy(self.module, self.device))
-                    .using(bypass=self.bypass)
-                    ._find_inset()
-                )
+                twin = self.plain_for(randomized_copy(self.module, self.device))
+                inset = twin.using(bypass=self.bypass)._find_inset()
         except RuntimeError, IndexError, TypeError, ToughenError:  # the model calls NumPy, say, or cannot be copied
             return self
         return self.using(inset=inset) if inset else self

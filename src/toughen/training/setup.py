@@ -36,7 +36,7 @@ from toughen.utils.allocator import reusing_memory
 from toughen.utils.distributed import Ranks, joining, own_device
 from toughen.utils.errors import ToughenError
 from toughen.utils.isolation import left_alone
-from toughen.utils.modules import own_autograd
+from toughen.utils.modules import own_autograd, set_mode
 from toughen.utils.progress import say
 
 log = logging.getLogger("toughen")
@@ -207,6 +207,7 @@ def _finished_run(
         config=config.tables(),
         history=history.lines,
         path=path,
+        classes=splits.train.classes,
     )
     remember(history.best_weights, info)
-    return Run(prepared.module.eval(), info, config, history.best_epoch, not_stored)
+    return Run(set_mode(prepared.module, training=False), info, config, history.best_epoch, not_stored)

@@ -92,7 +92,10 @@ class Trainer:
         self.validator = Validator(validation, config, method.adversary.attacks, ranks) if validation else None
         self._final_engine = self.engine
         if validation and self._average:
-            self._final_engine = Engine(self.final_model, validation[: config.batch_size].pixels(), config.engine)
+            example = validation[: config.batch_size].pixels()
+            self._final_engine = Engine(
+                self.final_model, example, config.engine, expected_classes=self.engine.classes
+            )
         self._signals = DeferredSignals()
         self._checkpointer: Checkpointer | None = None
 

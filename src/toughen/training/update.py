@@ -110,7 +110,8 @@ class Updater:
     def _make_engine(self, model: nn.Module, passes_an_update: int) -> Engine:
         images_a_rank = math.ceil(self._config.batch_size / self._ranks.count)
         example = self._loader.first(images_a_rank).pixels().repeat(self.method.needs.views, 1, 1, 1)
-        return Engine(model, example, self._config.engine, self._total_updates * len(example) * passes_an_update)
+        expected_passes = self._total_updates * len(example) * passes_an_update
+        return Engine(model, example, self._config.engine, expected_passes, self._loader.classes)
 
     def _make_forward(self, engine: Engine, feature_layer: str | None) -> TrainingForward:
         forward = TrainingForward(engine, feature_layer, any_derivative=bool(self.method.needs.higher_order))

@@ -33,6 +33,18 @@ def _set_temporarily(owners: Iterable[Any], attribute: str, value: object) -> It
             setattr(owner, attribute, old)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside DataParallel, DistributedDataParallel and torch.compile.
+
+    The engine's overrides would not reach the threads of the first. The second waits for the other processes in
+    each pass, and the third would compile again for each way in which the engine runs it.
+    """
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")
+    return module if compiled is None else unwrapped(compiled)
+
+
 def set_mode(module: nn.Module, training: bool) -> nn.Module:
     """Put `module` in train or eval mode, and return it. A graph of torch.export keeps computing as it did."""
     try:
