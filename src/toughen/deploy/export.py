@@ -116,6 +116,7 @@ def _move_files(draft: Path, out: Path) -> None:
     # The metadata goes first, as it marks a folder that the next attempt may write to.
     for file in sorted(draft.iterdir(), key=lambda file: file.name != METADATA_FILE):
         shutil.move(file, out / file.name)
+        shutil.copymode(out / METADATA_FILE, out / file.name)  # safetensors lets only the owner read its files
 
 
 def _probe_images(count: int, image_format: ImageFormat) -> Tensor:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from torch import nn
-
 from toughen.data import cache_folder
 from toughen.evaluation import EvaluationOptions, ModelOptions
 from toughen.models import Model, StoredRun, TrainedModel, digest, parse_model
@@ -56,7 +54,7 @@ def _open_all(
     runs: Runs, protocol: TestProtocol, options: EvaluationOptions, progress: bool
 ) -> dict[str, Measured]:
     """Return each model under its name. Those that are not runs take the first run's test images and threat."""
-    if isinstance(runs, nn.Module | TrainedModel | str | PathLike):
+    if isinstance(runs, str) or not isinstance(runs, Sequence | Mapping):
         runs = [runs]
     if not 1 <= len(runs) <= _MOST_RUNS:
         raise ToughenError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(runs):,}; name another number.")
@@ -110,7 +108,7 @@ def _other_model(
     model: Model, peer: MeasuredRun | None, protocol: TestProtocol, options: EvaluationOptions, progress: bool
 ) -> MeasuredModel:
     """Return a model that has no folder of its own, so that its figures are kept in the cache."""
-    location = type(model) if isinstance(model, nn.Module) else (str(model), Path.cwd())
+    location = (str(model), Path.cwd()) if isinstance(model, str | PathLike) else type(model)
     key = digest(location, sorted((key, str(value)) for key, value in options.items() if key != "device"))
     with cache_folder("measured", key) as folder:
         measured = MeasuredModel(folder, protocol, options, progress=progress, model=model)

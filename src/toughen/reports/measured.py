@@ -196,7 +196,7 @@ class Measured(ABC):
         if kept is not None:
             return kept
         evaluator = self.open()
-        threat = self._resolve_threat(measurement, self.progress)
+        threat = self._resolve_threat(measurement, self.progress and not self._kept)
         task = _task_digest(evaluator.images, evaluator.engine.classes)
         stamp = {"images": self._images, "task": task, "attack_code": attack_code_digest(), **self.model_stamp}
         if measurement.source is not None:

@@ -40,6 +40,7 @@ class MeasuredModel(Measured):
     default_threat: Threat | None = None
     peer: Path | None = None
     _preprocessing: Preprocessing | None = field(default=None, init=False, repr=False)
+    _own_data: str | None = field(default=None, init=False, repr=False)  # if it turns out to be a run's model
 
     @property
     def name(self) -> str:
@@ -52,7 +53,7 @@ class MeasuredModel(Measured):
     def config(self) -> dict[str, Any]:
         chosen = {key: value for key, value in self.options.items() if key in ModelOptions.__optional_keys__}
         data = source_name(self.moved_data if self.protocol.data is None else self.protocol.data)
-        settings = {"model": self.name, "data": data or "the given images", **chosen}
+        settings = {"model": self.name, "data": data or self._own_data or "the given images", **chosen}
         return {key: value for key, value in settings.items() if value is not None}
 
     @property
@@ -131,4 +132,6 @@ class MeasuredModel(Measured):
         with own_autograd():
             evaluator = open_evaluator(self.model, data, options, self.protocol.seed, self.progress, self.held_out)
         self._preprocessing = evaluator.preprocessing
+        if data is None:
+            self._own_data = evaluator.info.config.get("data")
         return evaluator
