@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import ClassVar
 from warnings import warn
 
 import torch
@@ -41,7 +40,7 @@ class Gpu:
         capture: The graph that is being recorded, or None.
     """
 
-    current: ClassVar[Gpu | None] = None
+    current = None  # the one that is being simulated
 
     kind: str = "cuda"
     name: str = "Simulated GPU"
