@@ -203,3 +203,61 @@ def test_a_model_file_is_not_taken_for_weights(tmp_path):
     (file := tmp_path / "model.onnx").write_bytes(b"\x08\x0a")
     with pytest.raises(ToughenError, match=r"an ONNX model.*drop --weights"):
         toughen.evaluate(tiny_net(), blobs(), weights=file)
+
+
+class PublishedBlock(nn.Module):
+    """The block of fast_adversarial, whose shortcut takes the raw input."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.bn1, self.conv1, self.bn2, self.conv2 = block.bn1, block.conv1, block.bn2, block.conv2
+        self.shortcut = block.shortcut
+
+    def forward(self, x):
+        skipped = self.shortcut(x) if self.shortcut else x
+        return skipped + self.conv2(self.bn2(self.conv1(self.bn1(x).relu())).relu())
+
+
+def with_statistics(model, file):
+    """Save a model whose BatchNorm has seen some images, and return those with its answers as labels."""
+    x = torch.rand(32, 3, 1, 1) * torch.rand(32, *SHAPE)
+    with torch.no_grad():
+        torch.optim.swa_utils.update_bn([x], model)
+        model.linear.bias -= model.eval()(x).mean(0)
+        torch.save(model.state_dict(), file)
+        return x, model(x).argmax(1)
+
+
+def test_shortcuts_that_take_the_raw_input_are_told_by_their_statistics(tmp_path):
+    model = build("preactresnet18", SHAPE, 10)
+    for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
+        stage[0], stage[1] = PublishedBlock(stage[0]), PublishedBlock(stage[1])
+    data = with_statistics(model, file := tmp_path / "w.pt")
+    result = toughen.evaluate(
+        "preactresnet18", data, weights=file, attacks="fgsm", engine={"fast": False}, progress=False
+    )
+    assert result.clean_accuracy == 1
+    assert "those of preactresnet18-rawshortcut," in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "named", "options", "is_right", "note"),
+    [
+        ("wrn-10-1", "wrn-10-1", {}, True, None),
+        ("wrn-10-1-silu", "wrn-10-1", {}, True, "those of wrn-10-1-silu"),
+        ("wrn-10-1-silu", "wrn-10-1-relu", {}, False, None),
+        ("wrn-10-1-silu", "wrn-10-1", {"std": 0.1}, False, "may also be of wrn-10-1-silu"),
+    ],
+)
+def test_the_activation_is_told_apart_or_named(tmp_path, saved, named, options, is_right, note):
+    data = with_statistics(build(saved, SHAPE, 10), file := tmp_path / "w.pt")
+    result = toughen.evaluate(named, data, weights=file, attacks="fgsm", progress=False, **options)
+    assert (result.clean_accuracy == 1) == is_right
+    notes = [warning for warning in result.warnings if warning.code == "architecture-variant"]
+    assert [note in warning for warning in notes] == ([True] if note else [])
+
+
+def test_training_asks_for_the_name_of_the_variant(tmp_path):
+    data = with_statistics(build("wrn-10-1-silu", SHAPE, 3), file := tmp_path / "w.pt")
+    with pytest.raises(ToughenError, match="those of wrn-10-1-silu; pass that as --model"):
+        quick_train("wrn-10-1", data, weights=file)

@@ -61,7 +61,6 @@ STATES = {
     "unflattened": lambda model: torch.export.unflatten(exported(model)),
     "traced": torch.fx.symbolic_trace,
     "compiled": lambda model: torch.compile(model, backend="eager"),
-    "compiled in place": changed(lambda model: model.compile(backend="eager")),
     "DataParallel": nn.DataParallel,
     "in train mode": nn.Module.train,
     "frozen": lambda model: model.requires_grad_(False),

@@ -13,7 +13,7 @@ Subject = Annotated[
     str,
     Argument(
         metavar="RUN|MODEL",
-        help="A run, hf:OWNER/NAME, timm:NAME, torchvision:NAME, a saved model, or file.py:factory.",
+        help="A run, hf:OWNER/NAME, timm:NAME, torchvision:NAME, a saved model, .onnx, .pt2, or file.py:factory.",
     ),
 ]
 Data = Annotated[
@@ -38,7 +38,9 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
 ]
 Attacks = Annotated[str, Option(help="Names joined by commas; `toughen list` has them.")]
-Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a MODEL.")]
+Weights = Annotated[
+    Path | None, Option(metavar="FILE[:KEY]", help="The weights of a MODEL. KEY chooses among several.")
+]
 Mean = Annotated[str | None, Option(help="The normalisation that a MODEL expects, such as 0.49,0.48,0.45.")]
 Std = Annotated[str | None, Option(help="Like --mean.")]
 Sources = Annotated[
