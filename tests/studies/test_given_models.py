@@ -79,6 +79,13 @@ def test_a_study_row_with_no_epochs_is_tested_as_it_is(tmp_path):
     assert figures()[0] == (100 - clean[0],)
     assert all(file.read_bytes() != content for file, content in kept.items())
 
+    (tmp_path / "production/model.safetensors").unlink()
+    (tmp_path / "study.toml").write_text(
+        STUDY.replace('{ name = "hardened", method = "pgd" }, ', "").replace("pgd.steps = 1", "figures = []")
+    )
+    broken = toughen.study("study.toml", "out", progress=False)
+    assert (len(broken.failures), broken.tables["study"].rows[0].values[0].samples) == (1, ())
+
 
 @pytest.mark.parametrize(
     ("row", "message"),
@@ -88,3 +95,18 @@ def test_mistakes_in_such_a_row(row, message, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY.replace("{ epochs = 0 }", row))
     with pytest.raises(ToughenError, match=message):
         toughen.study("study.toml", "out")
+
+
+def test_a_model_file_is_a_row_without_saying_so(tmp_path):
+    run = quick_train("production", "photos", out="hardened", epochs=1, pgd={"steps": 1})
+    toughen.export(run, "model.pt2")
+    (tmp_path / "study.toml").write_text(
+        'data = "photos"\ncolumns = ["clean", "fgsm"]\nrows = [{ model = "model.pt2" }]'
+    )
+    (row,) = toughen.study("study.toml", "out", report=False, progress=False).tables["study"].rows
+    expected = toughen.evaluate(run, attacks="fgsm", progress=False)
+    assert [value.samples for value in row.values] == [
+        (100 * expected.clean_accuracy,),
+        (100 * expected.robust_accuracy,),
+    ]
+    assert (row.name, row.about["Threat"]) == ("model.pt2", str(THREAT))

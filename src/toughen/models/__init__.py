@@ -4,7 +4,7 @@ from toughen.models.activation import SMOOTH_SQUASHES, plain_name
 from toughen.models.checkpoints import load_weights, read_checkpoint
 from toughen.models.exports import METADATA_FILE, library_of, model_label
 from toughen.models.features import LAYER_SEPARATOR, find_head
-from toughen.models.files import ModelPath, missing_gradients, require_onnx
+from toughen.models.files import ModelPath, missing_gradients, parse_model_path, require_onnx
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
@@ -68,6 +68,7 @@ __all__ = [
     "model_label",
     "parse_model",
     "parse_model_name",
+    "parse_model_path",
     "plain_name",
     "pooled",
     "preprocessing_record",

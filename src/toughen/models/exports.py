@@ -9,25 +9,22 @@ from torch import nn
 from toughen.models.hub_files import CONFIG_FILE
 from toughen.models.info import ModelInfo
 from toughen.models.named_network import LibraryNetwork
-from toughen.models.recognition import recognise
+from toughen.models.recognition import recognise_key
 from toughen.models.timm_models import TIMM_FOLDER_PREFIX, TIMM_PREFIX, TimmModel
 from toughen.models.transformers_models import TRANSFORMERS_PREFIX, TransformersModel
 from toughen.utils.atomic_io import reading
-from toughen.utils.weight_files import read_safetensors
 
 METADATA_FILE = "toughen.json"
-_WEIGHT_FILE = "model.safetensors"
 
 
 def with_export_metadata(info: ModelInfo, folder: Path | None) -> ModelInfo:
-    """Add the threat of a folder that toughen has exported, and what its run has seen if that is still here."""
+    """Add the threat and the warnings of an exported folder, and what its run has seen if that is still here."""
     if folder is None or not (folder / METADATA_FILE).is_file():
         return info
     with reading(folder / METADATA_FILE):
         exported = ModelInfo.of_export((folder / METADATA_FILE).read_bytes(), folder)
-    with reading(folder / _WEIGHT_FILE):
-        weights, _ = read_safetensors(folder / _WEIGHT_FILE)
-    return replace(info, exported_threat=exported.threat, record=recognise(weights).record)
+    run = recognise_key(exported.weights_key or "") or exported
+    return replace(info, exported_threat=exported.threat, record=run.record, history=exported.history)
 
 
 def library_of(module: nn.Module) -> LibraryNetwork | None:

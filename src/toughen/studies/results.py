@@ -28,8 +28,6 @@ class StoredResults:
         """Return the stored run, or None if it has not finished training. A given model must have been measured."""
         key = (run, protocol or TestProtocol())
         folder = self.folder.run(run)
-        if run.is_given and run.name in self.failures:
-            return None
         is_begun = (folder.path / MEASUREMENTS_FOLDER).is_dir() if run.is_given else folder.is_run()
         if key not in self._finished and is_begun:
             stored = open_run(run, folder, key[1])

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from toughen.config import Config, Request, make_request, read_recipe, setting_key
 from toughen.methods import PARTS, part_names, with_own_parts
-from toughen.models import BuiltInNetwork, model_label, parse_model_name
+from toughen.models import BuiltInNetwork, model_label, parse_model_name, parse_model_path
 from toughen.reports import data_label
 from toughen.studies.spec import slug
 from toughen.utils.errors import ToughenError
@@ -16,7 +16,6 @@ from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import flatten
 
 MODEL_SETTINGS = ("model", "weights", "image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
-_UNTRAINABLE_SUFFIXES = (".onnx", ".pt2")
 # In toughen 0.1 these left the optimiser's name to the defaults.
 _RECIPES_THAT_GAINED_AN_OPTIMIZER = ("cifar10-quick", "long-resnet18", "long-wrn-extra")
 
@@ -112,7 +111,7 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
 def is_given(layers: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether a row's model is tested as it is: with `epochs = 0`, or as a file that cannot be trained."""
     written = _as_written(layers)
-    return written.get("epochs") == 0 or str(written.get("model")).lower().endswith(_UNTRAINABLE_SUFFIXES)
+    return written.get("epochs") == 0 or parse_model_path(str(written.get("model"))) is not None
 
 
 def make_given_spec(
