@@ -294,6 +294,8 @@ def test_a_run_that_stretched_its_images_goes_on_doing_so(photos, tmp_path):
             {"image_processor_type": "Mine", "auto_map": {"AutoImageProcessor": "mine.P"}},
             "processor",
         ),
+        ("config.json", {"model_type": None}, "--weights"),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 10**6}}, "limit is 4,096"),
         ("config.json", {"model_type": "bert"}, "not an image classifier"),
         ("config.json", {"depths": [2, 1]}, "lack"),
         ("preprocessor_config.json", {"do_resize": False}, "does more than resize"),

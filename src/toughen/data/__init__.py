@@ -14,7 +14,14 @@ from toughen.data.open import NAMED_SETS, Data, open_source, source_name
 from toughen.data.own_outputs import EMPTY_OUTPUT_MARKER
 from toughen.data.readers.arrays import from_arrays
 from toughen.data.record import SplitRecord
-from toughen.data.resize import INTERPOLATIONS, Resize, ResizeChoice, crop_pct_of, resize_batch
+from toughen.data.resize import (
+    INTERPOLATIONS,
+    Resize,
+    ResizeChoice,
+    crop_pct_of,
+    require_usable_sides,
+    resize_batch,
+)
 from toughen.data.sampling import select_limited
 from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, Splits, open_training
 from toughen.data.statistics import ImageStatistics
@@ -60,6 +67,7 @@ __all__ = [
     "open_test",
     "open_training",
     "require_learnable",
+    "require_usable_sides",
     "resize_batch",
     "select_limited",
     "source_name",

@@ -1,6 +1,7 @@
 """Bring an image to a model's input size: scale it, then cut out its centre. The terms are timm's."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ type Size = tuple[int, ...]  # (height, width)
 
 CROP_MODES = ("center", "squash", "border")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
+_MOST_IMAGE_SIZE = 4096
 _LEAST_CROP_PCT = 0.1
 _MOST_CROP_PCT = 2.0
 _MOST_ASPECT_RATIO = 64
@@ -107,6 +109,16 @@ class ResizeChoice(NamedTuple):
         if self.crop_pct is not None and not resize.crops:
             resize = resize._replace(crop_mode="center")
         return resize._replace(**{key: value for key, value in self._asdict().items() if value is not None})
+
+
+def require_usable_sides(sides: Iterable[int], origin: object) -> None:
+    """Refuse an image size that a model's config or metadata asks for, before anything is made at that size."""
+    for side in sides:
+        if not 1 <= side <= _MOST_IMAGE_SIZE:
+            raise ToughenError(
+                f"{origin} asks for images of {side:,} pixels a side, but the limit is {_MOST_IMAGE_SIZE:,}; "
+                "mend its preprocessing."
+            )
 
 
 def crop_pct_of(side: int, scaled_side: int) -> float:

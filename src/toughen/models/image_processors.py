@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from toughen.data import INTERPOLATIONS, ImageFormat, Resize, crop_pct_of, resize_batch
+from toughen.data import INTERPOLATIONS, ImageFormat, Resize, crop_pct_of, require_usable_sides, resize_batch
 from toughen.utils.errors import ToughenError
 
 _PROBE_SIZES = ((83, 118), (131, 97), (90, 149))  # wide and tall, with odd and even margins
@@ -42,6 +42,8 @@ def read_processor(processor: Any, channels: int, name: str) -> Processing:
         values = process(torch.tensor(colour, dtype=torch.uint8).view(-1, 1, 1).expand(-1, *_PROBE_SIZES[0]))
         return values[:, values.shape[1] // 2, values.shape[2] // 2]
 
+    settings = processor.to_dict()
+    require_usable_sides([*_sides(settings.get("size")), *_sides(settings.get("crop_size"))], name)
     black = response([0] * channels)
     span = response([255] * channels) - black
     first_channel_only = response([255] + [0] * (channels - 1))
@@ -92,7 +94,7 @@ def _candidates(processor: Any, size: tuple[int, ...]) -> Iterator[Resize]:
     if interpolation not in INTERPOLATIONS:
         return
     backend = "torch" if processor.backend == "torchvision" else "pillow"
-    scaled_sides = [side for side in dict(settings.get("size") or {}).values() if side]
+    scaled_sides = _sides(settings.get("size"))
     shares = [
         1.0,
         settings.get("crop_pct"),
@@ -102,6 +104,11 @@ def _candidates(processor: Any, size: tuple[int, ...]) -> Iterator[Resize]:
     for crop_pct in filter(None, shares):
         for crop_mode in ("squash", "center"):
             yield Resize(crop_mode, crop_pct, interpolation, backend, rounds_down=True)
+
+
+def _sides(size: Any) -> list[int]:
+    """Return the lengths in a setting such as {"shortest_edge": 256}."""
+    return [side for side in dict(size or {}).values() if side]
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toughen.data import ImageFormat, Levels, Resize, SplitRecord
+from toughen.data import ImageFormat, Levels, Resize, SplitRecord, require_usable_sides
 from toughen.runs import RunFolder
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError, brief
@@ -56,7 +56,7 @@ class ModelInfo:
             names = tuple(map(str, metadata["class_names"]))
             is_unnamed = names == tuple(map(str, range(len(names))))
             return cls(
-                image_format=_exported_format(metadata["preprocessing"]),
+                image_format=_exported_format(metadata["preprocessing"], origin),
                 class_names=None if is_unnamed else names,
                 history=[
                     {"warning": str(warning), "warning_code": str(code)}
@@ -100,9 +100,10 @@ def preprocessing_record(image_format: ImageFormat) -> dict[str, Any]:
     }
 
 
-def _exported_format(preprocessing: Mapping[str, Any]) -> ImageFormat:
+def _exported_format(preprocessing: Mapping[str, Any], origin: object) -> ImageFormat:
     """Read `preprocessing_record` back. Older exports lack the fields of `Resize`, as they all stretched."""
     channels, height, width = (int(preprocessing[key]) for key in ("channels", "height", "width"))
+    require_usable_sides((height, width), origin)
     # An export always names a background. White is also what a run has that saw no transparent image.
     background = preprocessing.get("background")
     levels = Levels(preprocessing.get("depth"), None if background == "white" else background)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from toughen.data import ImageFormat, Resize
+from toughen.data import ImageFormat, Resize, require_usable_sides
 from toughen.models.hub_files import CONFIG_FILE, as_folder, read_config
 from toughen.models.named_network import LibraryNetwork, ModelCard
 from toughen.utils.errors import ToughenError, brief, unknown
@@ -40,8 +40,16 @@ class TimmModel(LibraryNetwork):
 
     @cached_property
     def card(self) -> ModelCard:
-        data = self.import_library().data.resolve_data_config(pretrained_cfg=self._config)
-        resize = Resize(data["crop_mode"], data["crop_pct"], data["interpolation"])
+        config = self._config
+        timm = self.import_library()
+        try:
+            data = timm.data.resolve_data_config(pretrained_cfg=config)
+            resize = Resize.from_dict({key: data[key] for key in ("crop_mode", "crop_pct", "interpolation")})
+        except (ValueError, TypeError) as error:
+            raise ToughenError(
+                f"The preprocessing of {self.name} cannot be used ({brief(error)}); mend its {CONFIG_FILE}."
+            ) from None
+        require_usable_sides(data["input_size"][1:], self.name)
         if resize.crop_mode == "border":
             resize = resize._replace(fill=tuple(round(255 * value) for value in data["mean"]))
         image_format = ImageFormat(*data["input_size"])._replace(resize=resize)

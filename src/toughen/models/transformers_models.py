@@ -164,6 +164,11 @@ class TransformersModel(LibraryNetwork):
         transformers = self.import_library()
         stored = self.config_files[CONFIG_FILE]
         model_type = stored.get("model_type")
+        if not isinstance(model_type, str):
+            raise ToughenError(
+                f"The {CONFIG_FILE} of {self._source} has no model_type, so it is not of transformers or timm; "
+                "name the model's architecture, and pass its weight file as --weights."
+            )
         if model_type not in transformers.CONFIG_MAPPING:
             raise ToughenError(
                 f"transformers does not know the architecture {model_type!r} of {self.name}, and toughen runs no "
