@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from toughen.api import (
+        Attacker,
         Prediction,
         Result,
         Run,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Attacker",
     "Prediction",
     "Result",
     "Run",

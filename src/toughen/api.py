@@ -33,16 +33,18 @@ from toughen.models import LoadedModel, Model, StoredRun, load_model, run_folder
 from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
 from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
-from toughen.training import Run
+from toughen.training import Attacker, Run
 from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.modules import own_autograd
+from toughen.utils.random import fresh_seed
 from toughen.utils.settings import flatten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 __all__ = [
+    "Attacker",
     "Prediction",
     "Result",
     "Run",
@@ -319,11 +321,13 @@ def attack(
     *,
     threat: Threat | None = None,
     target: Any = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str | None = None,
     engine: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Return adversarial versions of images, as floats in the shape and on the device of `x`.
+
+    Each call inspects the model anew. In a training loop, build an `Attacker` once instead.
 
     Args:
         model: The module to attack. It is left as it was.
@@ -332,7 +336,7 @@ def attack(
         name: The attack, such as "pgd-20" or "apgd-ce".
         threat: By default the one that the model was trained for, or else a preset's.
         target: One class, or one for each image. Only that class then counts as success.
-        seed: Fixes the attack's random draws.
+        seed: Fixes the attack's random draws. Without it, each call has its own.
         device: Where to attack. By default, where the model is.
         engine: The `engine.*` settings, without that prefix.
     """
@@ -348,6 +352,7 @@ def attack(
             targeted = from_arrays(images.images, [target] * len(images) if isinstance(target, int) else target)
             targeted.require_labels_below(built.classes)
             target = targeted.labels
+        seed = fresh_seed() if seed is None else seed
         found = Evaluator.of_images(built, images, seed).adversarial_images(chosen, threat, target)
     return found.reshape(getattr(x, "shape", found.shape))
 

@@ -1,6 +1,7 @@
 """From attacks to a figure that can be trusted."""
 
 from toughen.evaluation.block_attack import BlockAttacker, blocks_of
+from toughen.evaluation.diagnose import diagnose
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine
@@ -47,6 +48,7 @@ __all__ = [
     "bypass_warning",
     "bypassing_engine",
     "collapse_warning",
+    "diagnose",
     "has_learned",
     "is_constant",
     "is_run_warning",

@@ -21,11 +21,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import cross_entropy, softplus
 
 from toughen.attacks import log_odds
 from toughen.engine import Engine, Loss, TrainingForward
@@ -271,6 +272,8 @@ class Climb(NamedTuple):
         The log-odds have the same gradient direction, and do not round to zero on a confident model.
         Under batch statistics the images' gradients mix, so there their sizes matter too.
         """
+        if batch.soft_labels is not None:
+            return cls(partial(cross_entropy, reduction="none"), batch.soft_labels)
         if engine.batch_statistics:
             return cls(_cross_entropy_of_each, batch.y)
         return cls(log_odds, batch.y)

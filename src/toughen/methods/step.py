@@ -96,6 +96,7 @@ class Batch:
         progress: The share of the run that is done, from 0 to 1.
         meter: Collects what is logged.
         views: The number of neighbouring rows that show the same image.
+        soft_labels: A row of probabilities for each image, if an `Attacker` was given those. `y` is their argmax.
     """
 
     index: Tensor
@@ -105,6 +106,7 @@ class Batch:
     progress: float
     meter: Meter
     views: int = 1
+    soft_labels: Tensor | None = None
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a figure, whose mean over the epoch goes to metrics.jsonl.

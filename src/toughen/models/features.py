@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from toughen.models.trace import Call, Trace
 from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.modules import unwrapped
 
 LAYER_SEPARATOR = "+"
 HEADS = {"linear", "conv2d", "matmul", "mm", "__matmul__"}
@@ -99,6 +100,7 @@ class LayerOutputHook:
             tensor = output if isinstance(output, Tensor) else output[0]
             outputs[id(layer)] = tensor.clone()  # an in-place activation may come next
 
+        module = unwrapped(module)
         handles = [module.get_submodule(name).register_forward_hook(keep) for name in self.names]
         try:
             yield

@@ -1,6 +1,7 @@
 """Named random streams. Each user of randomness has its own, so adding one never shifts another."""
 
 import hashlib
+import itertools
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,20 @@ import torch
 
 from toughen.utils.mps import DefaultMpsGenerator
 
+_fresh_seeds = itertools.count()
+
 
 def derive_seed(*key: object) -> int:
     """Return the seed of the stream that `key` names. It is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+def fresh_seed() -> int:
+    """Return another seed at each call, and leave torch's global generator as it is.
+
+    A program that calls `torch.manual_seed` gets the same ones each time that it is run.
+    """
+    return derive_seed(torch.initial_seed(), next(_fresh_seeds))
 
 
 def generator(device: torch.device | str, *key: object) -> torch.Generator:

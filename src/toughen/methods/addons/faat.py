@@ -26,13 +26,62 @@ class FaatSettings(FeatureSettings):
     lr: Positive = 1e-4
 
 
-class Faat(Addon[FaatSettings]):
-    """Feature adaptation: a class-conditional discriminator aligns adversarial and clean features.
+class FaatDiscriminator(Discriminator):
+    """The class-conditional discriminator with FAAT's two losses.
 
     With soft class label d, discriminator output q and H(t, q) = -sum(t * log q):
 
         discriminator:  0.5 * H([d; 0], q(f)) + 0.5 * H([0; d], q(f'))    on detached features
-        model:          weight * H([d; 0], q(f'))                         with the discriminator frozen
+        model:          H([d; 0], q(f'))                                  with the discriminator frozen
+
+    Args:
+        example: Features of the kind that it will judge.
+        classes: The number of the model's classes.
+        settings: FAAT's settings.
+    """
+
+    def __init__(self, example: Tensor, classes: int, settings: FaatSettings) -> None:
+        classes = classes if settings.conditional else 1
+        super().__init__(example, classes, settings.width)
+        self._classes = classes
+        self._settings = settings
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        """Return the optimiser that the settings name, for this network's parameters."""
+        settings = self._settings
+        if settings.optimizer == "adam":
+            return torch.optim.Adam(self.parameters(), settings.lr, betas=(0.9, 0.99), fused=True)
+        return torch.optim.SGD(self.parameters(), settings.lr, momentum=0.9, fused=True)
+
+    def own_loss(self, clean_features: Tensor, adversarial_features: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the discriminator's loss, and how often it tells clean features from adversarial ones."""
+        clean, adversarial = self(torch.cat([clean_features, adversarial_features]).detach()).chunk(2)
+        clean_loss = self._soft_cross_entropy(clean[:, _CLEAN], y)
+        adversarial_loss = self._soft_cross_entropy(adversarial[:, _ADVERSARIAL], y)
+        correct = torch.cat([_likelier_head(clean) == _CLEAN, _likelier_head(adversarial) == _ADVERSARIAL])
+        return 0.5 * clean_loss + 0.5 * adversarial_loss, correct.float().mean()
+
+    def alignment_loss(self, adversarial_features: Tensor, y: Tensor) -> Tensor:
+        """Return the model's loss, before its weight."""
+        return self._soft_cross_entropy(self(adversarial_features)[:, _CLEAN], y)
+
+    def _soft_cross_entropy(self, head: Tensor, y: Tensor) -> Tensor:
+        """Return the batch mean of H(d, q), for one head's log-probabilities. The other head's label is zero."""
+        if self._classes == 1:
+            return -head.mean()
+        confidence = self._settings.confidence
+        others = (1 - confidence) / (self._classes - 1)
+        if y.dim() == 2:  # a mixture of classes gets the mixture of their labels
+            soft_label = others + (confidence - others) * y
+        else:
+            soft_label = torch.full_like(head, others).scatter_(1, y[:, None], confidence)
+        return -(soft_label * head).sum(1).mean()
+
+
+class Faat(Addon[FaatSettings]):
+    """Feature adaptation: a class-conditional discriminator aligns adversarial and clean features.
+
+    In each update the discriminator takes one step, and the model then gets `weight` times the alignment loss.
     """
 
     settings_type = FaatSettings
@@ -43,47 +92,23 @@ class Faat(Addon[FaatSettings]):
         return Needs(adversarial_images=True, clean_gradient=False, features=self.settings.layer)
 
     def setup(self, context: Context) -> None:
-        settings = self.settings
         features = context.features
         assert features is not None
-        self._classes = context.classes if settings.conditional else 1
-        self.discriminator = context.build(lambda: Discriminator(features, self._classes, settings.width))
+        self.discriminator = context.build(lambda: FaatDiscriminator(features, context.classes, self.settings))
         self.discriminator.to(memory_format=torch.channels_last)
-        self.optimizer = self._make_optimizer()
-
-    def _make_optimizer(self) -> torch.optim.Optimizer:
-        parameters = self.discriminator.parameters()
-        if self.settings.optimizer == "adam":
-            return torch.optim.Adam(parameters, self.settings.lr, betas=(0.9, 0.99), fused=True)
-        return torch.optim.SGD(parameters, self.settings.lr, momentum=0.9, fused=True)
+        self.optimizer = self.discriminator.make_optimizer()
 
     def prepare(self, step: Step) -> None:
-        features = torch.cat(step.features).detach()
         self.discriminator.requires_grad_(True)
-        clean, adversarial = self.discriminator(features).chunk(2)
-        clean_loss = self._soft_cross_entropy(clean[:, _CLEAN], step.batch.y)
-        adversarial_loss = self._soft_cross_entropy(adversarial[:, _ADVERSARIAL], step.batch.y)
-        loss = 0.5 * clean_loss + 0.5 * adversarial_loss
+        loss, accuracy = self.discriminator.own_loss(*step.features, step.batch.y)
         self.descend(self.optimizer, loss)
         self.discriminator.requires_grad_(False)
-
-        correct = torch.cat([_likelier_head(clean) == _CLEAN, _likelier_head(adversarial) == _ADVERSARIAL])
         step.batch.log("discriminator_loss", loss)
-        step.batch.log("discriminator_accuracy", correct.float().mean())
+        step.batch.log("discriminator_accuracy", accuracy)
 
     def loss(self, step: Step) -> Tensor:
         _, adversarial_features = step.features
-        log_probabilities = self.discriminator(adversarial_features)
-        return self.settings.weight * self._soft_cross_entropy(log_probabilities[:, _CLEAN], step.batch.y)
-
-    def _soft_cross_entropy(self, head: Tensor, y: Tensor) -> Tensor:
-        """Return the batch mean of H(d, q), for one head's log-probabilities. The other head's label is zero."""
-        if self._classes == 1:
-            return -head.mean()
-        confidence = self.settings.confidence
-        soft_label = torch.full_like(head, (1 - confidence) / (self._classes - 1))
-        soft_label.scatter_(1, y[:, None], confidence)
-        return -(soft_label * head).sum(1).mean()
+        return self.settings.weight * self.discriminator.alignment_loss(adversarial_features, step.batch.y)
 
 
 def _likelier_head(log_probabilities: Tensor) -> Tensor:

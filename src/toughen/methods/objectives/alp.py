@@ -8,6 +8,12 @@ from toughen.methods.step import Needs, Step
 from toughen.utils.settings import NonNegative
 
 
+def alp_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, weight: float = 0.5) -> Tensor:
+    """Return (CE(z, y) + CE(z', y)) / 2 + weight * mean((z - z')^2). `y` holds classes or probabilities."""
+    classification_loss = (cross_entropy(clean_logits, y) + cross_entropy(adversarial_logits, y)) / 2
+    return classification_loss + weight * mse_loss(clean_logits, adversarial_logits)
+
+
 class AlpSettings(PartSettings):
     weight: NonNegative = 0.5
 
@@ -25,8 +31,4 @@ class Alp(Objective[AlpSettings]):
         return Needs(adversarial_images=True, joined=True)
 
     def loss(self, step: Step) -> Tensor:
-        y = step.batch.y
-        clean = step.clean.logits
-        adversarial = step.adversarial.logits
-        classification_loss = (cross_entropy(clean, y) + cross_entropy(adversarial, y)) / 2
-        return classification_loss + self.settings.weight * mse_loss(clean, adversarial)
+        return alp_loss(step.clean.logits, step.adversarial.logits, step.batch.y, self.settings.weight)

@@ -5,7 +5,7 @@ from torch import Tensor
 from toughen.attacks import divergence
 from toughen.engine import Engine
 from toughen.methods.base import Climb, Objective, PartSettings
-from toughen.methods.step import Batch, Needs, Step
+from toughen.methods.step import Batch, Needs
 
 
 class DivergenceObjective[S: PartSettings](Objective[S]):
@@ -21,6 +21,6 @@ class DivergenceObjective[S: PartSettings](Objective[S]):
         return Climb(divergence, engine.logits(batch.clean).log_softmax(1))
 
 
-def kl(step: Step) -> Tensor:
+def kl(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
     """Return each image's KL(p || p'), with the gradient through both p and p'."""
-    return divergence(step.adversarial.logits, step.clean.logits.log_softmax(1))
+    return divergence(adversarial_logits, clean_logits.log_softmax(1))

@@ -10,6 +10,17 @@ from toughen.methods.step import Step
 from toughen.utils.settings import NonNegative, Positive
 
 
+def ikl_loss(
+    clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, s: Tensor, alpha: float = 20.0, beta: float = 4.0
+) -> Tensor:
+    """Return the batch mean of IKL's loss, which `Ikl` states. `s` is the mean prediction of each image's class."""
+    u = clean_logits - adversarial_logits
+    # The variance of u under s is half of the double sum, without a table of class pairs for each image.
+    variance: Tensor = (s * (u - (s * u).sum(1, keepdim=True)).square()).sum(1).mean()
+    soft_label_loss = cross_entropy(adversarial_logits, clean_logits.detach().softmax(1))
+    return cross_entropy(clean_logits, y) + beta * soft_label_loss + alpha / 2 * variance
+
+
 class IklSettings(PartSettings):
     alpha: NonNegative = 20.0
     beta: NonNegative = 4.0
@@ -35,14 +46,8 @@ class Ikl(DivergenceObjective[IklSettings]):
 
     def loss(self, step: Step) -> Tensor:
         y = step.batch.y
-        clean = step.clean.logits
-        adversarial = step.adversarial.logits
-        s = self.class_means[y]
-        u = clean - adversarial
-        # The variance of u under s is half of the double sum, without a table of class pairs for each image.
-        variance: Tensor = (s * (u - (s * u).sum(1, keepdim=True)).square()).sum(1).mean()
-        soft_label_loss = cross_entropy(adversarial, clean.detach().softmax(1))
-        return cross_entropy(clean, y) + self.settings.beta * soft_label_loss + self.settings.alpha / 2 * variance
+        logits = step.clean.logits, step.adversarial.logits
+        return ikl_loss(*logits, y, self.class_means[y], self.settings.alpha, self.settings.beta)
 
     def after_update(self, step: Step) -> None:
         ranks = self.context.ranks

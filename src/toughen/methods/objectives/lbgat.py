@@ -15,6 +15,16 @@ from toughen.utils.modules import copy_module, start_training
 _COPY = "copy"
 
 
+def lbgat_loss(
+    clean_logits: Tensor | None, adversarial_logits: Tensor, teacher_logits: Tensor, y: Tensor, beta: float = 6.0
+) -> Tensor:
+    """Return the batch mean of LBGAT's loss, which `Lbgat` states. Without `clean_logits` it has no KL term."""
+    loss = mse_loss(adversarial_logits, teacher_logits) + cross_entropy(teacher_logits, y)
+    if clean_logits is None:
+        return loss
+    return loss + beta * kl(clean_logits, adversarial_logits).mean()
+
+
 class LbgatSettings(TradesSettings):
     teacher: str = _COPY  # a copy of the model as it starts, or an architecture's name
 
@@ -48,7 +58,6 @@ class Lbgat(DivergenceObjective[LbgatSettings]):
 
     def loss(self, step: Step) -> Tensor:
         teacher_logits = step.forward(self._teacher_forward, step.batch.clean, "teacher").logits
-        loss = mse_loss(step.adversarial.logits, teacher_logits) + cross_entropy(teacher_logits, step.batch.y)
-        if self.settings.beta > 0:
-            loss = loss + self.settings.beta * kl(step).mean()
-        return loss
+        adversarial_logits = step.adversarial.logits
+        clean_logits = step.clean.logits if self.settings.beta > 0 else None
+        return lbgat_loss(clean_logits, adversarial_logits, teacher_logits, step.batch.y, self.settings.beta)

@@ -10,6 +10,16 @@ from toughen.methods.objectives.trades import TradesSettings
 from toughen.methods.step import Batch, Step
 
 
+def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, beta: float = 6.0) -> Tensor:
+    """Return the batch mean of MART's loss, which `Mart` states. `y` holds classes."""
+    best_wrong_probability = adversarial_logits.softmax(1).scatter(1, y[:, None], 0).amax(1)
+    doubt = 1 - clean_logits.softmax(1).gather(1, y[:, None])[:, 0]
+    adversarial_loss = cross_entropy(adversarial_logits, y)
+    weighted_kl = beta * doubt * kl(clean_logits, adversarial_logits)
+    margin_loss = -(1.0001 - best_wrong_probability).log()
+    return adversarial_loss + (weighted_kl + margin_loss).mean()
+
+
 class Mart(DivergenceObjective[TradesSettings]):
     """A boosted cross-entropy, plus a divergence that counts most on doubtful images (Wang et al. 2020).
 
@@ -22,11 +32,4 @@ class Mart(DivergenceObjective[TradesSettings]):
         return Climb.cross_entropy(batch, engine)
 
     def loss(self, step: Step) -> Tensor:
-        y = step.batch.y
-        adversarial = step.adversarial.logits
-        best_wrong_probability = adversarial.softmax(1).scatter(1, y[:, None], 0).amax(1)
-        doubt = 1 - step.clean.logits.softmax(1).gather(1, y[:, None])[:, 0]
-        adversarial_loss = cross_entropy(adversarial, y)
-        weighted_kl = self.settings.beta * doubt * kl(step)
-        margin_loss = -(1.0001 - best_wrong_probability).log()
-        return adversarial_loss + (weighted_kl + margin_loss).mean()
+        return mart_loss(step.clean.logits, step.adversarial.logits, step.batch.y, self.settings.beta)

@@ -9,6 +9,11 @@ from toughen.methods.step import Step
 from toughen.utils.settings import NonNegative
 
 
+def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, beta: float = 6.0) -> Tensor:
+    """Return the batch mean of CE(z, y) + beta * KL(p || p'). `y` holds classes or probabilities."""
+    return cross_entropy(clean_logits, y) + beta * kl(clean_logits, adversarial_logits).mean()
+
+
 class TradesSettings(PartSettings):
     beta: NonNegative = 6.0
 
@@ -22,4 +27,4 @@ class Trades(DivergenceObjective[TradesSettings]):
     settings_type = TradesSettings
 
     def loss(self, step: Step) -> Tensor:
-        return cross_entropy(step.clean.logits, step.batch.y) + self.settings.beta * kl(step).mean()
+        return trades_loss(step.clean.logits, step.adversarial.logits, step.batch.y, self.settings.beta)
