@@ -9,7 +9,7 @@ from toughen.analysis.examples import Examples, examples
 from toughen.analysis.model_under_test import ModelUnderTest
 from toughen.analysis.radius_curve import CURVE_ATTACK, CURVE_IMAGES, RadiusCurve, radius_curve
 from toughen.analysis.risk_bound import BOUND_IMAGES, RHO, RiskBound, risk_bound
-from toughen.attacks import parse_attacks
+from toughen.attacks import AttackSpecs, parse_attacks
 from toughen.evaluation import Result
 from toughen.utils.modules import own_autograd
 
@@ -17,21 +17,21 @@ from toughen.utils.modules import own_autograd
 class Analysis(ModelUnderTest):
     """The analyses of one model. Each returns plain data, which `toughen.plot` draws."""
 
-    def score(self, attacks: str | Sequence[str] = "cascade") -> Result:
+    def score(self, attacks: AttackSpecs = "cascade") -> Result:
         """Return clean and robust accuracy, in all and by class, as `toughen.evaluate` does.
 
         Args:
-            attacks: Their names. With none, only the clean accuracy means anything.
+            attacks: As in `toughen.evaluate`. With none, only the clean accuracy means anything.
         """
-        chosen = parse_attacks(attacks) if attacks else []
+        chosen = parse_attacks(attacks, allow_code=True) if attacks else []
         with own_autograd():
             return self.evaluator.evaluate(chosen, self.threat)
 
-    def radius_curve(self, attacks: str = CURVE_ATTACK, limit: int | None = CURVE_IMAGES) -> RadiusCurve:
+    def radius_curve(self, attacks: AttackSpecs = CURVE_ATTACK, limit: int | None = CURVE_IMAGES) -> RadiusCurve:
         """Return the accuracy at eight radii up to twice the threat's.
 
         Args:
-            attacks: Their names, joined by commas.
+            attacks: As in `toughen.evaluate`.
             limit: The most images to use.
         """
         return radius_curve(self, attacks, limit)

@@ -2,7 +2,7 @@
 
 from toughen.analysis.base import AnalysisKind, AnalysisResult
 from toughen.analysis.model_under_test import ModelUnderTest
-from toughen.attacks import parse_attacks
+from toughen.attacks import AttackSpecs, parse_attacks
 from toughen.evaluation import Evaluator
 from toughen.utils.modules import own_autograd
 
@@ -19,17 +19,18 @@ class RadiusCurve(AnalysisResult):
 
 
 def radius_curve(
-    model: ModelUnderTest, attacks: str = CURVE_ATTACK, limit: int | None = CURVE_IMAGES
+    model: ModelUnderTest, attacks: AttackSpecs = CURVE_ATTACK, limit: int | None = CURVE_IMAGES
 ) -> RadiusCurve:
     """Return the accuracy at eight radii up to twice the threat's."""
+    chosen = parse_attacks(attacks, allow_code=True)
     images = model.sample(limit)
     threats = model.threat.curve(images.shape)
     with own_autograd():
-        results = Evaluator.of_images(model.engine, images, model.seed).sweep(parse_attacks(attacks), threats)
+        results = Evaluator.of_images(model.engine, images, model.seed).sweep(chosen, threats)
     return RadiusCurve(
         n=len(images),
         threat=model.threat,
-        attacks=attacks,
+        attacks=",".join(attack.name for attack in chosen),
         radii=[0, *(threat.eps for threat in threats)],
         accuracies=[results[0].clean_accuracy, *(result.robust_accuracy for result in results)],
     )

@@ -11,7 +11,8 @@ from torch import Tensor
 from toughen.attacks.apgd_updates import UPDATES, ApgdIterates
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.host_waits import copy_marked_rows, steps_between_verdicts
-from toughen.attacks.losses import log_odds, logit_difference, targeted_dlr
+from toughen.attacks.loss_option import CROSS_ENTROPY, AttackLoss
+from toughen.attacks.losses import logit_difference, targeted_dlr
 from toughen.attacks.targets import near_target_batches, target_batches
 from toughen.engine import Engine, Loss
 from toughen.threats import ApgdRules, Threat, per_image
@@ -26,16 +27,23 @@ class BestPoints(NamedTuple):
     logits: Tensor
 
 
-def apgd_ce(state: AttackState, *, steps: PositiveInt = 100, restarts: PositiveInt | None = None) -> None:
-    """Attack with APGD on the cross-entropy.
+def apgd_ce(
+    state: AttackState,
+    loss: AttackLoss = CROSS_ENTROPY,
+    *,
+    steps: PositiveInt = 100,
+    restarts: PositiveInt | None = None,
+) -> None:
+    """Attack with APGD, by default on the cross-entropy.
 
     Args:
         state: The batch under attack.
+        loss: What it maximises.
         steps: The steps of each run.
         restarts: The number of runs. The norm gives the default: 1, or 5 under l1.
     """
     for _ in range(restarts or state.threat.rules(ApgdRules).restarts):
-        apgd_on_unbroken(state, log_odds, steps)
+        apgd_on_unbroken(state, loss, steps)
 
 
 def apgd_targeted(state: AttackState, *, steps: PositiveInt = 100, targets: PositiveInt | None = None) -> None:
@@ -58,11 +66,11 @@ def apgd_near_targets(state: AttackState, tried: int, steps: int) -> None:
         state.judge(index, best.points)
 
 
-def apgd_on_unbroken(state: AttackState, loss: Loss, steps: int) -> None:
-    """Run APGD once on every unbroken image, with a `loss` that rises away from a class, and judge the result."""
+def apgd_on_unbroken(state: AttackState, loss: AttackLoss, steps: int) -> None:
+    """Run APGD once on every unbroken image, and judge the result."""
     index = state.standing()
     if len(index) > 0:
-        best = run_apgd_from_random_start(state, state.engine, index, state.aimed(loss), state.y[index], steps)
+        best = run_apgd_from_random_start(state, state.engine, index, *loss.with_target(state, index), steps)
         state.judge(index, best.points)
 
 

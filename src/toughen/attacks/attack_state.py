@@ -15,6 +15,8 @@ from toughen.utils.mps import widened, widest_float
 _BOUNDARY_TOLERANCE = 0.003
 _GRADIENT_PROBE_IMAGES = 8
 
+RANDOM_DRAWS = 20  # the passes that an attack averages on a random model (EOT), unless `eot` says otherwise
+
 
 def misclassified(scores: Tensor, y: Tensor) -> Tensor:
     """Return whether each row of `scores` predicts a class other than `y`. A row with NaN does."""
@@ -39,6 +41,7 @@ class AttackState:
         broken: Whether each image has a confirmed adversarial example.
         credits: The stage that broke each broken image, by the image's position.
         gradients_misled: Whether a search without gradients got further than those with them, on some image.
+        outside_threat: How many of the images that a user's own attack returned the threat does not allow.
     """
 
     engine: Engine
@@ -54,12 +57,19 @@ class AttackState:
     broken: Tensor = field(init=False)
     credits: dict[int, str] = field(init=False, default_factory=dict)
     gradients_misled: bool = field(init=False, default=False)
+    outside_threat: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
         self.engine = self.engine.using(check_gradients=True)
+        self._verdict_draws = self.engine.draws  # an attack's `eot` changes its search, and never the verdict
         self.found = self.x.clone()
         self.broken = torch.zeros_like(self.y, dtype=torch.bool)
         self._best_margin = torch.full_like(self.y, -torch.inf, dtype=widest_float(self.y.device))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the model's answers vary from pass to pass."""
+        return self._verdict_draws > 1
 
     def standing(self) -> Tensor:
         """Return the positions of the images that no attack has broken yet."""
@@ -107,7 +117,7 @@ class AttackState:
         Args:
             ask: Maps the whole batch of images to one draw of the model's scores.
         """
-        if self.engine.draws <= 1:
+        if not self.is_random:
             return
         index = self.standing()
         if len(index) > 0:
@@ -127,7 +137,7 @@ class AttackState:
     def _keep_best(self, index: Tensor, candidates: Tensor) -> None:
         """Score the candidates on the user's module, and store each image's best if it beats the earlier ones."""
         # A lucky draw of a random model proves nothing, so such a model must be fooled every time.
-        draws = [self.engine.scores(candidates) for _ in range(self.engine.draws)]
+        draws = [self.engine.scores(candidates) for _ in range(self._verdict_draws)]
         fooled = torch.stack([self._fooled(scores, index) for scores in draws]).all(0)
         margins = self.aimed(margin)(widened(torch.stack(draws)).mean(0), self.y[index])
         margins = margins.nan_to_num().where(~fooled, torch.inf)

@@ -22,10 +22,9 @@ def autoattack(state: AttackState) -> None:
     # The reference stops at the likeliest classes, and so misses one that scores low but is steep.
     apgd_near_targets(state, tried=state.threat.rules(ApgdRules).targets, steps=100)
 
-    is_random = state.engine.draws > 1
-    if is_random and state.has_gradient():
+    if state.is_random and state.has_gradient():
         return  # FAB and Square would chase the noise; the authors drop them too
-    if not is_random:
+    if not state.is_random:
         state.stage = "fab-t"
         fab_targeted(state)
     state.stage = "square"

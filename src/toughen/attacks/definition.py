@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import create_model
 
 from toughen.attacks.attack_state import AttackState
+from toughen.attacks.loss_option import AttackLoss
+from toughen.attacks.own_code import OwnFunction
 from toughen.threats import AttackRules, Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import Settings
@@ -21,6 +23,7 @@ class AttackDefinition:
     Attributes:
         run: The attack. It takes an `AttackState`, and hands its candidates to that state's `judge`.
             Its keyword-only arguments are the options that a user can set, checked against their annotations.
+            If it has an argument `loss`, a user can choose that too.
         summary: One line for the list of attacks.
         needs: The rules that the attack asks of a norm.
         only_norm: The name of the one norm for which the attack is defined, if there is only one.
@@ -41,7 +44,7 @@ class AttackDefinition:
         """The settings class that has one field for each keyword-only argument of `run`."""
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(self.run, eval_str=True).parameters.items():
-            if parameter.kind is parameter.KEYWORD_ONLY:
+            if parameter.kind is parameter.KEYWORD_ONLY and name != "loss":
                 annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields[name] = (annotation, default)
@@ -51,6 +54,11 @@ class AttackDefinition:
     def has_steps(self) -> bool:
         """Whether the attack can be written as NAME-STEPS."""
         return "steps" in self.options.model_fields
+
+    @property
+    def takes_loss(self) -> bool:
+        """Whether a user can choose the loss that the attack maximises."""
+        return "loss" in inspect.signature(self.run).parameters
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,9 @@ class Attack:
         options: The values of its keyword-only arguments.
         target: A class number, "random" or "least-likely", or None if the attack is untargeted.
         ila: The layer at which ILA refines the attack's images, "auto", or None for no refinement.
+        loss: What it maximises, or None for its usual loss.
+        eot: The passes that its search averages, or None to leave that to the model's diagnosis.
+        own: The user's function, if the attack is one.
     """
 
     name: str
@@ -70,11 +81,20 @@ class Attack:
     options: Settings
     target: str | None = None
     ila: str | None = None
+    loss: AttackLoss | None = None
+    eot: int | None = None
+    own: OwnFunction | None = None
 
     @property
     def is_thorough(self) -> bool:
         """Whether this attack alone is strong enough to support a claim of robustness."""
         return self.definition.is_thorough
+
+    @property
+    def own_version(self) -> str:
+        """The version of the user's code in the attack, or "" if it has none."""
+        code = self.own or self.loss
+        return "" if code is None else code.version
 
     def require_fit(self, threat: Threat, targeted: bool = False) -> None:
         """Raise a `ToughenError` if the attack cannot run as asked.
@@ -93,8 +113,17 @@ class Attack:
             threat.rules(kind)  # refuses now, rather than after the attack's earlier stages have run
         if (targeted or self.target) and not self.definition.takes_target:
             raise ToughenError(f"{self.name} chooses its own targets; aim pgd-N, apgd-ce or square instead.")
+        if (targeted or self.target) and self.loss is not None and self.loss.against_clean:
+            raise ToughenError(f"The loss {self.loss.name} knows no classes, so it takes no target; use another.")
 
     def __call__(self, state: AttackState) -> None:
         state.stage = self.name
-        with state.engine.pinned():
-            self.definition.run(state, **dict(self.options))
+        options = dict(self.options)
+        if self.loss is not None:
+            options["loss"] = self.loss
+        engine = state.engine
+        if self.eot is not None:
+            state.engine = engine.using(draws=self.eot)
+        with engine.pinned():
+            self.definition.run(state, **options)
+        state.engine = engine

@@ -28,6 +28,14 @@ def log_odds(logits: Tensor, y: Tensor) -> Tensor:
     return _other_logits(logits, y).logsumexp(1) - own
 
 
+def dlr(logits: Tensor, y: Tensor) -> Tensor:
+    """Return the difference of logits ratio (Croce and Hein 2020), or the margin if there are only two classes."""
+    if logits.shape[1] < 3:
+        return margin(logits, y)
+    top = logits.topk(3).values
+    return margin(logits, y) / (top[:, 0] - top[:, 2] + 1e-12)
+
+
 def divergence(logits: Tensor, clean_log_probabilities: Tensor) -> Tensor:
     """Return KL(p || p') for the clean probabilities p and the softmax p' of `logits`."""
     return (clean_log_probabilities.exp() * (clean_log_probabilities - logits.log_softmax(1))).sum(1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.losses import log_odds
+from toughen.attacks.loss_option import CROSS_ENTROPY, AttackLoss
 from toughen.attacks.pgd_loop import ascend, step_size
 from toughen.threats import per_image
 from toughen.utils.modules import own_autograd
@@ -17,6 +17,7 @@ _NEIGHBOURHOOD = 1.5  # in radii; the beta of variance tuning
 
 def momentum_attack(
     state: AttackState,
+    loss: AttackLoss = CROSS_ENTROPY,
     *,
     steps: PositiveInt = 10,
     step: Positive | None = None,
@@ -28,6 +29,7 @@ def momentum_attack(
 
     Args:
         state: The batch under attack.
+        loss: What it maximises.
         steps: The number of steps.
         step: The step size in pixel units, by default the radius over the steps.
         momentum: The decay of the accumulated gradient (Dong et al. 2018).
@@ -40,18 +42,18 @@ def momentum_attack(
     engine = state.engine
     threat = state.threat
     x = state.x[index]
-    y = state.y[index]
-    loss = state.aimed(log_odds)
+    loss.require_gradient_at_clean_image()
+    maximised, target = loss.with_target(state, index)
     velocity = torch.zeros_like(x)
     variance = torch.zeros_like(x)
 
     def gradient_at(point: Tensor) -> Tensor:
         if float(torch.rand((), generator=state.generator, device=x.device)) >= diversity:
-            return engine.gradient(point, loss, y).gradient
+            return engine.gradient(point, maximised, target).gradient
         with own_autograd():
             point = point.detach().requires_grad_()
             resized = _resize_and_pad(point, state.generator)
-            resized_gradient = engine.gradient(resized.detach(), loss, y).gradient
+            resized_gradient = engine.gradient(resized.detach(), maximised, target).gradient
             return torch.autograd.grad(resized, point, resized_gradient)[0]
 
     def update_velocity(point: Tensor) -> Tensor:
@@ -67,7 +69,9 @@ def momentum_attack(
         return velocity
 
     step = step_size(step or threat.eps / steps, steps, threat)
-    result = ascend(engine, x, x, loss, y, threat, steps=steps, step=step, custom_gradient=update_velocity)
+    result = ascend(
+        engine, x, x, maximised, target, threat, steps=steps, step=step, custom_gradient=update_velocity
+    )
     state.judge(index, result.points)
 
 

@@ -78,6 +78,7 @@ class Engine:
         passes: The work done so far.
         probe: A few noisy images, on which the module is inspected and each backend is checked.
         reader: Turns the module's output into logits.
+        least_batch: The fewest images that the module can run on at once.
     """
 
     def __init__(
@@ -107,7 +108,7 @@ class Engine:
         with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone(), expected_classes)
             activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
-            self._least_batch = 1 if runs_on_one_image(module, self.probe) else 2
+            self.least_batch = 1 if runs_on_one_image(module, self.probe) else 2
         self._shared = _SharedState(
             chunk_size=chunk_size(module, activations, self.device, self.tuning, len(images)),
             micro_batch_count=settings.split or micro_batch_count(activations, self.device, len(images)),
@@ -402,7 +403,7 @@ class Engine:
         size = len(x)
         if self.tuning is not None:
             size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled)
-        missing = max(size, self._least_batch) - len(x)
+        missing = max(size, self.least_batch) - len(x)
         if missing == 0:
             return x
         return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)])

@@ -80,25 +80,38 @@ class _BatchStatistics(TorchFunctionMode):
         return func(x, *self.statistics[self._calls - 1], **kwargs | {"training": False})
 
 
-class _FixedStatistics(nn.Module):
-    def __init__(self, module: nn.Module, statistics: list[tuple[Tensor, Tensor]]) -> None:
+class _Wrapper(nn.Module):
+    """Has the attributes of the module inside, as a user's own attack may reach for them."""
+
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
-        self.statistics = statistics
         self.training = module.training
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":  # copying looks for those before `module` is set
+                raise
+            return getattr(self.module, name)
+
+
+class _FixedStatistics(_Wrapper):
+    def __init__(self, module: nn.Module, statistics: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__(module)
+        self.statistics = statistics
 
     def forward(self, x: Tensor) -> Any:
         with _BatchStatistics(list(self.statistics)):
             return self.module(x)
 
 
-class _AmongCleanImages(nn.Module):
+class _AmongCleanImages(_Wrapper):
     def __init__(self, module: nn.Module, companions: Tensor, scores_of: Callable[[Any], Tensor]) -> None:
-        super().__init__()
-        self.module = module
+        super().__init__(module)
         self.companions = companions
         self.scores_of = scores_of
-        self.training = module.training
 
     def forward(self, x: Tensor) -> Tensor:
         batches = (torch.cat([image, self.companions]) for image in x.split(1))

@@ -132,6 +132,8 @@ class BlockAttacker:
 
     def _attack_directly(self, attack: Attack, state: AttackState) -> None:
         attack(state)
+        if attack.own is not None:  # it runs the module itself, so it would only do the same again
+            return
         engine = state.engine
         for logit_range in self.tie_ranges:
             state.engine = engine.using(logit_range=logit_range)
@@ -146,6 +148,7 @@ class BlockAttacker:
         crafting = replace(state, engine=self.source or self.engine, stop_early=False)
         crafting.broken |= state.broken
         attack(crafting)
+        state.outside_threat += crafting.outside_threat
         candidates = crafting.found[index]
         if attack.ila is not None:
             candidates = intermediate_level(crafting, index, candidates, attack.ila)

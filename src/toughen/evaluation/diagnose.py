@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toughen.attacks import log_odds, margin
+from toughen.attacks import RANDOM_DRAWS, log_odds, margin
 from toughen.data import ImageSet
 from toughen.engine import Bypass, Engine
 from toughen.evaluation.batch_dependence import among_clean_images, depends_on_batch, with_fixed_statistics
@@ -14,7 +14,6 @@ from toughen.evaluation.randomness import Randomness, find_randomness
 from toughen.threats import Threat
 from toughen.utils.random import all_seeded, generator
 
-RANDOM_DRAWS = 20
 _PROBE_IMAGES = 8
 _HUGE_SPREAD = 200  # between logits; exp(-104) is already zero in float32
 _CLEAR_LEAD = 0.25  # a bypass must raise the loss by this share more than the model's own gradient does

@@ -192,6 +192,10 @@ class Evaluator:
         outcomes = [outcome for block in blocks for outcome in block.outcomes]
         predicted = torch.cat([block.predicted for block in blocks])
         verdicts = ImageVerdicts(self.test.rows, predicted, _first_causes(blocks, smaller))
+        by_attack = {
+            attack.name: _attack_result([block.outcomes[number] for block in blocks])
+            for number, attack in enumerate(attacks)
+        }
         evidence = Evidence(
             model=self.info,
             test=self.test,
@@ -208,10 +212,7 @@ class Evaluator:
             threat=threat,
             clean_accuracy=share_of(verdicts.clean),
             robust_accuracy=share_of(verdicts.robust),
-            attacks={
-                attack.name: _attack_result([block.outcomes[number] for block in blocks])
-                for number, attack in enumerate(attacks)
-            },
+            attacks=by_attack,
             per_class=verdicts.per_class(self.images),
             warnings=evaluation_warnings(evidence),
             seed=self.seed,
@@ -260,7 +261,7 @@ def _attack_block(
     for attack in attacks:
         withstood = smaller.attacks[attack.name].robust if smaller else None
         to_attack = is_right if withstood is None else withstood[rows].to(x.device)
-        key = digest(block_key, attack.name, to_attack) if cache else ""
+        key = digest(block_key, attack.name, attack.own_version, to_attack) if cache else ""
         outcome = cache.get(key) if cache else None
         if outcome is not None:
             earlier_seconds += outcome.seconds
@@ -297,6 +298,7 @@ def _run_attack(
             seconds=time.perf_counter() - started,
             forward_passes=forward - forward_before,
             backward_passes=backward - backward_before,
+            outside_threat=state.outside_threat,
         )
         fooled = state.broken & to_attack
         require_same_mistakes(attacker.engine, state.found[fooled], state.y[fooled], state.aimed(margin))
@@ -327,5 +329,6 @@ def _attack_result(outcomes: Sequence[BlockOutcome]) -> AttackResult:
         seconds=sum(outcome.seconds for outcome in outcomes),
         forward_passes=sum(outcome.forward_passes for outcome in outcomes),
         backward_passes=sum(outcome.backward_passes for outcome in outcomes),
+        outside_threat=sum(outcome.outside_threat for outcome in outcomes),
         robust=robust,
     )

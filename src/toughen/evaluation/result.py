@@ -40,6 +40,7 @@ class AttackResult(BaseModel):
     seconds: float = 0.0
     forward_passes: int = 0
     backward_passes: int = 0
+    outside_threat: int = 0  # images of a user's own attack that did not count, as the threat does not allow them
     robust: Tensor | None = Field(default=None, exclude=True, repr=False)  # a bool for each image
 
 

@@ -28,6 +28,7 @@ class BlockOutcome:
     seconds: float
     forward_passes: int
     backward_passes: int
+    outside_threat: int = 0  # images of a user's own attack that the threat does not allow
     unsaved_images: int = 0  # adversarial images that did not survive rounding to 8 bits
 
 

@@ -1,11 +1,8 @@
 """What the name that an `Attacker` is given stands for: a training adversary, or an attack of evaluation."""
 
 import re
-from collections.abc import Callable
 
-from torch import Tensor
-
-from toughen.attacks import ATTACKS, Attack, parse_attack
+from toughen.attacks import ATTACKS, Attack, AttackSpec, parse_attack
 from toughen.methods import PARTS, Method, part_names
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
@@ -14,7 +11,7 @@ _FGSM = "pgd-1:start=clean"
 _PART = re.compile(r"(?P<name>[a-z]+)(?:-(?P<steps>\d+))?(?P<options>(?::[^:]+)*)")
 
 
-def parse_attacker(spec: str | Callable[..., Tensor], threat: Threat) -> Method | Attack:
+def parse_attacker(spec: AttackSpec, threat: Threat) -> Method | Attack:
     """Return the adversary with its objective, or else the attack, that `spec` names.
 
     PGD and FGSM are both. They run as adversaries, which judge no image and so never wait for a GPU, unless
@@ -31,7 +28,7 @@ def parse_attacker(spec: str | Callable[..., Tensor], threat: Threat) -> Method 
         except ToughenError:
             if len(settings) > 1 or not settings.keys() <= ATTACKS.keys():
                 raise
-    attack = parse_attack(spec)
+    attack = parse_attack(spec, allow_code=True)
     attack.require_fit(threat)
     return attack
 

@@ -8,6 +8,7 @@ from toughen.attacks.apgd import apgd_near_targets, apgd_on_unbroken, run_apgd
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.cascade.gradient_masking import find_misleading, find_nonlinear, run_square_rounds
 from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, Round, Scheduler
+from toughen.attacks.loss_option import CROSS_ENTROPY, MARGIN
 from toughen.attacks.losses import log_odds, margin, targeted_dlr
 from toughen.attacks.pgd_loop import ascend
 from toughen.attacks.square import square_search
@@ -48,7 +49,7 @@ def cascade(state: AttackState) -> None:
     index = state.standing()
     if len(index) == 0:
         return
-    if state.engine.draws > 1:
+    if state.is_random:
         _attack_random_model(state)
         return
 
@@ -94,8 +95,8 @@ def _attack_random_model(state: AttackState) -> None:
     has_gradient = gradient.flatten(1).any(1)
     if has_gradient.any():
         state.stage = "apgd-ce"
-        apgd_on_unbroken(state, log_odds, steps=50)
-        apgd_on_unbroken(state, margin, steps=50)
+        apgd_on_unbroken(state, CROSS_ENTROPY, steps=50)
+        apgd_on_unbroken(state, MARGIN, steps=50)
         state.stage = "apgd-t"
         apgd_near_targets(state, tried=0, steps=10)
     without_gradient = index[~has_gradient & ~state.broken[index]]
