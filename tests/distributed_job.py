@@ -222,6 +222,38 @@ def refusal(**settings):
     return None
 
 
+class ActsOnLastRank(toughen.Callback):
+    every_rank = True
+
+    def __init__(self, act):
+        self.act = act
+
+    def on_update(self, training, metrics):
+        if (training.rank, training.updates) == (1, 2):
+            self.act(training)
+
+
+class Evaluates(toughen.Callback):
+    def __init__(self):
+        self.images = []
+
+    def on_epoch(self, training, metrics):
+        self.images.append(toughen.evaluate(training.model, blobs(9), attacks="fgsm", progress=False).n)
+
+
+def with_callbacks(out):
+    """A callback of one rank fails, and in another run it asks to stop."""
+    error = None
+    try:
+        quick_train(out=out, callbacks=ActsOnLastRank(lambda training: 1 / 0))
+    except (ZeroDivisionError, toughen.ToughenError) as raised:
+        error = str(raised)
+    evaluates = Evaluates()
+    weights = [run.model.state_dict() for run in (quick_train(out=out, callbacks=evaluates), quick_train())]
+    stopped = quick_train(callbacks=ActsOnLastRank(lambda training: training.stop()))
+    return error, evaluates.images, weights, stopped.history[-1]["stopped_at"]
+
+
 def printed_by_commands(out):
     train = [
         "train",
@@ -258,6 +290,7 @@ def second_attempt(folder):
         "unused": gradients_of_unused_weights(),
         "out of memory": {method: out_of_memory(method) for method in ["pgd", "fat+faat"]},
         "pickled": [pickled_collectives(batches, folder / f"pickled-{batches}") for batches in (2, 6)],
+        "callbacks": with_callbacks(folder / "callbacks"),
         "different": refusal(lr=0.1 + RANK),
         "nan": refusal(method=["fast", NanOnOneRank]),
         "printed": printed_by_commands(folder / "command"),

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from toughen.api import (
         Attacker,
+        Callback,
         Prediction,
         Result,
         Run,
         Threat,
         ToughenError,
+        TrainingState,
         analyze,
         attack,
         evaluate,
@@ -26,11 +28,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attacker",
+    "Callback",
     "Prediction",
     "Result",
     "Run",
     "Threat",
     "ToughenError",
+    "TrainingState",
     "analyze",
     "attack",
     "evaluate",

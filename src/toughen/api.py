@@ -33,7 +33,7 @@ from toughen.models import LoadedModel, Model, StoredRun, load_model, run_folder
 from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
 from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
-from toughen.training import Attacker, Run
+from toughen.training import Attacker, Callback, CallbackSpec, Run, TrainingState
 from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.modules import own_autograd
@@ -45,11 +45,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attacker",
+    "Callback",
     "Prediction",
     "Result",
     "Run",
     "Threat",
     "ToughenError",
+    "TrainingState",
     "analyze",
     "attack",
     "evaluate",
@@ -87,6 +89,7 @@ def train(
     recipe: Location | None = None,
     preset: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    callbacks: CallbackSpec | Sequence[CallbackSpec] | None = None,
     progress: bool = True,
     distributed: bool = True,
     started: float | None = None,
@@ -112,6 +115,7 @@ def train(
         recipe: A built-in recipe's name, or a TOML file of settings.
         preset: "photos", "handwriting" or "finetune", or two joined by "+", in place of toughen's own choice.
         settings: Any settings by dotted name, as with `--set`. They win over the other arguments.
+        callbacks: Instances or subclasses of `Callback`, or "file.py:Class". They watch the run, and may stop it.
         progress: Whether to print.
         distributed: Whether the processes of torchrun train one model together.
         started: The `time.monotonic()` from which `minutes` count. By default they count from this call.
@@ -158,7 +162,15 @@ def train(
     if {"norm", "eps"} <= keywords.keys():
         whole_threat = {"norm": keywords.pop("norm"), "eps": keywords.pop("eps")}
     request = make_request(recipe, [whole_threat, names | arguments | keywords | flatten(settings or {})])
-    return training.train(request, objects, out=out, progress=progress, distributed=distributed, started=started)
+    return training.train(
+        request,
+        objects,
+        out=out,
+        callbacks=training.read_callbacks(callbacks or []),
+        progress=progress,
+        distributed=distributed,
+        started=started,
+    )
 
 
 def load(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import THREATS, quick_train
 
+from toughen import Callback
 from toughen.training.trainer import Trainer
 
 LINF, L2, L1 = THREATS
@@ -49,3 +50,18 @@ def test_the_host_never_waits_in_an_update_except_to_size_a_batch(method, threat
     counts = waits_of_each_update(monkeypatch, method=method, threat=threat, device=gpu, **shorter)
     assert max(counts[4:-1]) <= most  # the first updates record graphs, and the last one checks for NaN
     assert counts[-1] > 0
+
+
+def test_a_callback_makes_the_host_wait_only_when_it_reads_a_value(gpu, monkeypatch):
+    class Keeps(Callback):
+        def on_update(self, training, metrics):
+            kept.append(metrics)
+            assert "loss" in metrics
+            assert metrics["lr"] > 0
+            if training.updates == 6:
+                losses.append(metrics["loss"])
+
+    kept, losses = [], []
+    counts = waits_of_each_update(monkeypatch, method="fast", device=gpu, batch_size=12, callbacks=Keeps)
+    assert counts[4:7] == [0, 1, 0]
+    assert kept[5]["loss"] == losses[0] != kept[6]["loss"]  # later replays have not overwritten it

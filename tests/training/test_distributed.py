@@ -111,6 +111,15 @@ def test_every_rank_names_the_mistake(case, words, found):
     assert all(words in rank[case] for rank in found)
 
 
+def test_a_callback_of_one_rank_fails_or_stops_all_and_the_leader_alone_gets_events(found):
+    errors, evaluated, weights, stopped_at = zip(*(rank["callbacks"] for rank in found), strict=True)
+    assert "another process" in errors[0]
+    assert errors[1] == "division by zero"
+    assert evaluated == ([9, 9], [])
+    assert_equal(*weights[0])
+    assert stopped_at == (2 / 6, 2 / 6)
+
+
 def test_only_the_leader_prints(found):
     assert json.loads(found[0]["printed"])["n"] == 51
     assert found[1]["printed"] == ""

@@ -44,6 +44,9 @@ def train(
         str | None,
         Option(metavar="NAME", help="The defaults to use: photos, handwriting, finetune, or two joined by +."),
     ] = None,
+    callback: Annotated[
+        list[str] | None, Option(metavar="FILE.py:CLASS", help="A callback that watches the run. It may repeat.")
+    ] = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Train a robust model. Whatever is left out comes from the recipe, or else from a preset."""
@@ -75,6 +78,7 @@ def train(
         preset=preset,
         out=out,
         settings=options.parse_assignments(assignments),
+        callbacks=callback,
         started=started,
     )
     if run.not_stored is not None:

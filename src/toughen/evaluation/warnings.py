@@ -25,6 +25,8 @@ _RUN_CODES = (
     "training-collapsed",
     "catastrophic-overfitting",
     "too-few-updates",
+    "trained-with-bpda",
+    "stopped-early",
     "training-failed",
 )
 
@@ -96,6 +98,12 @@ def run_warnings(model: ModelInfo) -> list[ResultWarning]:
         warning = stored_warning(line)
         if warning is not None:
             warnings.append(warning)
+        if "stopped_at" in line:
+            message = (
+                f"A callback ended training in epoch {line['epoch']}, after {line['stopped_at']:.0%} of the "
+                "planned run, so the learning rate did not finish its schedule."
+            )
+            warnings.append(ResultWarning(message, "stopped-early"))
     return warnings
 
 

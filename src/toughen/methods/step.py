@@ -1,6 +1,6 @@
 """What the parts of a method ask of an update, and what they see of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,29 @@ from toughen.utils.random import seeded
 type Totals = dict[str, tuple[float, int]]  # by name: a sum over images, and their count
 
 
+class LazyMeans(Mapping[str, float]):
+    """Means by name, from sums and counts. The host waits for a GPU only when a value is read."""
+
+    def __init__(self, totals: Mapping[str, tuple[Tensor | float, int]]) -> None:
+        self._totals = totals
+
+    def __getitem__(self, name: str) -> float:
+        total, count = self._totals[name]
+        return float(total) / count
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._totals
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._totals)
+
+    def __len__(self) -> int:
+        return len(self._totals)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 class Meter:
     """Running means over an epoch. They stay on the device until they are read, so logging never waits."""
 
@@ -23,6 +46,7 @@ class Meter:
         """Start from the sum of other meters' `totals`, such as those of every rank."""
         self._sums: dict[str, Tensor | float] = {}
         self._counts: dict[str, int] = {}
+        self._latest: dict[str, tuple[Tensor | float, int]] = {}
         for meter_totals in totals:
             for name, (total, count) in meter_totals.items():
                 self._accumulate(name, total, count)
@@ -31,7 +55,14 @@ class Meter:
         """Record the `mean` of `count` images under `name`."""
         if isinstance(mean, Tensor):
             mean = widened(mean.detach())
-        self._accumulate(name, mean * count, count)
+        total = mean * count  # a new tensor, which no replay of a CUDA graph overwrites
+        self._accumulate(name, total, count)
+        self._latest[name] = (total, count)
+
+    def take_latest(self, **more: float) -> LazyMeans:
+        """Return the last mean of each name that has been recorded since the previous call, and `more`."""
+        latest, self._latest = self._latest, {}
+        return LazyMeans(latest | {name: (value, 1) for name, value in more.items()})
 
     def _accumulate(self, name: str, total: Tensor | float, count: int) -> None:
         self._sums[name] = self._sums.get(name, 0) + total  # never in place, as copies share the tensors

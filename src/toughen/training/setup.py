@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,12 +24,14 @@ from toughen.models import (
     remember,
 )
 from toughen.runs import RunFolder, RunMetadata
+from toughen.training.callbacks import Callback
 from toughen.training.checkpointer import Checkpointer, StorageFailure
 from toughen.training.history import History
 from toughen.training.identity import RequestedRun
 from toughen.training.preparation import Objects, PreparedRun, prepare_run, require_inputs, without_replaced_names
 from toughen.training.run import Run
 from toughen.training.summary import describe_place, describe_run
+from toughen.training.tensorboard import TensorBoardLogger
 from toughen.training.trainer import Trainer
 from toughen.training.validation import split_off_validation
 from toughen.utils.allocator import reusing_memory
@@ -47,6 +49,7 @@ def train(
     objects: Objects | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
     progress: bool = True,
     distributed: bool = True,
     started: float | None = None,
@@ -57,6 +60,7 @@ def train(
         request: The user's settings.
         objects: They take the place of the settings of the same name.
         out: The run's folder. Without one, nothing is stored.
+        callbacks: They get the run's events, unless it is already finished.
         progress: Whether to print.
         distributed: Whether the processes of torchrun train one model together.
         started: When the command began, by `time.monotonic`.
@@ -78,7 +82,7 @@ def train(
             say(f"{folder.path} is already finished; nothing was changed.", progress)
             history = ranks.on_leader(partial(History.of_finished_run, folder))
         else:
-            history, failure = _run_trainer(prepared, folder, stored, ranks, started, progress)
+            history, failure = _run_trainer(prepared, folder, stored, callbacks, ranks, started, progress)
         load_weights(prepared.module, history.best_weights, "The stored run")
 
     run = _finished_run(prepared, history, folder, failure)
@@ -101,6 +105,7 @@ def _run_trainer(
     prepared: PreparedRun,
     folder: RunFolder | None,
     stored: RunMetadata | None,
+    callbacks: Sequence[Callback],
     ranks: Ranks,
     started: float,
     progress: bool,
@@ -114,13 +119,18 @@ def _run_trainer(
         threads = stored.threads or threads
         engine_settings = config.engine.model_copy(update={"split": config.engine.split or stored.split})
         config = config.model_copy(update={"engine": engine_settings})
+    if config.tensorboard:
+        callbacks = [TensorBoardLogger(), *callbacks]
 
     with _thread_count(threads), ExitStack() as stack:
         training_images, validation = split_off_validation(prepared.splits, config)
         loader = BatchLoader(training_images, device, prepared.splits.extra, config.extra.share)
         validation = validation.to(device) if validation else None
         check = None if prepared.original is None else stack.enter_context(left_alone(prepared.original))
-        trainer = Trainer(prepared.module, prepared.method, loader, validation, config, ranks, started, check)
+        info = _model_info(prepared)
+        trainer = Trainer(
+            prepared.module, prepared.method, loader, validation, config, ranks, started, check, callbacks, info
+        )
 
         checkpointer = None
         if folder is not None:
@@ -199,15 +209,18 @@ def _finished_run(
         path = failure.rescued_to
         not_stored = not_stored_warning(failure.reason, failure.rescued_to)
     config = prepared.resolution.config
+    info = replace(_model_info(prepared), history=history.lines, path=path)
+    remember(history.best_weights, info)
+    return Run(set_mode(prepared.module, training=False), info, config, history.best_epoch, not_stored)
+
+
+def _model_info(prepared: PreparedRun) -> ModelInfo:
+    """Return what is known of the run's model, whatever its weights."""
     splits = prepared.splits
-    info = ModelInfo(
+    return ModelInfo(
         image_format=splits.image_format,
         class_names=splits.train.class_names,
         record=splits.record,
-        config=config.tables(),
-        history=history.lines,
-        path=path,
+        config=prepared.resolution.config.tables(),
         classes=splits.train.classes,
     )
-    remember(history.best_weights, info)
-    return Run(set_mode(prepared.module, training=False), info, config, history.best_epoch, not_stored)

@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,20 +16,21 @@ from toughen.data import BatchLoader, ImageSet
 from toughen.engine import Engine, recordable
 from toughen.evaluation import bypass_warning, short_run_warning, warning_to_store
 from toughen.methods import Batch, EpochEnd, Meter, Method
-from toughen.runs import TENSORBOARD_FOLDER
+from toughen.models import ModelInfo
+from toughen.training.callbacks import Callback, TrainingState
 from toughen.training.checkpointer import Checkpointer
 from toughen.training.collapse import CHECKED_IMAGES, CollapseGuard
+from toughen.training.events import CallbackFailed, Events
 from toughen.training.history import History
 from toughen.training.optimizers import WeightAverage
 from toughen.training.schedule import ClockSchedule, EpochSchedule, Schedule, batch_sizes
 from toughen.training.signals import DeferredSignals, Interrupted
 from toughen.training.summary import describe_epoch
-from toughen.training.tensorboard import TensorBoardLogger
 from toughen.training.update import Updater
 from toughen.training.validation import Validator
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
-from toughen.utils.modules import start_training
+from toughen.utils.modules import snapshot, start_training
 from toughen.utils.progress import progress_bar, say
 from toughen.utils.random import generator, seeded
 
@@ -48,6 +51,8 @@ class Trainer:
         ranks: The training processes.
         started: When the command began, by `time.monotonic`. A time budget counts from there.
         check: Called after each epoch, before anything of it is stored. It may raise.
+        callbacks: They get the run's events.
+        info: What is known of the model before it is trained, for the copies that callbacks take.
     """
 
     def __init__(
@@ -60,6 +65,8 @@ class Trainer:
         ranks: Ranks,
         started: float,
         check: Callable[[], None] | None = None,
+        callbacks: Sequence[Callback] = (),
+        info: ModelInfo | None = None,
     ) -> None:
         self.model = start_training(model)
         self.method = method
@@ -98,6 +105,10 @@ class Trainer:
             )
         self._signals = DeferredSignals()
         self._checkpointer: Checkpointer | None = None
+        self._events = Events(callbacks, self.engine.device, ranks)
+        self._info = info or ModelInfo()
+        self._stopped_at: float | None = None  # the share of the run after which a callback ended it
+        self._is_finished = False
 
     def _make_schedule(self, started: float) -> Schedule:
         if self.config.epochs is None:
@@ -107,35 +118,40 @@ class Trainer:
 
     def train(self, checkpointer: Checkpointer | None = None, progress: bool = False) -> History:
         """Train to the end of the schedule. With a checkpointer, resume from it and store the run."""
-        if checkpointer is None:
-            self._train_epochs(progress, log_epoch=None)
-            return self.history
         self._checkpointer = checkpointer
-        state = checkpointer.load()
+        state = checkpointer.load() if checkpointer else None
         if state is not None:
             self.load_state_dict(state)
             say(
                 f"Resuming in epoch {self.epochs_done + 1}, after {self.schedule.updates_done:,} updates.", progress
             )
-        with self._signals.deferring(), self._open_tensorboard(checkpointer) as tensorboard:
+        with self._signals.deferring() if checkpointer else nullcontext(), self._events.ending(self._state):
+            self._send("on_start")
+            if self._on_any_rank(self._events.has_failed):
+                raise CallbackFailed
             try:
-                self._train_epochs(progress, tensorboard.log_epoch if tensorboard else None)
-            except Interrupted:
-                if self._save(checkpointer, epoch_ended=False):
-                    say(
-                        f"Stopped after {self.schedule.updates_done:,} updates; the same command resumes.", progress
-                    )
+                self._train_epochs(progress)
+            except Interrupted, CallbackFailed:
+                if checkpointer and self._save(checkpointer, epoch_ended=False):
+                    updates = self.schedule.updates_done
+                    self._events.outcome = f"The run is stored in {checkpointer.folder.path}, and can be resumed."
+                    say(f"Stopped after {updates:,} updates; the same command resumes.", progress)
                 raise
-            checkpointer.note_engine(self.engine.split, self.describe_paths())
-            checkpointer.finish(self.history, self.final_model)
+            self._is_finished = True
+            if checkpointer:
+                self._store_finished_run(checkpointer)
         return self.history
 
-    def _open_tensorboard(self, checkpointer: Checkpointer) -> AbstractContextManager[TensorBoardLogger | None]:
-        if not (self.config.tensorboard and self.ranks.leads):
-            return nullcontext()
-        return closing(TensorBoardLogger(checkpointer.folder.path / TENSORBOARD_FOLDER, self.history.lines))
+    def _store_finished_run(self, checkpointer: Checkpointer) -> None:
+        checkpointer.note_engine(self.engine.split, self.describe_paths())
+        checkpointer.finish(self.history, self.final_model)
+        path = checkpointer.failure.rescued_to if checkpointer.failure else checkpointer.folder.path
+        if path is not None:
+            self._events.outcome = f"The finished run is stored in {path}."
+        if checkpointer.failure is None:
+            self._send("on_checkpoint")
 
-    def _train_epochs(self, progress: bool, log_epoch: Callable[[dict[str, Any]], None] | None) -> None:
+    def _train_epochs(self, progress: bool) -> None:
         with progress_bar("Training", 1 - self.schedule.fraction, progress) as advance:
             while True:
                 self._train_rest_of_epoch(advance)
@@ -145,8 +161,9 @@ class Trainer:
                 means["lr"] = self.updater.optimizer.param_groups[0]["lr"]
                 line = self._validate_and_record(means)
                 say(describe_epoch(line, self.config, self.schedule.fraction), progress)
-                if log_epoch is not None:
-                    log_epoch(line)
+                self._send("on_epoch", line)
+                if self._on_any_rank(self._events.wants_stop) and not self.schedule.done:
+                    self._stop_after_epoch()
                 if self.schedule.done:
                     return
                 self._begin_next_epoch(means)
@@ -198,11 +215,12 @@ class Trainer:
                 self._guard.watch(step, is_right, threat, schedule.updates_done, schedule.done)
         if self._guard.warning is not None:
             schedule.stop()
+        self._send("on_update", batch.meter.take_latest(lr=learning_rate, eps=threat.eps))
 
     def _require_finite_means(self) -> None:
         """Raise on every rank if any has logged a value that is not finite."""
         is_finite = all(math.isfinite(mean) for mean in self._meter.means().values())
-        if not all(flag for (flag,) in self.ranks.gathered_numbers(is_finite)):
+        if self._on_any_rank(not is_finite):
             self._checked_means()
 
     def _checked_means(self, weights: Iterable[Tensor] = ()) -> dict[str, float]:
@@ -229,15 +247,22 @@ class Trainer:
                 line |= self.validator.figures(self._final_engine)
             if isinstance(schedule, ClockSchedule) and self.ranks.gathered_numbers(schedule.seconds_left)[0][0] < 0:
                 schedule.stop()  # there is no time for another validation
-        warning = self._guard.warning
-        is_too_short = schedule.done and schedule.updates_done < _FEWEST_USEFUL_UPDATES
-        if warning is None and isinstance(schedule, ClockSchedule) and is_too_short:
-            warning = short_run_warning(schedule.updates_done)
-        if warning is None and schedule.done and self.engine.bypass:
-            warning = bypass_warning()
-        line |= warning_to_store(warning)
+        if schedule.done:
+            line |= self._closing_entries()
         self.history.add_epoch(line, self.final_model)
         return line
+
+    def _closing_entries(self) -> dict[str, Any]:
+        """Return what the last line of the history says of the run as a whole."""
+        updates = self.schedule.updates_done
+        is_out_of_time = isinstance(self.schedule, ClockSchedule) and self._stopped_at is None
+        warning = self._guard.warning
+        if warning is None and is_out_of_time and updates < _FEWEST_USEFUL_UPDATES:
+            warning = short_run_warning(updates)
+        if warning is None and self.engine.bypass:
+            warning = bypass_warning()
+        stop = {} if self._stopped_at is None else {"stopped_at": self._stopped_at}
+        return {**warning_to_store(warning), **stop}
 
     def _begin_next_epoch(self, means: dict[str, float]) -> None:
         self.epochs_done += 1
@@ -261,15 +286,57 @@ class Trainer:
             share_done = schedule.read_clock(self._seconds_to_end_run(schedule), after_batch=not epoch_ended)
         is_due = checkpointer is not None and checkpointer.is_due(epoch_ended)
 
-        views = self.ranks.gathered_numbers(share_done, is_due, self._signals.received)
-        share_done, leader_is_due, _ = views[0]
+        requests = (self._signals.received, self._events.wants_stop, self._events.has_failed)
+        views = self.ranks.gathered_numbers(share_done, is_due, *requests)
+        share_done, leader_is_due = views[0][:2]
+        received, wants_stop, has_failed = (max(column) for column in list(zip(*views, strict=True))[2:])
         if isinstance(schedule, ClockSchedule):
             schedule.move_to(share_done)
-        self._signals.stop_on(max(int(received) for _, _, received in views))
+        if wants_stop and not schedule.done:
+            self._stop_early()
+        self._signals.stop_on(int(received))
+        if has_failed:
+            raise CallbackFailed
         if checkpointer is not None and leader_is_due:
             self._save(checkpointer, epoch_ended)
         elif checkpointer is not None and epoch_ended:
             checkpointer.save_metrics(self.history)
+
+    def _stop_early(self) -> None:
+        """End the run as a callback has asked, with the check that its last update would have had."""
+        schedule = self.schedule
+        self._stopped_at = schedule.fraction
+        schedule.stop()
+
+    def _stop_after_epoch(self) -> None:
+        """End the run with the epoch that has just been recorded."""
+        self._stop_early()
+        self.history.lines[-1] |= self._closing_entries()
+        if not self.validator:  # the last weights are kept, and the guard may have put back earlier ones
+            self.history.best_weights = snapshot(self.final_model)
+
+    def _on_any_rank(self, is_true_here: bool) -> bool:
+        return any(flag for (flag,) in self.ranks.gathered_numbers(is_true_here))
+
+    def _send(self, event: str, metrics: Mapping[str, Any] | None = None) -> None:
+        self._events.send(event, partial(self._state, in_batch=event == "on_update"), metrics)
+
+    def _state(self, in_batch: bool = False) -> TrainingState:
+        """Return the run as a callback sees it."""
+        has_begun_epoch = in_batch or self.batches_done > 0
+        return TrainingState(
+            self.config,
+            path=self._checkpointer.folder.path if self._checkpointer else None,
+            rank=self.ranks.rank,
+            epoch=self.epochs_done + 1 if has_begun_epoch else self.epochs_done,
+            updates=self.schedule.updates_done,
+            progress=self.schedule.fraction,
+            best_epoch=self.history.best_epoch,
+            finished=self._is_finished,
+            _info=replace(self._info, history=list(self.history.lines), finished=self._is_finished),
+            _model=self.final_model,
+            _request_stop=self._events.request_stop,
+        )
 
     def _seconds_to_end_run(self, schedule: ClockSchedule) -> float:
         """Return the time of the last check and validation. Until one has been timed, its passes are counted."""
@@ -283,7 +350,10 @@ class Trainer:
     def _save(self, checkpointer: Checkpointer, epoch_ended: bool) -> bool:
         last_model = self.final_model if epoch_ended else None
         checkpointer.note_engine(self.engine.split, self.describe_paths())
-        return checkpointer.save(self.state_dict(), self.history, last_model)
+        is_saved = checkpointer.save(self.state_dict(), self.history, last_model)
+        if is_saved:
+            self._send("on_checkpoint")
+        return is_saved
 
     def describe_paths(self) -> dict[str, str]:
         """Return in words the backends that the update and the attack run on."""
@@ -311,6 +381,7 @@ class Trainer:
         return {
             "epochs_done": self.epochs_done,
             "batches_done": self.batches_done,
+            "stopped_at": self._stopped_at,
             "meters": [state["meter"] for state in rank_states],
             "ranks": [state["parts"] for state in rank_states],
             **self.schedule.state_dict(),
@@ -321,6 +392,7 @@ class Trainer:
         """Go on from a checkpoint, which another number of ranks may have written."""
         self.epochs_done = state["epochs_done"]
         self.batches_done = state["batches_done"]
+        self._stopped_at = state.get("stopped_at")
         self._meter = Meter(state["meters"][self.ranks.rank :: self.ranks.count])
         self.schedule.load_state_dict(state)
         for key, holder in self._stateful_objects().items():
