@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from toughen.engine.backends.cpu.dense_conv import dense_conv, dense_taps, dense_weight
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
 
@@ -45,3 +46,20 @@ def test_the_gradient_of_a_strided_convolution(size, stride, padding):
     grad = torch.randn_like(theirs)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(torch.autograd.grad(ours, x, grad), torch.autograd.grad(theirs, x, grad))
+
+
+@pytest.mark.parametrize(
+    ("sides", "size", "stride", "padding"),
+    [((1, 1), 3, 1, 1), ((2, 2), 3, 1, 1), ((2, 2), 3, 2, 1), ((1, 2), 3, 1, 1), ((3, 1), 5, 1, 2)],
+)
+def test_a_convolution_on_a_tiny_map_is_a_matrix_product(sides, size, stride, padding):
+    x = torch.randn(2, 3, *sides, dtype=torch.float64)
+    weight = torch.randn(5, 3, size, size, dtype=torch.float64)
+    bias = torch.randn(5, dtype=torch.float64)
+    taps = dense_taps(sides, size, stride, padding)
+    ours = dense_conv(x, dense_weight(weight, taps), bias)
+    torch.testing.assert_close(ours, torch.conv2d(x, weight, bias, stride, padding))
+
+
+def test_a_map_that_some_output_sees_only_in_part_is_left_to_torch():
+    assert dense_taps((1, 4), size=3, stride=1, padding=1) is None

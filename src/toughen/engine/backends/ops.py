@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from toughen.engine.backends.cpu.dense_conv import dense_taps
 from toughen.engine.backends.cpu.winograd import has_avx512, saved_share, transform_weight, winograd_conv
 from toughen.engine.backends.lost_writes import LostWrites
 from toughen.utils.modules import tensor_arguments
@@ -55,21 +56,29 @@ class ConvArgs(NamedTuple):
         height, width = (side + 2 * padding - 2 for side in self.input.shape[2:])
         return padding if saved_share(height, width) > _WINOGRAD_MIN_SAVING else None
 
-    def stride_and_padding(self, dtype: torch.dtype) -> tuple[int, int] | None:
-        """Return the stride and padding if `strided_conv` wins on this convolution, else None."""
-        if (
-            not self.input.is_cpu
-            or self.input.dim() != 4
-            or self.weight.shape[1] > _STRIDED_MAX_BYTES // dtype.itemsize
-        ):
+    def dense_taps(self) -> Tensor | None:
+        """Return what `dense_weight` needs if the map is so small that a matrix product wins, else None."""
+        geometry = self._square_geometry()
+        return None if geometry is None else dense_taps(self.input.shape[2:], *geometry)
+
+    def _square_geometry(self) -> tuple[int, int, int] | None:
+        """Return the kernel's size, stride and padding on a CPU, if each is one number and all else is plain."""
+        if not self.input.is_cpu or self.input.dim() != 4 or self.groups != 1 or _on_both_axes(self.dilation) != 1:
             return None
-        if _on_both_axes(self.weight.shape[2:]) is None or _on_both_axes(self.dilation) != 1 or self.groups != 1:
-            return None
+        size = _on_both_axes(self.weight.shape[2:])
         stride = _on_both_axes(self.stride)
         padding = _on_both_axes(self.padding)
-        if stride is None or stride == 1 or padding is None:
+        if size is None or stride is None or padding is None:
             return None
-        return stride, padding
+        return size, stride, padding
+
+    def stride_and_padding(self, dtype: torch.dtype) -> tuple[int, int] | None:
+        """Return the stride and padding if `strided_conv` wins on this convolution, else None."""
+        geometry = self._square_geometry()
+        if geometry is None or self.weight.shape[1] * dtype.itemsize > _STRIDED_MAX_BYTES:
+            return None
+        _, stride, padding = geometry
+        return None if stride == 1 else (stride, padding)
 
 
 class BatchNormArgs(NamedTuple):

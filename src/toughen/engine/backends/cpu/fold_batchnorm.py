@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from toughen.engine.backends.cpu.dense_conv import dense_conv, dense_weight
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
 from toughen.engine.backends.ops import BatchNormArgs, ConvArgs, LookaheadOps, cast_bias, channels_last, direct_conv
@@ -84,6 +86,13 @@ class FoldedOps(LookaheadOps):
 
     def _choose_algorithm(self, conv: ConvArgs) -> Callable[[Tensor], Tensor]:
         """Return the fastest function that computes `conv` from its input."""
+        taps = conv.dense_taps()
+        if taps is not None:  # the taps that see only padding are dropped before any other work on them
+            scale, shift = self._scale_and_bias(conv)
+            matrix = dense_weight(conv.weight, taps)
+            if scale is not None:
+                matrix = matrix.mul_(scale[:, None])
+            return partial(dense_conv, weight=matrix.to(self.dtype), bias=cast_bias(shift, self.dtype))
         padding = conv.winograd_padding(self.dtype) if self.winograd else None
         weight, bias = self._folded_weights(conv, for_winograd=padding is not None)
         if padding is not None:
@@ -100,16 +109,19 @@ class FoldedOps(LookaheadOps):
         """Return the weight and bias of `conv` in their final layout and precision, with its BatchNorm in them."""
         key = (id(conv.weight), id(conv.bias), for_winograd)
         if key not in self._weight_cache:
-            weight = conv.weight
-            bias = conv.bias
-            if id(conv.weight) in self._folded_norms:
-                scale, shift = self._folded_norms[id(conv.weight)].affine()
-                weight = weight * scale.view(-1, 1, 1, 1)
-                bias = shift if bias is None else shift + bias * scale
+            scale, bias = self._scale_and_bias(conv)
+            weight = conv.weight if scale is None else conv.weight * scale.view(-1, 1, 1, 1)
             with torch.autocast(weight.device.type, enabled=False):
                 weight = transform_weight(weight) if for_winograd else channels_last(weight, self.dtype)
             self._weight_cache[key] = weight.to(self.dtype), cast_bias(bias, self.dtype)
         return self._weight_cache[key]
+
+    def _scale_and_bias(self, conv: ConvArgs) -> tuple[Tensor | None, Tensor | None]:
+        """Return each output channel's factor and bias once the BatchNorm after `conv` is folded in, if one is."""
+        if id(conv.weight) not in self._folded_norms:
+            return None, conv.bias
+        scale, shift = self._folded_norms[id(conv.weight)].affine()
+        return scale, shift if conv.bias is None else shift + conv.bias * scale
 
     def _batch_norm(self, x: Tensor, norm: BatchNormArgs) -> Tensor:
         folded = self._take_deferred(x, norm.key)
