@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from linear_rule import BIAS, EPS, SHAPE, WEIGHT, X, Y, assert_exact, evaluate
+from linear_rule import BIAS, EPS, ROBUST, SHAPE, WEIGHT, X, Y, assert_exact, evaluate
 from PIL import Image
 
 import toughen
@@ -62,6 +62,7 @@ GRAPHS = {
     "no batch axis": "(float[3, 6, 5] x) => (float[4] z) { flat = Reshape(x, one_row) "
     + HEAD
     + " z = Squeeze(y, first) }",
+    "nodes out of order": f"(float[n, 3, 6, 5] x) => (float[n, 4] y) {{ {HEAD} flat = Flatten(x) }}",
     "flat rows": f"(float[n, 90] flat) => (float[n, 4] y) {{ {HEAD} }}",
     "NHWC and uint8": f"""(uint8[n, 6, 5, 3] x) => (float[n, 4] y) {{
         bytes = Transpose <perm = [0, 3, 1, 2]> (x) floats = Cast <to = 1> (bytes) pixels = Div(floats, levels)
@@ -82,6 +83,38 @@ def test_white_box_attacks_give_the_exact_figure(write, graph):
     result = evaluate(write(GRAPHS[graph]))
     assert_exact(result)
     assert "no-gradient" not in result.warning_codes
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_quantised_graphs_get_gradients(write, kind):
+    from onnxruntime import quantization
+
+    class Images(quantization.CalibrationDataReader):
+        batches = iter([{"x": X.numpy()}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    file = write(PLAIN)
+    if kind == "static":
+        quantization.quantize_static(file, file, Images())
+    else:
+        quantization.quantize_dynamic(file, file)
+    assert any("Quantize" in node.op_type for node in onnx.load(file).graph.node)
+    result = evaluate(file)
+    assert "no-gradient" not in result.warning_codes
+    assert (result.robust != ROBUST).sum() <= 4
+
+
+@pytest.mark.parametrize("takes_floats", [True, False])
+def test_half_precision_graphs_get_gradients(write, takes_floats):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    file = write(PLAIN)
+    onnx.save(convert_float_to_float16(onnx.load(file), keep_io_types=takes_floats), file)
+    result = evaluate(file)
+    assert "no-gradient" not in result.warning_codes
+    assert (result.robust != ROBUST).sum() <= 1
 
 
 def test_external_data(write):

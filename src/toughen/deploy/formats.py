@@ -90,9 +90,9 @@ def _write_program(scores: Scores, example: Tensor, metadata: dict[str, Any]) ->
 def _write_weights(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
     weights = {name: tensor.clone().contiguous() for name, tensor in scores.model.state_dict().items()}
     content = to_safetensors(weights, {METADATA_KEY: json.dumps(metadata)})
-    reloaded = copy_module(scores)
-    load_weights(_blanked(reloaded.model), load(content), "The exported file")
-    return content, reloaded
+    reloaded = copy_module(scores.model)
+    load_weights(_blanked(reloaded), load(content), "The exported file")
+    return content, Scores(reloaded, scores.choice)
 
 
 def _write_state_dict(scores: Scores, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Scorer]:
@@ -104,10 +104,10 @@ def _write_state_dict(scores: Scores, example: Tensor, metadata: dict[str, Any])
     torch.save(network.state_dict(), file)
     add_to_torch_file(file, METADATA_KEY, json.dumps(metadata))
     content = file.getvalue()
-    reloaded = copy_module(scores)
-    reloaded_network, _ = split_normalisation(reloaded.model)
+    reloaded = copy_module(scores.model)
+    reloaded_network, _ = split_normalisation(reloaded)
     _blanked(reloaded_network).load_state_dict(torch.load(io.BytesIO(content), weights_only=True))
-    return content, reloaded
+    return content, Scores(reloaded, scores.choice)
 
 
 def _blanked(module: nn.Module) -> nn.Module:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -77,21 +78,27 @@ class GraphInput:
         return x if "N" in self.layout else x[0]
 
 
+class Copy(NamedTuple):
+    """A torch module that may stand in for a graph."""
+
+    module: nn.Module
+    takes_any_batch: bool  # even if the graph does not
+    is_rounded: bool = False  # it computes in 8 or 16 bits, where two runtimes round differently at every layer
+
+
 class Graph(nn.Module, ABC):
     """A file's graph as its own runtime runs it, from an arranged batch to the outputs by name.
 
     Attributes:
         input: What it takes.
         metadata: The JSON of toughen's exports, if it has that.
-        is_exact: Whether it computes in float32 or better throughout, so that a copy should agree closely.
         is_differentiable: Whether it gives gradients itself.
     """
 
     input: GraphInput
     metadata: str | bytes | None
-    is_exact = True
     is_differentiable = False
 
     @abstractmethod
-    def copies(self) -> Iterator[tuple[nn.Module, bool]]:
-        """Yield torch modules that may compute the same, the fastest first, and whether each takes any batch."""
+    def copies(self) -> Iterator[Copy]:
+        """Yield torch modules that may compute the same, the fastest first."""

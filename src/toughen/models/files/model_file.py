@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from toughen.models.files.batches import InBatches
-from toughen.models.files.graph import Graph
+from toughen.models.files.graph import Copy, Graph
 from toughen.utils.errors import ToughenError, brief, unknown
 from toughen.utils.modules import full_precision, own_autograd
 from toughen.utils.random import generator, seeded
 
 _PROBE_IMAGES = 3
-# Of the outputs' norm. In 8 or 16 bits, two runtimes round differently at every layer.
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-3  # of the outputs' norm
 _TOLERANCE_IF_ROUNDED = 0.1
 
 
@@ -73,26 +72,24 @@ class ModelFile(nn.Module):
     def _find_copy(self, x: Tensor, expected: dict[str, Tensor]) -> str | None:
         """Keep the first copy that gives the expected outputs. If none does, return the last one's fault."""
         problem = None
-        tolerance = _TOLERANCE if self.graph.is_exact else _TOLERANCE_IF_ROUNDED
         try:
-            for copy, takes_any_batch in self.graph.copies():
+            for copy in self.graph.copies():
                 try:
-                    self._require_agreement(copy.eval(), takes_any_batch, x, expected, tolerance)
+                    self._require_agreement(copy, x, expected)
                 except Exception as error:
                     problem = brief(error)
                     continue
-                self.copy = copy
-                self._copy_takes_any_batch = takes_any_batch
+                self.copy = copy.module
+                self._copy_takes_any_batch = copy.takes_any_batch
                 return None
         except Exception as error:  # whatever the converter raises, the graph itself still runs
             problem = brief(error)
         return problem
 
-    def _require_agreement(
-        self, copy: nn.Module, takes_any_batch: bool, x: Tensor, expected: dict[str, Tensor], tolerance: float
-    ) -> None:
+    def _require_agreement(self, copy: Copy, x: Tensor, expected: dict[str, Tensor]) -> None:
+        tolerance = _TOLERANCE_IF_ROUNDED if copy.is_rounded else _TOLERANCE
         with own_autograd():
-            given = self._run(copy, x.clone().requires_grad_(), takes_any_batch)
+            given = self._run(copy.module.eval(), x.clone().requires_grad_(), copy.takes_any_batch)
         for name, wanted in expected.items():
             if not wanted.is_floating_point():  # a class or an index, which a tie may change
                 continue

@@ -1,18 +1,14 @@
-"""An ONNX file: onnxruntime runs it, and onnx2pytorch makes the copy that gives gradients."""
+"""An ONNX file, as onnxruntime runs it."""
 
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from toughen.models.files.batches import for_any_batch
-from toughen.models.files.graph import Graph, GraphInput
+from toughen.models.files.graph import Copy, Graph, GraphInput
 from toughen.models.info import METADATA_KEY
 from toughen.utils.errors import ToughenError, brief
 
@@ -86,93 +82,13 @@ class OnnxGraph(Graph):
         tensors = (torch.from_numpy(output).to(x.device) for output in outputs)
         return dict(zip(self._output_names, tensors, strict=True))
 
-    def copies(self) -> Iterator[tuple[nn.Module, bool]]:
-        import onnx
-        from onnx.inliner import inline_local_functions
+    def copies(self) -> Iterator[Copy]:
+        from toughen.models.files.onnx_copy import ConvertedGraph, free_batch_size, load_for_converter
 
-        def load() -> Any:
-            model = onnx.load(self._path, format="protobuf")
-            return _for_converter(inline_local_functions(model) if model.functions else model, self._output_names)
-
-        model = load()
-        self.is_exact = not _computes_in_low_precision(model)
+        model = load_for_converter(self._path, self._output_names)
         batch = self.input.size("N")
         if batch is not None:
-            _free_batch_size(model.graph, batch)
-            yield _Converted(model, self.input), True
-            model = load()
-        yield _Converted(model, self.input), False
-
-
-class _Converted(nn.Module):
-    """The graph in torch."""
-
-    def __init__(self, model: Any, graph_input: GraphInput) -> None:
-        from onnx2pytorch import ConvertModel
-
-        super().__init__()
-        self.input = graph_input
-        self.output_names = [output.name for output in model.graph.output]
-        self.network = ConvertModel(model)
-        del model.graph.initializer[:]  # the converter keeps the graph, and has copied the weights
-
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        with warnings.catch_warnings(action="ignore"):  # of how the converter indexes
-            outputs = self.network(self.input.unbatched(x))
-        return dict(zip(self.output_names, outputs if len(self.output_names) > 1 else [outputs], strict=True))
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    """Yield the graph's nodes, also those in branches and loops."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            for inner in [attribute.g, *attribute.graphs]:
-                yield from _nodes(inner)
-
-
-def _for_converter(model: Any, output_names: Sequence[str]) -> Any:
-    """Return the model with only what these outputs need, and without what the converter stumbles over."""
-    import onnx
-    import onnx_ir
-    from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveUnusedNodesPass
-
-    editable = onnx_ir.from_proto(model)
-    editable.graph.outputs[:] = [output for output in editable.graph.outputs if output.name in output_names]
-    RemoveUnusedNodesPass()(editable)
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(editable)
-    # The converter makes attributes of the names, in which "a.b" and "a_b" would collide.
-    for number, value in enumerate(list(editable.graph.initializers.values())):
-        value.name = f"initializer_{number}"
-    model = onnx_ir.to_proto(editable)
-
-    for node in _nodes(model.graph):
-        # For any other name the converter would call torch's function of that name, such as `load`.
-        if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
-            raise NotImplementedError(f"{node.op_type} is not a standard operator")
-        for attribute in list(node.attribute):
-            if attribute.name == "training_mode" and attribute.i == 0:
-                node.attribute.remove(attribute)
-    return model
-
-
-def _computes_in_low_precision(model: Any) -> bool:
-    import onnx
-
-    narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-    is_quantised = any("Quantize" in node.op_type for node in _nodes(model.graph))
-    return is_quantised or any(tensor.data_type in narrow for tensor in model.graph.initializer)
-
-
-def _free_batch_size(graph: Any, batch: int) -> None:
-    """Take the batch size out of the constant targets of the graph's reshapes."""
-    from onnx import numpy_helper
-
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for number, node in enumerate(graph.node):
-        if node.op_type != "Reshape" or len(node.input) < 2 or node.input[1] not in constants:
-            continue
-        shape = for_any_batch(numpy_helper.to_array(constants[node.input[1]]).tolist(), batch)
-        node.input[1] = f"free_shape_{number}"
-        graph.initializer.append(numpy_helper.from_array(np.array(shape, np.int64), node.input[1]))
-        del node.attribute[:]  # `allowzero`, with which 0 would not keep the axis
+            free = ConvertedGraph(free_batch_size(model, batch), self.input)
+            yield Copy(free, takes_any_batch=True, is_rounded=free.is_rounded)
+        converted = ConvertedGraph(model, self.input)
+        yield Copy(converted, takes_any_batch=False, is_rounded=converted.is_rounded)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toughen.models.files.graph import Graph, GraphInput
+from toughen.models.files.graph import Copy, Graph, GraphInput
 from toughen.models.files.program_archive import DTYPES, read_archive
 from toughen.models.files.program_steps import Steps, UnsupportedOperation
 from toughen.utils.errors import ToughenError, brief
@@ -58,12 +58,12 @@ class ProgramGraph(Graph):
         outputs = self._steps(*inputs)
         return {name: outputs[position] for name, position in self._outputs.items()}
 
-    def copies(self) -> Iterator[tuple[nn.Module, bool]]:
+    def copies(self) -> Iterator[Copy]:
         batch = self.input.size("N")
         if batch is not None:
             free = copy.copy(self)  # it shares the tensors
             free._steps = self._steps.for_any_batch(batch)
-            yield free, True
+            yield Copy(free, takes_any_batch=True)
 
     def _add_inputs(
         self, description: Mapping[str, Any], tensors: Mapping[str, Tensor], path: Path
