@@ -17,6 +17,7 @@ import toughen
 from toughen import Callback, ToughenError
 from toughen.cli import app
 from toughen.methods import Addon
+from toughen.training import collapse
 from toughen.training.checkpointer import Checkpointer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/wandb_logging.py"
@@ -150,6 +151,18 @@ def test_a_stop_outlives_a_signal_in_the_same_batch(tmp_path):
     assert (seen.events[-2:], seen.last.finished) == ([("checkpoint", 1, 2), ("end", 1, 2)], False)
     run = quick_train(out=tmp_path)
     assert (len(run.history), run.warnings[0].code) == (1, "stopped-early")
+
+
+@pytest.mark.parametrize("event", ["update", "epoch"])
+def test_a_stopped_run_that_has_collapsed_gets_its_last_good_weights(event, monkeypatch):
+    verdicts = iter([False, True])  # at update 4, and at the stop
+    monkeypatch.setattr(collapse, "CHECK_INTERVAL", 4)
+    monkeypatch.setattr(collapse, "is_constant", lambda *_: next(verdicts))
+    good = []
+    keeps = Recorder(("update", 4), lambda training: good.append(training.model))
+    run = quick_train(epochs=3, validation=0, callbacks=[keeps, Recorder((event, 6), stop)])
+    assert [warning.code for warning in run.warnings] == ["training-collapsed", "stopped-early"]
+    assert same_weights(run.model, good[0])
 
 
 def test_a_run_with_a_time_budget_can_be_stopped():

@@ -92,6 +92,10 @@ class CollapseGuard:
     def watch(self, step: Step, is_right: Tensor, threat: Threat, updates_done: int, is_last: bool) -> None:
         """Note an update, in which the model got the adversarial images `is_right`, and check if that is due."""
         self._remember(step, is_right)
+        self.check(threat, updates_done, is_last)
+
+    def check(self, threat: Threat, updates_done: int, is_last: bool) -> None:
+        """Check the model if that is due, which it is at the run's end."""
         if updates_done < CHECK_INTERVAL or (updates_done % CHECK_INTERVAL and not is_last):
             return
         last_good = self._last_good

@@ -307,6 +307,9 @@ class Trainer:
         schedule = self.schedule
         self._stopped_at = schedule.fraction
         schedule.stop()
+        threat = self.config.threat.scaled(schedule.radius_factor(self.config.eps_warmup))
+        with seeded(self.engine.device, self.config.seed, schedule.updates_done, self.ranks.rank, "last check"):
+            self._guard.check(threat, schedule.updates_done, is_last=True)
 
     def _stop_after_epoch(self) -> None:
         """End the run with the epoch that has just been recorded."""
