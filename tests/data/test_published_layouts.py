@@ -128,11 +128,22 @@ def test_a_first_row_without_its_image_is_not_taken_for_a_title(tmp_path, header
         open_source(tmp_path)
 
 
+@pytest.mark.parametrize(("row", "gap"), [("1,", "label"), ("1.png,", "label"), (",cat", "file")])
+def test_a_first_row_with_a_gap_is_not_taken_for_a_title(tmp_path, row, gap):
+    put(tmp_path, "images/{n}.png")
+    table(tmp_path / "labels.csv", f"nummer,tier\n{row}", "{n}.png,{label}" if "png" in row else "{n},{label}")
+    with pytest.raises(ToughenError, match=f"Line 2 .* has no {gap}"):
+        open_source(tmp_path)
+
+
 def test_a_column_for_each_class(tmp_path):
     put(tmp_path, "images/{n}.png")
     rows = [",".join(map(str, [number + 1, *np.eye(3)[Y[number]]])) for number in range(6)]
     (tmp_path / "truth.csv").write_text("\n".join(["image,cat,dog,fox", *rows]))
     assert_reads(tmp_path)
+    (tmp_path / "truth.csv").write_text("\n".join(["image,cat,dog,fox", *rows[1:], "1,1e+00,1.00e+00,0"]))
+    with pytest.raises(ToughenError, match=r"Line 7 .* just one class"):
+        open_source(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])

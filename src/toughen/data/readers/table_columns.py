@@ -22,7 +22,8 @@ from toughen.data.table_choices import TableChoices
 from toughen.utils.errors import ToughenError
 
 _SAMPLED_ROWS = 200
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # as pandas writes a column that once had a gap
+_WRITTEN_AS_FLOAT = re.compile(r"\d{1,15}(?:[.,]0+|(?:\.\d+)?[eE][+-]\d\d?)")  # by pandas, NumPy or a spreadsheet
+_LEAST_SHARE_ONE_HOT = 0.8  # of the rows, for the others to count as mistakes
 
 
 def _sample(table: Table, column: int) -> list[str]:
@@ -92,7 +93,9 @@ def read_labels(
     file, titles, rows = table
 
     def cells_of(column: int) -> list[str]:
-        return [_WHOLE_NUMBER.sub(r"\1", row.cells[column]) for row in rows]
+        cells = [row.cells[column] for row in rows]
+        labels = {cell: cell if cell in known_classes else _whole_number(cell) for cell in set(cells)}
+        return [labels[cell] for cell in cells]
 
     if choices.label_column is not None:
         return cells_of(chosen_column(titles, choices.label_column, "--label-column", file))
@@ -105,7 +108,7 @@ def read_labels(
         raise ToughenError(f"{file} has no column of labels; add one called label.")
     if len(candidates) == 1:
         return candidates.popitem()[1]
-    one_hot = _from_one_hot(candidates)
+    one_hot = _from_one_hot(table, candidates)
     if one_hot is not None:
         return one_hot
     known = {class_key(name) for name in known_classes if not name.isdecimal()}
@@ -116,14 +119,31 @@ def read_labels(
     raise unclear_column_error(by_variety, "labels", "--label-column", file)
 
 
-def _from_one_hot(columns: Mapping[str, list[str]]) -> list[str] | None:
-    """Return the title of each row's column that holds a 1, or None unless all others hold a 0."""
+def _whole_number(cell: str) -> str:
+    """Return 2 for a label such as 2.0 or 2.00e+00, and any other as it is."""
+    if not _WRITTEN_AS_FLOAT.fullmatch(cell) or cell.endswith(",000"):  # that may be thousands
+        return cell
+    number = float(cell.replace(",", "."))
+    return str(int(number)) if number.is_integer() else cell
+
+
+def _from_one_hot(table: Table, columns: Mapping[str, list[str]]) -> list[str] | None:
+    """Return the title of each row's column that holds a 1, or None unless the others hold a 0."""
     titles = list(columns)
     labels = []
-    for cells in zip(*columns.values(), strict=True):
-        if cells.count("1") != 1 or cells.count("0") != len(cells) - 1:
-            return None
-        labels.append(titles[cells.index("1")])
+    other_rows = []
+    for row, cells in zip(table.rows, zip(*columns.values(), strict=True), strict=True):
+        if cells.count("1") == 1 and cells.count("0") == len(cells) - 1:
+            labels.append(titles[cells.index("1")])
+        else:
+            other_rows.append(row)
+    if len(labels) < _LEAST_SHARE_ONE_HOT * len(table.rows):
+        return None
+    if other_rows:
+        raise ToughenError(
+            f"{table.where(other_rows[0])} does not have a 1 in just one class's column and a 0 in the others; "
+            "give each image one class, or pick one column with --label-column."
+        )
     return labels
 
 

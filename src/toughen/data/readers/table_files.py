@@ -15,8 +15,8 @@ from toughen.utils.errors import ToughenError, brief
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 LIST_SUFFIX = ".txt"  # read only if it is named, as most such files are not tables
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_LINES = 20
+SEPARATORS = ",;\t|"
+MAX_TITLE_LINES = 20
 _SNIFFED_CHARACTERS = 1 << 16
 
 
@@ -87,7 +87,7 @@ def _read_csv(text: str, file: Path, names_image: Callable[[str], bool]) -> Tabl
     layout = _detect_layout(text, file, names_image)
     width = len(layout.titles)
     rows = []
-    for line, cells in _read_rows(text, layout.separator):
+    for line, cells in read_rows(text, layout.separator):
         if line < layout.first_line:
             continue
         if len(cells) > width:
@@ -98,7 +98,7 @@ def _read_csv(text: str, file: Path, names_image: Callable[[str], bool]) -> Tabl
     return Table(file, layout.titles, rows)
 
 
-def _read_rows(text: str, separator: str) -> Iterator[Row]:
+def read_rows(text: str, separator: str) -> Iterator[Row]:
     """Yield each row that holds anything."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for row in reader:
@@ -111,12 +111,10 @@ def _read_rows(text: str, separator: str) -> Iterator[Row]:
 
 def _detect_layout(text: str, file: Path, names_image: Callable[[str], bool]) -> _Layout:
     """Return the layout that the first rows show. The surest sign counts, under any separator."""
-    separators = _SEPARATORS + " " if file.suffix.lower() == LIST_SUFFIX else _SEPARATORS
+    separators = SEPARATORS + " " if file.suffix.lower() == LIST_SUFFIX else SEPARATORS
     first_rows = {}
     for separator in separators:
-        first_rows[separator] = list(
-            islice(_read_rows(text[:_SNIFFED_CHARACTERS], separator), _MAX_TITLE_LINES + 2)
-        )
+        first_rows[separator] = list(islice(read_rows(text[:_SNIFFED_CHARACTERS], separator), MAX_TITLE_LINES + 2))
 
     signs: list[Callable[[list[Row]], tuple[list[str], int] | None]] = [
         lambda rows: _known_header(rows, file, least_known=2),
@@ -156,16 +154,20 @@ def _header_above_entries(
     for line, cells in reversed(rows[:first]):
         if len(cells) > 1 and _known_titles(cells, file) > 0:
             return cells, line + 1
-    while first > 0 and _is_entry(rows[first - 1].cells, rows[first:]):  # its image is missing, which must show
+    while first > 0 and _is_entry(rows[first - 1].cells, rows[first:], is_image):  # with a gap, which must show
         first -= 1
     if first > 0 and len(rows[first - 1].cells) >= width:
         return rows[first - 1].cells, rows[first].line
     return [str(number) for number in range(1, width + 1)], rows[first].line
 
 
-def _is_entry(cells: list[str], below: list[Row]) -> bool:
-    """Return whether a row of ids is like those below it. A title neither is a number nor recurs in its column."""
-    if len(cells) != len(below[0].cells) or any(map(has_image_suffix, below[0].cells)):
+def _is_entry(cells: list[str], below: list[Row], is_image: Callable[[str], bool]) -> bool:
+    """Return whether a row is like those below it. A title is no id, and does not recur in its column."""
+    if any(map(is_image, cells)):
+        return True
+    if len(cells) != len(below[0].cells):
         return False
-    recurs = any(cell == other for row in below for cell, other in zip(cells, row.cells, strict=False))
-    return recurs or any(cell.isdecimal() for cell in cells)
+    has_ids = not any(map(has_image_suffix, below[0].cells))
+    if any(cell.isdecimal() for cell in cells) and all(cells):  # beside file names, pandas's header 0,1
+        return has_ids
+    return any(cell == other for row in below for cell, other in zip(cells, row.cells, strict=False))
