@@ -15,7 +15,7 @@ from toughen import deploy, studies, training
 from toughen.analysis import Analysis
 from toughen.attacks import parse_attack, parse_attacks
 from toughen.config import make_request, resolve_threat
-from toughen.data import Data, from_arrays, source_name
+from toughen.data import Classes, Data, TableChoices, from_arrays, parse_classes, source_name, with_choices
 from toughen.deploy import Prediction
 from toughen.engine import resolve_device
 from toughen.evaluation import (
@@ -85,6 +85,10 @@ def train(
     device: str | torch.device | None = None,
     out: Location | None = None,
     weights: Run | Location | None = None,
+    classes: Classes | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    image_folder: str | None = None,
     extra: Data | Mapping[str, Any] | None = None,
     recipe: Location | None = None,
     preset: str | None = None,
@@ -111,6 +115,8 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         out: A folder to store the run in. The same call resumes it.
         weights: A run or a weight file to start from.
+        classes: The name of each output, in order, as in `evaluate`. A named network gets a head for those.
+        image_column: As in `evaluate`, like `label_column` and `image_folder`.
         extra: More images to mix into each batch, or a mapping with their `data` and `share`.
         recipe: A built-in recipe's name, or a TOML file of settings.
         preset: "photos", "handwriting" or "finetune", or two joined by "+", in place of toughen's own choice.
@@ -133,6 +139,7 @@ def train(
         weights = weights.path
     if not (model is None or isinstance(model, str | PathLike | nn.Module)):
         raise ToughenError(f"The model is a {type(model).__name__}; pass a name or a torch.nn.Module.")
+    data = with_choices(data, TableChoices(image_column, label_column, image_folder))
     names = {
         "model": None if isinstance(model, nn.Module) else _as_text(model),
         "data": source_name(data),
@@ -155,6 +162,7 @@ def train(
         "seed": seed,
         "device": _as_text(device),
         "preset": preset,
+        "classes": None if classes is None else parse_classes(classes),
     }
     keywords = {key: value for key, value in flatten(more).items() if value is not None}
     # A norm and a radius that come together are one value, so a later norm must not take that radius.
@@ -213,14 +221,14 @@ def predict(
         checkpoint: "best" or "last".
         device: By default a GPU, if there is one.
         progress: Whether to show a progress bar.
-        **options: For a model that is not a run: its `weights` and preprocessing, as in `evaluate`.
+        **options: For a model that is not a run: its `weights`, `classes` and preprocessing, as in `evaluate`.
     """
     require_known_keywords(options, ModelOptions.__optional_keys__)
     paths = [images] if isinstance(images, str | PathLike) else images
     place = resolve_device(device)
     with own_autograd():
         loaded, sizing = open_model(run, {**options, "model": model, "checkpoint": checkpoint})
-        return deploy.predict(loaded, sizing, paths, place, progress)
+        return deploy.predict(loaded, sizing, paths, place, progress, options.get("classes") is not None)
 
 
 def export(
@@ -268,6 +276,11 @@ def evaluate(
         progress: Whether to print.
 
     Keyword Args:
+        classes: The name of each output, in order, in place of the model's own: a list, a mapping, text such as
+            "dog,cat", or a file.
+        image_column: For a table whose columns are ambiguous: the one that names the images.
+        label_column: Likewise, the one with the labels.
+        image_folder: For a table of bare file names that several folders have: the one that is meant.
         limit: The most images to test.
         image_size: The side to resize the images to. Like the next three, it overrides a model's own
             preprocessing, and is not for a run.
@@ -406,6 +419,9 @@ def report(
     out: Location = "report.html",
     *,
     data: Data | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    image_folder: str | None = None,
     attacks: str | Sequence[str] = "cascade",
     threat: Threat | None = None,
     norm: str | None = None,
@@ -426,6 +442,7 @@ def report(
             that is not a run is tested on the first run's images, and under its threat.
         out: The HTML file.
         data: The test images. By default, each run's own.
+        image_column: As in `evaluate`, like `label_column` and `image_folder`.
         attacks: Those behind the robust accuracy, in a list or joined by commas.
         threat: By default, the one that each run was trained for.
         norm: Changes only the threat's norm.
@@ -437,7 +454,7 @@ def report(
         checkpoint: "best" or "last".
         title: The page's heading.
         progress: Whether to print.
-        **options: For the models that are not runs: `weights` and their preprocessing, as in `evaluate`.
+        **options: For the models that are not runs: `weights`, `classes` and their preprocessing, as in `evaluate`.
 
     Returns:
         The path of the page.
@@ -447,6 +464,7 @@ def report(
         raise unknown("checkpoint", checkpoint, CHECKPOINT_FILES)
     resolve_device(device or "auto")  # a wrong device must not pass for a run that cannot be opened
     headline = Measurement(SCORE, attack_names(attacks), ThreatChoice.from_arguments(threat, norm, eps))
+    data = with_choices(data, TableChoices(image_column, label_column, image_folder))
     protocol = TestProtocol(data, limit, seed, checkpoint)
     path = Path(out).expanduser()
     write_report(runs, path, title, headline, protocol, {**options, "device": device, "model": model}, progress)

@@ -6,7 +6,7 @@ from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 
 from toughen import ToughenError
-from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays
+from toughen.data import AugmentSettings, CropAndFlip, ImageStatistics, from_arrays, match_classes
 
 
 def test_parquet_gives_the_pixels_that_were_written(tmp_path):
@@ -82,9 +82,9 @@ def test_hold_out_is_stratified_and_disjoint():
 
 def test_classes_are_matched_by_name():
     data = from_arrays(*blobs(3), ("fox", "cat", "dog"))
-    assert data.relabelled(("cat", "dog", "fox")).labels.tolist() == [2, 0, 1]
+    assert match_classes([data], 3, ("cat", "dog", "fox")).applied_to(data).labels.tolist() == [2, 0, 1]
     with pytest.raises(ToughenError, match="fox"):
-        data.relabelled(("cat", "dog"))
+        match_classes([data], 2, ("cat", "dog"))
 
 
 def test_floats_are_never_rounded_and_noise_is_forgiven():

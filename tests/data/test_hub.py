@@ -11,9 +11,10 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from helpers import png, read_split, write_parquet
+from helpers import png, quick_train, read_split, write_parquet
 from huggingface_hub import constants
 
+import toughen
 from toughen import ToughenError
 from toughen.data import ImageSet, open_source
 from toughen.data.named_sets import HUB_COPIES, content_checksum
@@ -75,6 +76,7 @@ def hub(tmp_path, monkeypatch):
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,  # whatever the environment sets for the real Hub
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
@@ -228,9 +230,14 @@ def test_image_files_are_fetched_if_there_is_no_conversion(hub):
     assert "old.zip" not in hub.downloaded
 
 
-def test_an_earlier_commit_is_found_again(hub, shard):
-    hub.publish("someone/pets", {"train.parquet": shard(TRAIN)})
+def test_a_run_keeps_to_its_commit(hub, shard, tmp_path):
+    hub.publish("someone/pets", {"train.parquet": shard(TRAIN), "test.parquet": shard(TEST)})
     commit = open_source("hf:someone/pets").commit
-    hub.publish("someone/pets", {"train.parquet": shard(TEST)})
-    assert len(open_source("hf:someone/pets").splits["train"]) == 10
+    run = quick_train("smallcnn", "hf:someone/pets", epochs=1, method="natural", out=tmp_path / "run")
+    hub.publish("someone/pets", {"train.parquet": shard(slice(14)), "test.parquet": shard(slice(14, 30))})
     assert len(open_source(f"hf:someone/pets@{commit}").splits["train"]) == 20
+    quick_train("smallcnn", "hf:someone/pets", epochs=1, method="natural", out=run.path)
+    for data, codes in ((None, []), ("hf:someone/pets", ["training-images-left-out"])):
+        result = toughen.evaluate(run.path, data, attacks="fgsm", progress=False)
+        assert result.n == 10
+        assert [code for code in result.warning_codes if "training-images" in code] == codes

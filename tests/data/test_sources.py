@@ -14,7 +14,7 @@ from helpers import png, read_split, write_images, write_parquet
 from PIL import Image
 
 from toughen import ToughenError
-from toughen.data import open_source
+from toughen.data import match_classes, open_source
 from toughen.data.decode import decode
 
 
@@ -123,7 +123,8 @@ def test_splits_share_classes_by_name(tmp_path):
 def test_numbers_sort_as_numbers_and_letters_keep_their_case(tmp_path):
     write_images(tmp_path / "n", ["10", "2", "07"], 1)
     assert read_split(tmp_path / "n", "train").class_names == ("2", "07", "10")
-    assert read_split(tmp_path / "n", "train").relabelled(None).labels.tolist() == [7, 10, 2]
+    images = read_split(tmp_path / "n", "train")
+    assert match_classes([images], 11, None).applied_to(images).labels.tolist() == [7, 10, 2]
     (tmp_path / "floats.csv").write_text("n/2/000.png,2.0\nn/10/000.png,10.0\n")
     assert read_split(tmp_path / "floats.csv", "train").class_names == ("2", "10")
     (tmp_path / "letters.csv").write_text("n/2/000.png,a\nn/10/000.png,A\n")

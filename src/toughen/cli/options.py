@@ -22,6 +22,12 @@ Data = Annotated[
         metavar="SOURCE", help="A folder for each class, a CSV, Parquet or .npz file, or a name such as cifar10."
     ),
 ]
+Classes = Annotated[
+    str | None, Option(metavar="A,B,C|FILE", help="The name of each of the model's outputs, in their order.")
+]
+ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that names the images.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds the labels.")]
+ImageFolder = Annotated[str | None, Option(metavar="FOLDER", help="Where the images of a table are.")]
 Norm = Annotated[str | None, Option(help="Such as linf, l2 or l1; `toughen list` has them.")]
 Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default a GPU, if there is one.")]

@@ -11,7 +11,7 @@ from toughen.config.presets import parse_presets
 from toughen.config.recipes import DESCRIBING_KEYS, read_recipe_by_author
 from toughen.config.recipes.attack_steps import adapted_step
 from toughen.config.schema import Config, parse_config, setting_names
-from toughen.data import source_name
+from toughen.data import parse_classes, source_name
 from toughen.methods import PARTS, PartRegistry, part_names, with_own_parts
 from toughen.threats import ThreatChoice
 from toughen.utils.errors import ToughenError, unknown
@@ -152,6 +152,8 @@ def _canonical_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     names = {key: source_name(str(settings[key])) for key in ("data", "extra.data") if key in settings}
     if "weights" in settings:
         names["weights"] = str(Path(str(settings["weights"])).expanduser().resolve())
+    if "classes" in settings:
+        names["classes"] = list(parse_classes(settings["classes"]))
     if "preset" in settings:
         names["preset"] = parse_presets(str(settings["preset"]))
     return names

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings, ResizeChoice
+from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings, ResizeChoice, parse_classes
 from toughen.engine import EngineSettings
 from toughen.methods import PARTS, PartRegistry, part_names
 from toughen.threats import Threat, norm_name
@@ -39,6 +39,7 @@ class Config(Settings):
     data: str | None = None
     model: str | None = None
     weights: str | None = None  # a run or a weight file to start from
+    classes: Annotated[list[str], BeforeValidator(parse_classes)] | None = None  # the outputs' names, in order
     pretrained: bool = True  # for the models of timm, torchvision and transformers
     preset: str | None = None  # several are joined by "+"
     method: str = "pgd"

@@ -4,15 +4,19 @@ from toughen.data.augment import AugmentSettings, CropAndFlip
 from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
 from toughen.data.blank import require_learnable
 from toughen.data.cache import cache_folder, cache_root
+from toughen.data.class_list import Classes, parse_classes
+from toughen.data.class_map import ClassMap, least_outputs, match_by_name, match_classes, names_of_outputs
+from toughen.data.class_names import fitting_outputs
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
 from toughen.data.index import DataSource
 from toughen.data.levels import LEGACY_LEVELS, Levels
 from toughen.data.loader import BatchLoader, ExtraSettings, RawBatch
 from toughen.data.materialize import Sizing
-from toughen.data.open import NAMED_SETS, Data, open_source, source_name
+from toughen.data.open import NAMED_SETS, Data, open_source, source_name, with_choices, with_choices_of
 from toughen.data.own_outputs import EMPTY_OUTPUT_MARKER
 from toughen.data.readers.arrays import from_arrays
+from toughen.data.readers.datasets import dataset_classes
 from toughen.data.record import SplitRecord
 from toughen.data.resize import (
     INTERPOLATIONS,
@@ -25,6 +29,7 @@ from toughen.data.resize import (
 from toughen.data.sampling import select_limited
 from toughen.data.splits import SPLIT_VERSION, HoldOutSettings, Splits, open_training
 from toughen.data.statistics import ImageStatistics
+from toughen.data.table_choices import TableChoices
 from toughen.data.test_images import TestImages, open_test
 from toughen.data.unlabelled import format_for, image_batches, image_files
 
@@ -36,6 +41,8 @@ __all__ = [
     "SPLIT_VERSION",
     "AugmentSettings",
     "BatchLoader",
+    "ClassMap",
+    "Classes",
     "CropAndFlip",
     "Data",
     "DataSource",
@@ -51,6 +58,7 @@ __all__ = [
     "Sizing",
     "SplitRecord",
     "Splits",
+    "TableChoices",
     "TestImages",
     "auto_augment",
     "cache_folder",
@@ -59,17 +67,26 @@ __all__ = [
     "colour_jitter",
     "crop_pct_of",
     "cutout",
+    "dataset_classes",
+    "fitting_outputs",
     "format_for",
     "from_arrays",
     "image_batches",
     "image_files",
+    "least_outputs",
+    "match_by_name",
+    "match_classes",
+    "names_of_outputs",
     "open_source",
     "open_test",
     "open_training",
+    "parse_classes",
     "require_learnable",
     "require_usable_sides",
     "resize_batch",
     "select_limited",
     "source_name",
     "to_pixels",
+    "with_choices",
+    "with_choices_of",
 ]

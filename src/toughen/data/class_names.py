@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -39,45 +39,46 @@ def needs_timm(name: str) -> bool:
 
 
 def fitting_outputs(names: Sequence[str], model_names: Sequence[str]) -> list[list[int]]:
-    """Return the outputs that each of the data's classes fits best. One is a match, and several are ambiguous.
-
-    In order, a class fits by its spelling, its WordNet id, an output's first name, any synonym, and its singular.
-    """
+    """Return the outputs that each of the data's classes fits best. One is a match, and several are ambiguous."""
     found: list[list[int]] = [[] for _ in names]
-
-    def look_up(
-        model_keys: Callable[[], Iterable[Collection[str]]], keys: Callable[[str], Collection[str]]
-    ) -> None:
-        if all(found):
-            return
-        outputs_by_key = defaultdict(set)
-        for output, keys_of_output in enumerate(model_keys()):
-            for key in keys_of_output:
-                outputs_by_key[key].add(output)
-        for position, name in enumerate(names):
-            if not found[position]:
-                found[position] = sorted(set().union(*(outputs_by_key[key] for key in keys(name))))
-
-    def by_same_keys(keys: Callable[[str], Collection[str]]) -> None:
-        look_up(lambda: map(keys, model_names), keys)
-
-    by_same_keys(lambda name: [name])
-    by_same_keys(lambda name: [class_key(name)])
-    by_same_keys(lambda name: [_loose(name)])
-    by_same_keys(_wordnet_ids)
-    if all(found):
+    for key in (str, class_key, _loose):
+        _look_up(found, ([key(name)] for name in names), ([key(name)] for name in model_names))
+    if all(found):  # which spares importing timm
         return found
 
     described = _with_wordnet(model_names)
-    look_up(lambda: map(_wordnet_ids, described), _wordnet_ids)
-    look_up(lambda: ([_loose(_without_id(name))] for name in described), lambda name: [_loose(_without_id(name))])
-    look_up(lambda: (_synonym_list(name)[:1] for name in described), _own_names)
-    look_up(lambda: map(_synonyms, described), _own_names)
-    look_up(lambda: (_synonym_list(name)[:1] for name in described), _spellings)
-    look_up(lambda: map(_synonyms, described), _spellings)
-    # The data lists synonyms, and the model has just one of them.
-    look_up(lambda: ([_loose(name)] for name in model_names), lambda name: _synonyms(_with_lemmas(name)))
+    _look_up(found, map(_wordnet_ids, names), map(_wordnet_ids, described))
+    if any(map(_wordnet_ids, described)):  # then another id is another meaning, even of the same word
+        words = ["" if _wordnet_ids(name) else name for name in names]
+    else:
+        words = [_without_id(_with_lemmas(name)) for name in names]
+
+    synonyms = list(map(_synonyms, described))
+    first_names = [_synonym_list(name)[:1] for name in described]
+    for spellings in ([{_loose(word)} for word in words], list(map(_spellings, words))):
+        _look_up(found, spellings, first_names)
+        _look_up(found, spellings, synonyms)
+    for position, word in enumerate(words):
+        if not found[position] and "," in word:  # it lists more or fewer synonyms than the model does
+            own = _synonyms(word)
+            fitting = [output for output, other in enumerate(synonyms) if own <= other or other <= own]
+            found[position] = [output for output in fitting if synonyms[output] == own] or fitting
     return found
+
+
+def _look_up(
+    found: list[list[int]], keys: Iterable[Collection[str]], model_keys: Iterable[Collection[str]]
+) -> None:
+    """Give each class that has no output yet those with which it shares a key."""
+    if all(found):
+        return
+    outputs_by_key = defaultdict(set)
+    for output, keys_of_output in enumerate(model_keys):
+        for key in keys_of_output:
+            outputs_by_key[key].add(output)
+    for position, keys_of_class in enumerate(keys):
+        if not found[position]:
+            found[position] = sorted({output for key in keys_of_class for output in outputs_by_key[key]})
 
 
 def is_imagenet(names: Sequence[str]) -> bool:
@@ -132,7 +133,9 @@ def _without_id(name: str) -> str:
 
 
 def _loose(name: str) -> str:
-    """Return a name without letter case, and without the spaces, hyphens or underscores between its words."""
+    """Return a name without letter case, leading zeros, or spaces, hyphens and underscores between words."""
+    if is_number(name):
+        return str(int(name))
     return _BETWEEN_WORDS.sub("", class_key(name))
 
 
@@ -142,13 +145,6 @@ def _synonym_list(name: str) -> list[str]:
 
 def _synonyms(name: str) -> set[str]:
     return set(_synonym_list(name))
-
-
-def _own_names(name: str) -> set[str]:
-    """Return the name to look for among a model's synonyms. A WordNet id stands for its first word."""
-    if _wordnet_ids(name):
-        return set(_synonym_list(_with_lemmas(name))[:1])
-    return {_loose(name)}
 
 
 def _spellings(name: str) -> set[str]:

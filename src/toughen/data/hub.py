@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, get_cached_repo_tree
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RevisionNotFoundError,
     RevisionResolutionError,
 )
@@ -118,7 +119,7 @@ def _list_files(repository: str, revision: str, subfolder: str) -> _Listing:
 def _list_conversion(repository: str, subfolder: str) -> _Listing | None:
     try:
         return _list_files(repository, _CONVERSION, subfolder)
-    except RevisionNotFoundError, RevisionResolutionError:
+    except RevisionNotFoundError, RevisionResolutionError, OfflineModeIsEnabled:
         return None
 
 

@@ -183,33 +183,6 @@ class ImageSet:
             )
         self.require_labels_below(outputs)
 
-    def relabelled(self, class_names: tuple[str, ...] | None) -> ImageSet:
-        """Return the set with the labels of a model that was trained on `class_names`, matched by name.
-
-        For a model without names, a class that is called 7 is its output 7.
-        """
-        if not self.class_names or class_names == self.class_names:
-            return self
-        if not class_names:
-            if not all(name.isdecimal() and len(name) < 10 for name in self.class_names):
-                return self
-            new_labels = torch.tensor([int(name) for name in self.class_names])
-            return replace(self, labels=new_labels[self.labels], class_names=None)
-
-        numbers = {class_key(name): number for number, name in enumerate(class_names)}
-        numbers |= {name: number for number, name in enumerate(class_names)}  # an exact spelling wins
-        new_labels = torch.tensor(
-            [numbers.get(name, numbers.get(class_key(name), -1)) for name in self.class_names]
-        )
-        labels = new_labels[self.labels]
-        unmatched = self.labels[labels < 0]
-        if len(unmatched) > 0:
-            raise ToughenError(
-                f"The data has the class {self.class_names[int(unmatched[0])]!r}, which is not one of the "
-                "training classes; rename or remove it."
-            )
-        return replace(self, labels=labels, class_names=class_names)
-
     def hold_out(self, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
         """Return the remaining images, and a seeded sample of `count` in which each class has its share.
 

@@ -107,7 +107,6 @@ class DataSource:
     path: Path | None = None  # the file or folder that it was read from
     mirrorable: bool = False  # a benchmark whose images keep their class in a mirror
     commit: str | None = None  # of a set on the Hub
-    dataset_classes: tuple[str, ...] | None = None  # a `Dataset`'s own names, which only a model's names call for
 
     @property
     def lacks_test_split(self) -> bool:

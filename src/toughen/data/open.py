@@ -17,7 +17,7 @@ from toughen.data.named_sets import open_named_set
 from toughen.data.own_outputs import without_own_outputs
 from toughen.data.readers.arrays import read_arrays
 from toughen.data.readers.benchmarks import BENCHMARKS, read_digits, recognise_benchmark
-from toughen.data.readers.datasets import TorchData, listed_classes, to_arrays
+from toughen.data.readers.datasets import TorchData, to_arrays
 from toughen.data.readers.folders import extra_level, has_class_folders, only_stores_images, read_folders
 from toughen.data.readers.numpy_files import NUMPY_SUFFIXES, read_numpy_file, read_numpy_folder
 from toughen.data.readers.table_files import LIST_SUFFIX, TABLE_SUFFIXES
@@ -51,12 +51,10 @@ def open_source(
     name = source_name(data)
     if name is not None:
         return _open_named(*split_choices(name), progress, known_classes, commit)
-    dataset_classes = None
     if isinstance(data, ImageSet):
         images, labels, class_names = data.images, data.labels, data.class_names
     elif isinstance(data, Dataset | DataLoader):
         images, labels, class_names = read_arrays(*to_arrays(data))
-        dataset_classes = listed_classes(data)
     elif isinstance(data, tuple | list) and len(data) == 2:
         images, labels, class_names = read_arrays(*data)
     else:
@@ -65,7 +63,7 @@ def open_source(
             "DataLoader."
         )
     split = SplitIndex(images, labels.cpu(), class_names)
-    return DataSource({"train": split}, in_memory=True, dataset_classes=dataset_classes)
+    return DataSource({"train": split}, in_memory=True)
 
 
 def source_name(data: object) -> str | None:
@@ -76,14 +74,25 @@ def source_name(data: object) -> str | None:
     return (_canonical_name(name) if isinstance(data, str) else _absolute(name)) + choices.suffix
 
 
-def with_choices(data: Data | None, choices: TableChoices) -> Data | None:
+def with_choices[D: Data | None](data: D, choices: TableChoices) -> D | str:
     """Return the data with what the user has said of its table."""
     if not choices.suffix:
         return data
     name = source_name(data)
     if name is None:
         raise ToughenError("A column or an image folder can only be picked for a table; name one with --data.")
-    return name + choices.suffix
+    source = Path(split_choices(name)[0])
+    table_folder = source if source.is_dir() else source.parent
+    folder = choices.image_folder
+    if folder is not None and not (table_folder / folder).is_dir() and Path(folder).is_dir():
+        choices = choices._replace(image_folder=_absolute(folder))  # it is given from the working folder
+    name, merged = split_choices(name + choices.suffix)
+    return name + merged.suffix
+
+
+def with_choices_of(data: Data, own_data: str) -> Data:
+    """Return a run's own source with the columns that the run picked, if `data` names it and picks none."""
+    return own_data if source_name(data) == split_choices(own_data)[0] else data
 
 
 def _canonical_name(data: str) -> str:

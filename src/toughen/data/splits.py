@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from toughen.data.blank import require_visible
+from toughen.data.class_map import ClassMap, match_extra
 from toughen.data.copies import find_copies
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
@@ -54,6 +55,19 @@ class Splits:
     image_size: int | None  # if the images were resized
     record: SplitRecord
     mirrorable: bool = False  # a named set whose images keep their class in a mirror
+    commit: str | None = None  # of a set on the Hub
+
+    @property
+    def image_sets(self) -> list[ImageSet]:
+        """The training images, and then those of the other splits that there are."""
+        return [images for images in (self.train, self.validation, self.test, self.extra) if images]
+
+    def relabelled(self, class_map: ClassMap) -> Splits:
+        """Return the splits with a model's outputs as their labels."""
+        validation, test, extra = (
+            class_map.applied_to(images) if images else None for images in (self.validation, self.test, self.extra)
+        )
+        return replace(self, train=class_map.applied_to(self.train), validation=validation, test=test, extra=extra)
 
     def fingerprint(self) -> str:
         """Return a hash that changes with any image that training depends on."""
@@ -186,7 +200,15 @@ def open_training(
         records.append(_record_of_extra(extra_images))
     record = SplitRecord.joined(records)
     return Splits(
-        train, validation or None, test, extra_images, image_format, image_size, record, source.mirrorable
+        train,
+        validation or None,
+        test,
+        extra_images,
+        image_format,
+        image_size,
+        record,
+        source.mirrorable,
+        source.commit,
     )
 
 
@@ -214,7 +236,7 @@ def _prepare_extra(extra: ImageSet, own: list[ImageSet], split_version: int) -> 
     `own` starts with the training set. The checkpoint is chosen on some of that, so its copies must go as well.
     """
     train = own[0]
-    extra = extra.relabelled(train.class_names)
+    extra = match_extra(extra, train.class_names).applied_to(extra)
     if split_version == 1:
         is_copy = is_copy_of(extra, own)
     else:

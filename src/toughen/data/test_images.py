@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from toughen.data.class_map import ClassMap
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet
 from toughen.data.index import DataSource, SplitIndex
@@ -30,6 +31,7 @@ class TestImages:
         near_copies: How many of the images that count as seen are only near copies of training images.
         image_format: What the images were brought to, if they come from a source.
         resized: Whether that has changed any image.
+        class_map: How their classes became the model's outputs, once they have.
     """
 
     __test__ = False  # keeps pytest from collecting the class
@@ -42,6 +44,7 @@ class TestImages:
     near_copies: int = 0
     image_format: ImageFormat | None = None
     resized: bool = False
+    class_map: ClassMap | None = None
 
 
 def open_test(

@@ -8,7 +8,7 @@ from os import PathLike
 import torch
 from torch import Tensor, nn
 
-from toughen.data import ImageSet, Sizing, format_for, image_batches, image_files
+from toughen.data import ImageSet, Sizing, format_for, image_batches, image_files, names_of_outputs
 from toughen.engine import Engine, EngineSettings, device_for
 from toughen.evaluation import loading_warnings, on_device, run_warnings
 from toughen.models import LoadedModel, ModelInfo
@@ -34,6 +34,7 @@ def predict(
     paths: Sequence[str | PathLike[str]],
     device: torch.device,
     progress: bool,
+    are_names_chosen: bool,
 ) -> list[Prediction]:
     """Return a prediction for each image file, and for each one under a folder."""
     files = image_files(paths)
@@ -57,9 +58,10 @@ def predict(
             x = batch.to(device)
             if engine is None:
                 engine = _engine_for(module, x, info)
+                names = names_of_outputs(info.class_names, engine.classes, are_names_chosen)
             confidences, labels = _chances(engine, x).max(1)
             for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True):
-                name = info.class_names[label] if info.class_names else str(label)
+                name = names[label] if names else str(label)
                 predictions.append(Prediction(files[len(predictions)], name, label, confidence))
             advance(len(x))
     for warning in run_warnings(info) + loading_warnings(info):

@@ -19,6 +19,7 @@ from toughen.engine import Engine
 from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
 from toughen.evaluation.diagnose import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
+from toughen.evaluation.mismatch import BetterNormalisation, find_better_normalisation
 from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.randomness import ChangedAnswerError, require_same_mistakes
 from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
@@ -58,6 +59,7 @@ class Evaluator:
     progress: bool = False
     resumable: bool = False  # outcomes are cached, so that an interrupted evaluation goes on where it stopped
     save: Path | None = None  # a folder for the adversarial images; only with `resumable`
+    knows_normalisation: bool = True  # otherwise the usual ones are tried, to warn of a forgotten one
     _known_random: bool = field(default=False, init=False)  # the model has changed an answer under attack
 
     @classmethod
@@ -76,6 +78,13 @@ class Evaluator:
         if self.test.image_format is None:
             return None
         return Preprocessing.of(self.test.image_format, self.test.resized, self.engine.module)
+
+    @cached_property
+    def better_normalisation(self) -> BetterNormalisation | None:
+        """A usual normalisation under which the model is clearly more accurate, unless its own is known."""
+        if self.knows_normalisation or self.preprocessing is None:
+            return None
+        return find_better_normalisation(self.engine, self.images, self.preprocessing)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -204,6 +213,7 @@ class Evaluator:
             predicted=predicted,
             robust_images=int(verdicts.robust.sum()),
             source_predicted=source_predicted,
+            better_normalisation=self.better_normalisation,
             gradients_misled=any(outcome.gradients_misled for outcome in outcomes),
             unsaved_images=sum(outcome.unsaved_images for outcome in outcomes),
         )

@@ -9,13 +9,31 @@ import torch
 from torch import nn
 
 from toughen.attacks import Ensemble
-from toughen.data import Data, ImageSet, ResizeChoice, Sizing, TestImages, open_source, open_test, source_name
+from toughen.data import (
+    Classes,
+    Data,
+    ImageSet,
+    ResizeChoice,
+    Sizing,
+    TableChoices,
+    TestImages,
+    dataset_classes,
+    least_outputs,
+    match_classes,
+    open_source,
+    open_test,
+    parse_classes,
+    source_name,
+    with_choices,
+    with_choices_of,
+)
 from toughen.engine import Engine, EngineSettings, device_for, resolve_device
 from toughen.evaluation.block_attack import block_size
 from toughen.evaluation.evaluator import Evaluator
 from toughen.models import Channels, LoadedModel, Model, TrainedModel, WeightSource, load_model
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.modules import copy_module
+from toughen.utils.progress import say
 
 _MOST_IMAGE_SIZE = 4096
 _EXPECTED_PASSES_AN_IMAGE = 200
@@ -25,6 +43,7 @@ class ModelOptions(TypedDict, total=False):
     """The keywords that complete a model which is not a run. `toughen.evaluate` documents them."""
 
     weights: WeightSource | None
+    classes: Classes | None
     image_size: int | None
     crop_pct: float | None
     crop_mode: str | None
@@ -36,6 +55,9 @@ class ModelOptions(TypedDict, total=False):
 class EvaluationOptions(ModelOptions, total=False):
     """The keywords that `evaluate`, `sweep` and `analyze` share. `toughen.evaluate` documents them."""
 
+    image_column: str | None
+    label_column: str | None
+    image_folder: str | None
     limit: int | None
     device: str | None
     model: nn.Module | str | None
@@ -62,17 +84,33 @@ def open_evaluator(
     record = loaded.info.record
     if held_out and not record.held_out:
         loaded = replace(loaded, info=replace(loaded.info, record=replace(record, held_out=dict(held_out))))
-    test = load_test_images(loaded, data, options.get("limit"), sizing, progress)
+    choices = TableChoices(options.get("image_column"), options.get("label_column"), options.get("image_folder"))
+    test = load_test_images(loaded, data, choices, options.get("limit"), sizing, progress)
     loaded = loaded.as_variant_for(test.images)
     device = options.get("device")
     if device is None and not isinstance(subject, nn.Module | TrainedModel):  # those stay where they are
         device = "auto"
-    engine = build_engine(loaded.module(test.images.shape), test.images, device, options.get("engine"))
+    names = loaded.info.class_names
+    classes = len(names) if names else least_outputs(test.images)
+    engine = build_engine(loaded.module(test.images.shape), test.images, device, options.get("engine"), classes)
     if not loaded.info.config:  # a run was trained on the output that is taken
         engine.reader.choice.require_no_rivals()
-    test.images.require_outputs(engine.classes)
+    are_chosen = options.get("classes") is not None
+    class_map = match_classes([test.images], engine.classes, names, dataset_classes(data), are_chosen)
+    if description := class_map.describe():
+        say(description, progress)
+    test = replace(test, images=class_map.in_datas_words().applied_to(test.images), class_map=class_map)
     source = _source_engine(options.get("sources"), loaded, engine, test.images, options.get("engine"))
-    return Evaluator(engine, test, loaded.info, seed, source, progress=progress, resumable=True)
+    return Evaluator(
+        engine,
+        test,
+        loaded.info,
+        seed,
+        source,
+        progress=progress,
+        resumable=True,
+        knows_normalisation=loaded.knows_normalisation,
+    )
 
 
 def require_known_keywords(options: Mapping[str, object], known: Collection[str]) -> None:
@@ -95,6 +133,9 @@ def open_model(subject: Model, options: EvaluationOptions) -> tuple[LoadedModel,
         mean=options.get("mean"),
         std=options.get("std"),
     )
+    classes = options.get("classes")
+    if classes is not None:
+        loaded = loaded.with_class_names(parse_classes(classes))
     if image_size is not None and (loaded.is_run or not 1 <= image_size <= _MOST_IMAGE_SIZE):
         raise ToughenError(
             f"An image size runs from 1 to {_MOST_IMAGE_SIZE}, and a run has its own; drop or change --image-size."
@@ -105,17 +146,24 @@ def open_model(subject: Model, options: EvaluationOptions) -> tuple[LoadedModel,
 
 
 def load_test_images(
-    loaded: LoadedModel, data: Data | None, limit: int | None, sizing: Sizing, progress: bool
+    loaded: LoadedModel, data: Data | None, choices: TableChoices, limit: int | None, sizing: Sizing, progress: bool
 ) -> TestImages:
-    """Return the images to test a model on: in its own format, with its own labels, and new to it."""
+    """Return the images to test a model on: in its own format, and new to it."""
     info = loaded.info
     if limit is not None and limit < 1:
         raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
     own_data = info.config.get("data")
-    if data is None and own_data is None:
+    commit = None
+    if own_data is not None:
+        commit = info.commits.get(own_data) if data is None else None
+        data = own_data if data is None else with_choices_of(data, own_data)
+    if data is None:
         raise ToughenError("The model does not know where its test images are; name them with --data.")
-    source = open_source(str(own_data) if data is None else data, progress, info.class_names or ())
-    is_own_source = data is None or (own_data is not None and source_name(data) == own_data)
+    data = with_choices(data, choices)
+    source = open_source(data, progress, info.class_names or (), commit)
+    is_own_source = own_data is not None and source_name(data) == own_data
+    if own_data in info.commits:  # the set may have changed on the Hub since
+        is_own_source = is_own_source and source.commit == info.commits[own_data]
 
     if source.in_memory and not loaded.resizes_arrays:
         sizing = sizing._replace(image_format=None)
@@ -126,19 +174,30 @@ def load_test_images(
         raise ToughenError(
             f"The run was trained on {trained} images, but these are {given}; pass data like its own."
         )
-    return replace(test, images=test.images.relabelled(info.class_names))
+    return test
 
 
 def build_engine(
-    module: nn.Module, images: ImageSet, device: str | torch.device | None, settings: Mapping[str, Any] | None
+    module: nn.Module,
+    images: ImageSet,
+    device: str | torch.device | None,
+    settings: Mapping[str, Any] | None,
+    classes: int | None = None,
 ) -> Engine:
-    """Return an engine for attacking these images: on `device`, or else where the module is."""
+    """Return an engine for attacking these images: on `device`, or else where the module is.
+
+    `classes` are the outputs to expect of the module. By default they are the images' classes.
+    """
     place = resolve_device(device or _device_of(module) or images.device)
     place = device_for(module, images.shape, place, is_default=device == "auto")
     example = images[: block_size(images, place)].to(place).pixels()
     parsed = EngineSettings.parse(settings or {}, "engine.")
     return Engine(
-        on_device(module, place), example, parsed, _EXPECTED_PASSES_AN_IMAGE * len(images), images.classes
+        on_device(module, place),
+        example,
+        parsed,
+        _EXPECTED_PASSES_AN_IMAGE * len(images),
+        classes or images.classes,
     )
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from toughen.attacks import Attack
 from toughen.data import TestImages
 from toughen.evaluation.diagnose import RANDOM_DRAWS, Diagnosis
+from toughen.evaluation.mismatch import BetterNormalisation, find_better_order
 from toughen.models import ModelInfo, missing_gradients
 
 _LEAST_IMAGES_TO_JUDGE_CHANCE = 20
@@ -56,6 +57,7 @@ class Evidence:
     predicted: Tensor  # the class of each clean image
     robust_images: int
     source_predicted: Tensor | None = None  # the same for the first images, by the source of a transfer attack
+    better_normalisation: BetterNormalisation | None = None
     gradients_misled: bool = False
     unsaved_images: int = 0
 
@@ -200,6 +202,33 @@ def _near_chance(evidence: Evidence) -> str | None:
     if is_constant(evidence.predicted, evidence.labels) or not _is_near_chance(evidence.predicted, evidence.labels):
         return None
     return "Clean accuracy is near chance; check the weights, the class order and the normalisation."
+
+
+@_check("class-order")
+def _class_order(evidence: Evidence) -> str | None:
+    class_map = evidence.test.class_map
+    if class_map is None or class_map.is_by_name:
+        return None
+    names = class_map.data_names if class_map.is_by_place else None
+    order = find_better_order(evidence.predicted, evidence.labels, evidence.diagnosis.engine.classes, names)
+    if order is None:
+        return None
+    return (
+        f"The model seems to have its classes in another order, in which {order.accuracy:.1%} of the clean images "
+        f"are right. If so, these figures are wrong; {order.advice()}."
+    )
+
+
+@_check("missing-normalisation")
+def _missing_normalisation(evidence: Evidence) -> str | None:
+    better = evidence.better_normalisation
+    if better is None:
+        return None
+    return (
+        f"With {better.normalisation.name}, clean accuracy on a sample rises from {better.accuracy:.1%} to "
+        f"{better.normalised_accuracy:.1%}. If the model expects that, these figures are wrong; add "
+        f"{better.normalisation.flags}."
+    )
 
 
 # What would make attacks fail for the wrong reason

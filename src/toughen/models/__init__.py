@@ -9,6 +9,7 @@ from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, ModelCard, NamedNetwork
+from toughen.models.output_names import write_names_to_config
 from toughen.models.outputs import LAST_FEATURES, Output, OutputReader
 from toughen.models.pooling import pooled
 from toughen.models.preprocessing import Normalize
@@ -78,4 +79,5 @@ __all__ = [
     "run_folder",
     "stored_network",
     "weights_key",
+    "write_names_to_config",
 ]

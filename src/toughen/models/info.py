@@ -27,6 +27,7 @@ class ModelInfo:
     finished: bool = True
     path: Path | None = None  # of its run, if that is stored
     classes: int | None = None  # that it was trained on
+    commits: Mapping[str, str] = field(default_factory=dict)  # of its training data on the Hub, by that set's name
     weights_key: str | None = None  # from an export, to recognise its run by
     exported_threat: Threat | None = None  # from the metadata of an export, which has no config
     notes: Mapping[str, str] = field(default_factory=dict)  # on choices made in loading it, by a warning's code
@@ -44,6 +45,7 @@ class ModelInfo:
             finished=metadata.finished,
             path=folder.path,
             classes=metadata.classes,
+            commits=metadata.commits or {},
         )
 
     @classmethod

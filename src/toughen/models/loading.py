@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, class_key
+from toughen.data import ImageSet, Resize, ResizeChoice, Sizing, fitting_outputs
 from toughen.models.checkpoints import load_weights, read_checkpoint
 from toughen.models.exports import with_export_metadata
 from toughen.models.files import ModelFile, ModelPath, in_any_batch, open_model_file
 from toughen.models.info import ModelInfo
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, NamedNetwork
+from toughen.models.output_names import names_in_config, write_names_to_config
 from toughen.models.preprocessing import Normalize, network_weights, normalized
 from toughen.models.rebuilding import build_from_weights, with_new_head
 from toughen.models.recognition import recognise, recognise_key, remember
@@ -86,6 +87,19 @@ class LoadedModel:
             return "image_size" in self.info.config or self.info.image_format.resize != Resize()
         return self.weights is None and not self.info.config
 
+    @property
+    def knows_normalisation(self) -> bool:
+        """Whether the user, a run or the model's own files say how its weights expect pixels to be normalised."""
+        if self.mean is not None or self.std is not None or self.info.threat or self.config_files:
+            return True
+        if isinstance(self.network, nn.Module):
+            return any(isinstance(layer, Normalize) for layer in self.network.modules())
+        return self.weights is None or "normalize.mean" in self.weights
+
+    def with_class_names(self, names: tuple[str, ...] | None) -> LoadedModel:
+        """Return the model with these names for its outputs, in place of its own."""
+        return replace(self, info=replace(self.info, class_names=names))
+
     def sizing(self, image_size: int | None, chosen: ResizeChoice) -> Sizing:
         """Return how to size images for this model, given what the user has chosen."""
         own = self.info.image_format
@@ -115,6 +129,8 @@ class LoadedModel:
     def module(self, shape: Sequence[int]) -> nn.Module:
         """Return the model for images of `shape`. The caller's module is never changed."""
         module = in_any_batch(self._bare_module(shape))
+        if self.weights is not None:  # so the module is not the caller's
+            write_names_to_config(module, self.info.class_names)
         if self.is_run:
             set_mode(module, training=False)
         return self._with_chosen_normalisation(module, shape[0])
@@ -241,8 +257,10 @@ class LoadedModel:
         """Return each class's output in the earlier run, if both have class names."""
         if not (self.info.class_names and images.class_names):
             return None
-        labels = {class_key(name): label for label, name in enumerate(self.info.class_names)}
-        return [labels.get(class_key(name)) for name in images.class_names]
+        if images.class_names == self.info.class_names:  # of which some may be alike, as two of ImageNet's are
+            return list(range(images.classes))
+        fitting = fitting_outputs(images.class_names, self.info.class_names)
+        return [outputs[0] if len(outputs) == 1 else None for outputs in fitting]
 
 
 def load_model(
@@ -281,7 +299,8 @@ def load_model(
     if weights is not None:
         return _with_weights(loaded, weights, checkpoint)
     if isinstance(loaded.network, nn.Module):
-        return replace(loaded, info=recognise(loaded.network.state_dict()), is_recognised=True)
+        info = recognise(loaded.network.state_dict())
+        return replace(loaded, info=info if info.config else _published_info(loaded), is_recognised=True)
     return replace(loaded, info=_published_info(loaded))
 
 
@@ -389,6 +408,8 @@ def _with_weight_file(loaded: LoadedModel, file: WeightFile) -> LoadedModel:
 def _published_info(loaded: LoadedModel) -> ModelInfo:
     """Return what a library says of the model. Weights with another head are for other data, so less holds."""
     network = loaded.network
+    if isinstance(network, nn.Module):
+        return ModelInfo(class_names=names_in_config(network))
     if not isinstance(network, LibraryNetwork):
         return ModelInfo()
     card = network.card

@@ -99,7 +99,7 @@ def _require_options_used(options: EvaluationOptions, other_models: int) -> None
     )
     if given and other_models == 0:
         flag = "--" + given[0].replace("_", "-")
-        raise ToughenError(f"A run holds its own weights and preprocessing; drop {flag}.")
+        raise ToughenError(f"A run holds its own weights, classes and preprocessing; drop {flag}.")
     if "weights" in given and other_models > 1:
         raise ToughenError("It is unclear which model --weights is for; name only one that is not a run.")
 

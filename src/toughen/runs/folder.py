@@ -239,7 +239,7 @@ class RunFolder:
     def write_metadata(self, metadata: RunMetadata) -> None:
         """Write run.json."""
         content = asdict(metadata)
-        for key in ("depth", "background", "resize", "network"):
+        for key in ("depth", "background", "resize", "network", "commits"):
             if content[key] is None:
                 del content[key]
         _write_json(self.path / _METADATA, content)

@@ -21,11 +21,12 @@ class RunMetadata:
     best_epoch: int | None = None
     finished: bool = False
     bits: int = 8  # of the images
-    # These four are written only if they are set.
+    # These five are written only if they are set.
     depth: int | None = None  # with `background`, the images' `Levels`
     background: str | None = None
     resize: dict[str, Any] | None = None  # the images' `Resize`, unless they are simply stretched
     network: dict[str, Any] | None = None  # the config files of a model from the Hub or from a folder
+    commits: dict[str, str] | None = None  # of the training data, by its name, if that is a set on the Hub
     # The rest describes the latest command that trained the run.
     machine: str = ""
     threads: int = 0

@@ -15,7 +15,17 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import flatten
 
-MODEL_SETTINGS = ("model", "weights", "image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+MODEL_SETTINGS = (
+    "model",
+    "weights",
+    "classes",
+    "image_size",
+    "crop_pct",
+    "crop_mode",
+    "interpolation",
+    "mean",
+    "std",
+)
 # In toughen 0.1 these left the optimiser's name to the defaults.
 _RECIPES_THAT_GAINED_AN_OPTIMIZER = ("cifar10-quick", "long-resnet18", "long-wrn-extra")
 

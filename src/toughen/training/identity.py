@@ -47,7 +47,7 @@ def starting_weights(loaded: LoadedModel, module: nn.Module) -> StartingWeights 
     return StartingWeights.of_module(module, holds_a_run=bool(loaded.info.config))
 
 
-def initial_metadata(splits: Splits, loaded: LoadedModel, module: nn.Module) -> RunMetadata:
+def initial_metadata(splits: Splits, data_name: str | None, loaded: LoadedModel, module: nn.Module) -> RunMetadata:
     """Return what run.json says of the data and the model."""
     images = splits.train
     levels = splits.image_format.levels
@@ -66,6 +66,7 @@ def initial_metadata(splits: Splits, loaded: LoadedModel, module: nn.Module) -> 
         background=None if levels.is_legacy else levels.background,
         resize=None if resize == Resize() else resize._asdict(),
         network=loaded.config_files,
+        commits={data_name: splits.commit} if data_name and splits.commit else None,
     )
 
 

@@ -22,12 +22,14 @@ from toughen.config import (
 )
 from toughen.data import (
     SPLIT_VERSION,
+    ClassMap,
     Data,
     ImageSet,
     Levels,
     Sizing,
     SplitRecord,
     Splits,
+    dataset_classes,
     open_source,
     open_training,
     require_learnable,
@@ -51,10 +53,12 @@ from toughen.models import (
     stored_network,
 )
 from toughen.runs import RunFolder, RunMetadata
+from toughen.training.classes import ClassChoice
 from toughen.training.identity import RequestedRun, initial_metadata, own_module_fingerprint, starting_weights
 from toughen.training.tensorboard import require_tensorboard
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
+from toughen.utils.progress import say
 from toughen.utils.random import seeded
 
 log = logging.getLogger("toughen")
@@ -136,8 +140,7 @@ def prepare_run(
 
     stored = ranks.on_leader(folder.metadata) if folder and has_begun else None
     sizing = training_sizing(request.config, loaded, earlier, stored)
-    stored_classes = stored.class_names if stored else None
-    splits = _open_data(request, objects, sizing, earlier.record, split_version, stored_classes, device, progress)
+    splits = _open_data(request, objects, sizing, earlier.record, split_version, stored, device, progress)
     data = DataSummary.of(splits)
     budget = None
     minutes = None if has_begun else request.config.minutes  # a second timing might choose otherwise
@@ -151,6 +154,11 @@ def prepare_run(
         _require_named_variant(loaded, splits.train, ranks)
 
     pretrained = request.config.pretrained
+    chosen_classes = request.config.classes
+    classes = ClassChoice(tuple(chosen_classes) if chosen_classes else None, dataset_classes(objects.data), stored)
+    loaded = classes.named(loaded)
+    if loaded.name is not None:
+        splits = _relabelled(splits, classes.for_network(splits, loaded, pretrained), progress)
     with seeded(device, request.config.seed, "model"):
         normalize = Normalize(data.statistics.mean, data.statistics.std)
         module = loaded.module_to_train(splits.train, normalize, pretrained)
@@ -163,10 +171,13 @@ def prepare_run(
     needs_probe = budget is not None or loaded.name is None
     probe = None
     if needs_probe:
-        engine = Engine(module, splits.train[:2].to(device).pixels(), expected_classes=splits.train.classes)
+        expected = splits.train.classes if loaded.name else classes.expected_outputs(splits, loaded)
+        engine = Engine(module, splits.train[:2].to(device).pixels(), expected_classes=expected)
         probe = engine.probe
         if not has_begun:
             engine.reader.choice.require_no_rivals()
+        if loaded.name is None:
+            splits = _relabelled(splits, classes.for_module(splits, loaded, engine.classes), progress)
     operations = forward_operations(module, probe) if probe is not None and budget is not None else 0.0
     model = ModelSummary.of(module, loaded.learned_from(pretrained), operations)
 
@@ -175,7 +186,7 @@ def prepare_run(
     method = Method.build(config.method, config.parts, config.threat, request.registry)
     if method.adversary.attacks and "eps" not in request.chosen and not has_begun:
         require_learnable(splits.train, config.eps, config.threat.geometry.order)
-    metadata = initial_metadata(splits, loaded, module)
+    metadata = initial_metadata(splits, config.data, loaded, module)
     shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})
     ranks.require_same("settings, data or models", (shared, metadata.data_fingerprint, metadata.model_fingerprint))
     fingerprint = own_module_fingerprint(loaded, module, splits.train.shape) if folder else None
@@ -290,20 +301,28 @@ def _open_data(
     sizing: Sizing,
     earlier: SplitRecord,
     split_version: int,
-    stored_classes: list[str] | None,
+    stored: RunMetadata | None,
     device: torch.device,
     progress: bool,
 ) -> Splits:
     asked = request.config
     extra_data = asked.extra.data if objects.extra is None else objects.extra
+    known_classes = asked.classes or (stored.class_names if stored else None) or ()
+    commit = stored.commits.get(str(asked.data)) if stored and stored.commits else None
     with seeded(device, asked.seed, "data"):
-        source = open_source(
-            request.chosen["data"] if objects.data is None else objects.data, progress, stored_classes or ()
-        )
-        extra = None if extra_data is None else open_source(extra_data, progress, stored_classes or ())
+        data = request.chosen["data"] if objects.data is None else objects.data
+        source = open_source(data, progress, known_classes, commit)
+        extra = None if extra_data is None else open_source(extra_data, progress, known_classes)
     splits = open_training(source, sizing, asked.holdout, asked.limit, extra, earlier, progress, split_version)
     _require_trainable(splits.train)
     return splits
+
+
+def _relabelled(splits: Splits, class_map: ClassMap, progress: bool) -> Splits:
+    """Return the splits with the model's outputs as their labels, and say which those are."""
+    if description := class_map.describe():
+        say(description, progress)
+    return splits.relabelled(class_map)
 
 
 def _require_trainable(images: ImageSet) -> None:

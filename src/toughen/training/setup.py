@@ -22,6 +22,7 @@ from toughen.models import (
     ModelInfo,
     load_weights,
     remember,
+    write_names_to_config,
 )
 from toughen.runs import RunFolder, RunMetadata
 from toughen.training.callbacks import Callback
@@ -210,6 +211,7 @@ def _finished_run(
         not_stored = not_stored_warning(failure.reason, failure.rescued_to)
     config = prepared.resolution.config
     info = replace(_model_info(prepared), history=history.lines, path=path)
+    write_names_to_config(prepared.module, info.class_names)
     remember(history.best_weights, info)
     return Run(set_mode(prepared.module, training=False), info, config, history.best_epoch, not_stored)
 
@@ -223,4 +225,5 @@ def _model_info(prepared: PreparedRun) -> ModelInfo:
         record=splits.record,
         config=prepared.resolution.config.tables(),
         classes=splits.train.classes,
+        commits=prepared.requested.metadata.commits or {},
     )

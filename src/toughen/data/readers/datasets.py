@@ -41,15 +41,18 @@ def to_arrays(data: TorchData) -> _Pair:
     return _stacked(_read_dataset(data))
 
 
-def listed_classes(data: TorchData) -> tuple[str, ...] | None:
-    """Return the names of the labels, if the data lists them as torchvision's sets do."""
+def dataset_classes(data: object) -> tuple[str, ...] | None:
+    """Return the names of the labels, if the data is a `Dataset` that lists them as torchvision's sets do."""
     dataset = data
     while isinstance(dataset, DataLoader | Subset):
         dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
+    names = getattr(dataset, "classes", None) if isinstance(dataset, Dataset) else None
     if getattr(dataset, "target_transform", None) is not None or not isinstance(names, list | tuple):
         return None
-    return tuple(names) if all(isinstance(name, str) for name in names) else None
+    if not all(isinstance(name, str) for name in names):
+        return None
+    labels = {name: label for label, name in enumerate(names)}
+    return tuple(names) if getattr(dataset, "class_to_idx", labels) == labels else None
 
 
 def _read_dataset(dataset: Dataset[Any], indices: Iterable[Any] | None = None) -> list[_Pair]:
