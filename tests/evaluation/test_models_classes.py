@@ -211,3 +211,38 @@ def test_classes_in_a_report_a_study_and_predictions(tmp_path, monkeypatch):
     result = toughen.study("study.toml", "out", allow_code=True, report=False, estimate=False, progress=False)
     assert not result.failures
     assert ",images,8,100," in (tmp_path / "out/study.csv").read_text(encoding="utf-8")
+
+
+def test_weights_that_were_trained_without_their_librarys_normalisation(tmp_path):
+    import timm
+
+    torch.manual_seed(0)
+    network = timm.create_model("test_resnet", num_classes=5)
+    x = torch.rand(40, 3, 1, 1) * torch.rand(40, 3, 32, 32)
+    with torch.no_grad():
+        for _ in range(30):
+            network(x)  # sets the statistics
+        network.get_classifier().bias -= network.eval()(x).mean(0)
+        data = (x, network(x).argmax(1))
+    torch.save(network.state_dict(), tmp_path / "weights.pth")
+    result = measured("timm:test_resnet", data, weights=tmp_path / "weights.pth")
+    assert advised_flags(result, "missing-normalisation") == {"mean": "0.0", "std": "1.0"}
+
+
+def test_a_transformers_model_is_exported_in_its_own_order(tmp_path):
+    import transformers
+
+    names = {0: "bee", 1: "wasp", 2: "ant"}
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], id2label=names)
+    network = transformers.ResNetForImageClassification(config)
+    network.classifier[1].bias.data[2] = 1000
+    network.save_pretrained(tmp_path / "model")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "model")
+    data = write_classes(tmp_path / "data", ["ant", "bee"], 10)
+    run = quick_train(tmp_path / "model", data, out=tmp_path / "run", **STILL)
+    assert {name: found.clean_accuracy for name, found in measured(run).per_class.items()} == {"ant": 1, "bee": 0}
+
+    toughen.export(run, tmp_path / "hardened")
+    pipeline = transformers.pipeline("image-classification", str(tmp_path / "hardened"), device="cpu")
+    assert pipeline.model.config.id2label == names
+    assert pipeline(str(data / "ant/0.png"))[0]["label"] == "ant"
