@@ -149,7 +149,9 @@ def _require_known(settings: Mapping[str, Any], registry: PartRegistry) -> None:
 
 def _canonical_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that name things, in a form that holds from any working folder."""
-    names = {key: source_name(str(settings[key])) for key in ("data", "extra.data") if key in settings}
+    names: dict[str, Any] = {
+        key: source_name(str(settings[key])) for key in ("data", "extra.data") if key in settings
+    }
     if "weights" in settings:
         names["weights"] = str(Path(str(settings["weights"])).expanduser().resolve())
     if "classes" in settings:

@@ -162,8 +162,8 @@ def load_test_images(
     data = with_choices(data, choices)
     source = open_source(data, progress, info.class_names or (), commit)
     is_own_source = own_data is not None and source_name(data) == own_data
-    if own_data in info.commits:  # the set may have changed on the Hub since
-        is_own_source = is_own_source and source.commit == info.commits[own_data]
+    if is_own_source and info.commits:  # the set may have changed on the Hub since
+        is_own_source = source.commit in info.commits.values()
 
     if source.in_memory and not loaded.resizes_arrays:
         sizing = sizing._replace(image_format=None)
