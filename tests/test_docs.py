@@ -39,7 +39,8 @@ def test_examples(page, tmp_path, monkeypatch):
                 command = f"{line} {OFFLINE}" if "timm:" in line else line
                 command = re.sub(r"--minutes [\d.]+", "--minutes 0.01", command)
                 app(shlex.split(command)[1:], standalone_mode=False)
-    assert list(tmp_path.glob("**/runs/*/model.safetensors"))
+    if re.search(r"toughen[ .]train", "".join(code for _, code in blocks(page, "sh|python"))):
+        assert list(tmp_path.glob("**/runs/*/model.safetensors"))
 
 
 def test_the_other_commands_have_real_options():
