@@ -16,6 +16,12 @@ _reach = EPS * (WEIGHT[Y, None] - WEIGHT).abs().sum(2)
 ROBUST = (LOGITS.amax(1, keepdim=True) - LOGITS >= _reach).all(1)
 
 
+def linear_model():
+    linear = torch.nn.Linear(*WEIGHT.T.shape)
+    linear.load_state_dict({"weight": WEIGHT, "bias": BIAS})
+    return torch.nn.Sequential(torch.nn.Flatten(), linear)
+
+
 def evaluate(model, **options):
     return toughen.evaluate(model, (X, Y), **{"attacks": "apgd-t:steps=3", "eps": EPS, "progress": False} | options)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from toughen import deploy, studies, training
 from toughen.analysis import Analysis
-from toughen.attacks import parse_attack, parse_attacks
+from toughen.attacks import AttackSpec, AttackSpecs, parse_attack, parse_attacks
 from toughen.config import make_request, resolve_threat
 from toughen.data import Classes, Data, TableChoices, from_arrays, parse_classes, source_name, with_choices
 from toughen.deploy import Prediction
@@ -30,7 +30,7 @@ from toughen.evaluation import (
 )
 from toughen.methods import MethodSpec
 from toughen.models import LoadedModel, Model, StoredRun, load_model, run_folder
-from toughen.reports import SCORE, Measurement, Plottable, Runs, TestProtocol, attack_names, chart_of, write_report
+from toughen.reports import Measurement, Plottable, Runs, TestProtocol, chart_of, write_report
 from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
 from toughen.training import Attacker, Callback, CallbackSpec, Run, TrainingState
@@ -105,6 +105,7 @@ def train(
         model: A network's name, "file.py:factory", an earlier run, or a module, of which a copy is trained.
         data: A folder, a CSV, Parquet or .npz file, a named set, a pair (images, labels) or a `Dataset`.
         method: Parts joined by "+", such as "fat+trades+faat", or a list of names and of your own parts' classes.
+            An attack function `f(model, x, y, threat)` in that list is the adversary.
         threat: The norm and radius to train against. The keywords `norm` and `eps` set them one by one.
         epochs: The length of the run.
         minutes: In place of `epochs`: end after this long, with a model and a method that suit the time.
@@ -253,7 +254,7 @@ def evaluate(
     subject: Model,
     data: Data | None = None,
     *,
-    attacks: str | Sequence[str] = "cascade",
+    attacks: AttackSpecs = "cascade",
     threat: Threat | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
@@ -267,7 +268,8 @@ def evaluate(
     Args:
         subject: A module, a `Run`, a run's folder, a model's name, folder or file, or "file.py:factory".
         data: Its test split is used, or all of it if it has none. A run brings its own.
-        attacks: Their names, in a list or joined by commas. An image is robust if it withstands them all.
+        attacks: Their names, in a list or joined by commas. An image is robust if it withstands them all. One of
+            your own is a function `f(model, x, y, threat)` that returns images, or "file.py:name".
         threat: By default the one that the model was trained for, or else a preset's.
         norm: Changes only the threat's norm.
         eps: Changes only the threat's radius.
@@ -297,7 +299,7 @@ def evaluate(
         engine: The `engine.*` settings, without that prefix.
         distributed: Whether the processes of torchrun share the images. Each must then make the same call.
     """
-    chosen = parse_attacks(attacks)
+    chosen = parse_attacks(attacks, allow_code=True)
     choice = ThreatChoice.from_arguments(threat, norm, eps)
     with _evaluator(subject, data, options, seed, progress) as evaluator:
         if save is not None:
@@ -311,7 +313,7 @@ def sweep(
     data: Data | None = None,
     *,
     threats: str | Sequence[Threat] | None = None,
-    attacks: str | Sequence[str] = "cascade",
+    attacks: AttackSpecs = "cascade",
     seed: int = 0,
     progress: bool = True,
     **options: Unpack[EvaluationOptions],
@@ -325,7 +327,7 @@ def sweep(
     Returns:
         A result for each threat, in the order given.
     """
-    chosen = parse_attacks(attacks)
+    chosen = parse_attacks(attacks, allow_code=True)
     listed = parse_threats(threats) if isinstance(threats, str) else list(threats or ())
     for threat in listed:
         ThreatChoice.from_arguments(threat)
@@ -342,7 +344,7 @@ def attack(
     model: nn.Module,
     x: Any,
     y: Any,
-    name: str = "pgd-20",
+    name: AttackSpec = "pgd-20",
     *,
     threat: Threat | None = None,
     target: Any = None,
@@ -358,14 +360,14 @@ def attack(
         model: The module to attack. It is left as it was.
         x: The images, or one without a batch axis, as a tensor or an array.
         y: Their true classes.
-        name: The attack, such as "pgd-20" or "apgd-ce".
+        name: The attack, such as "pgd-20" or "apgd-ce", or one of your own as in `evaluate`.
         threat: By default the one that the model was trained for, or else a preset's.
         target: One class, or one for each image. Only that class then counts as success.
         seed: Fixes the attack's random draws. Without it, each call has its own.
         device: Where to attack. By default, where the model is.
         engine: The `engine.*` settings, without that prefix.
     """
-    chosen = parse_attack(name)
+    chosen = parse_attack(name, allow_code=True)
     choice = ThreatChoice.from_arguments(threat)
     with own_autograd():
         images = from_arrays(x[None] if _is_one_image(x, y) else x, y)
@@ -422,7 +424,7 @@ def report(
     image_column: str | None = None,
     label_column: str | None = None,
     image_folder: str | None = None,
-    attacks: str | Sequence[str] = "cascade",
+    attacks: AttackSpecs = "cascade",
     threat: Threat | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
@@ -443,7 +445,7 @@ def report(
         out: The HTML file.
         data: The test images. By default, each run's own.
         image_column: As in `evaluate`, like `label_column` and `image_folder`.
-        attacks: Those behind the robust accuracy, in a list or joined by commas.
+        attacks: Those behind the robust accuracy, as in `evaluate`.
         threat: By default, the one that each run was trained for.
         norm: Changes only the threat's norm.
         eps: Changes only the threat's radius.
@@ -463,7 +465,8 @@ def report(
     if checkpoint not in CHECKPOINT_FILES:
         raise unknown("checkpoint", checkpoint, CHECKPOINT_FILES)
     resolve_device(device or "auto")  # a wrong device must not pass for a run that cannot be opened
-    headline = Measurement(SCORE, attack_names(attacks), ThreatChoice.from_arguments(threat, norm, eps))
+    chosen = parse_attacks(attacks, allow_code=True)
+    headline = Measurement.of_attacks(chosen, ThreatChoice.from_arguments(threat, norm, eps))
     data = with_choices(data, TableChoices(image_column, label_column, image_folder))
     protocol = TestProtocol(data, limit, seed, checkpoint)
     path = Path(out).expanduser()
@@ -501,7 +504,7 @@ def study(
         estimate: Whether to say first roughly how long it will take.
         dry_run: Only count the runs and estimate the time.
         rebuild: Train and measure nothing, and write the files again from what is kept.
-        allow_code: Whether the study may name your own model or part as "file.py:name".
+        allow_code: Whether the study may name your own model, part or attack as "file.py:name".
         progress: Whether to print.
 
     Returns:

@@ -43,7 +43,7 @@ Interpolation = Annotated[str | None, Option(help="bilinear, bicubic, lanczos or
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
 ]
-Attacks = Annotated[str, Option(help="Names joined by commas; `toughen list` has them.")]
+Attacks = Annotated[str, Option(help="Names from `toughen list`, or file.py:name, joined by commas.")]
 Weights = Annotated[
     Path | None, Option(metavar="FILE[:KEY]", help="The weights of a MODEL. KEY chooses among several.")
 ]

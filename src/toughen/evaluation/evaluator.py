@@ -25,7 +25,7 @@ from toughen.evaluation.randomness import ChangedAnswerError, require_same_mista
 from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
 from toughen.evaluation.save_images import ImageWriter
-from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_warning
+from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_warning, outside_threat_warning
 from toughen.models import Fingerprint, ModelInfo, digest, missing_gradients
 from toughen.runs import versions
 from toughen.threats import Threat
@@ -118,6 +118,7 @@ class Evaluator:
     def adversarial_images(self, attack: Attack, threat: Threat, target: Tensor | None = None) -> Tensor:
         """Return the attack's images, whether or not they fool the model, on the data's device."""
         found = []
+        outside_threat = 0
         with self.attacking(threat) as (attacker, diagnosis):
             warning = gradient_warning(diagnosis)
             if warning is not None:
@@ -127,6 +128,10 @@ class Evaluator:
                 block_target = None if target is None else target[rows].to(x.device)
                 state = attacker.run(attack, x, y, draws, target=block_target, stop_early=False)
                 found.append(state.found.to(self.images.device))
+                outside_threat += state.outside_threat
+        warning = outside_threat_warning({attack.name: outside_threat})
+        if warning is not None:
+            log.warning("Warning: %s The clean images are returned in their place.", warning)
         return torch.cat(found)
 
     @contextmanager
@@ -216,6 +221,7 @@ class Evaluator:
             better_normalisation=self.better_normalisation,
             gradients_misled=any(outcome.gradients_misled for outcome in outcomes),
             unsaved_images=sum(outcome.unsaved_images for outcome in outcomes),
+            outside_threat={name: result.outside_threat for name, result in by_attack.items()},
         )
         return Result(
             n=len(self.images),

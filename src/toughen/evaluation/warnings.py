@@ -5,16 +5,16 @@ The console, JSON, reports, studies and exports only display them. To add one, w
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from toughen.attacks import Attack
+from toughen.attacks import RANDOM_DRAWS, Attack
 from toughen.data import TestImages
-from toughen.evaluation.diagnose import RANDOM_DRAWS, Diagnosis
+from toughen.evaluation.diagnose import Diagnosis
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_order
 from toughen.models import ModelInfo, missing_gradients
 
@@ -60,6 +60,7 @@ class Evidence:
     better_normalisation: BetterNormalisation | None = None
     gradients_misled: bool = False
     unsaved_images: int = 0
+    outside_threat: Mapping[str, int] = field(default_factory=dict)  # how many images, by the attack's name
 
     @property
     def labels(self) -> Tensor:
@@ -256,10 +257,13 @@ def _saturating_outputs(evidence: Evidence) -> str | None:
 def _random_model(evidence: Evidence) -> str | None:
     if not evidence.diagnosis.is_random:
         return None
-    return (
-        f"The model is random, so attacks averaged {RANDOM_DRAWS} passes (EOT), and each image's best attempt was "
-        "judged on one pass."
-    )
+    draws = sorted({attack.eot or RANDOM_DRAWS for attack in evidence.attacks if attack.own is None})
+    sentence = "The model is random, so each image's best attempt was judged on one pass."
+    if draws:
+        sentence += f" toughen's attacks averaged {' or '.join(map(str, draws))} passes (EOT)."
+    if any(attack.own for attack in evidence.attacks):
+        sentence += " Your own attack must average over passes itself (EOT)."
+    return sentence
 
 
 @_check("batch-dependent")
@@ -319,6 +323,23 @@ def _weak_attacks(evidence: Evidence) -> str | None:
     if any(attack.is_thorough for attack in evidence.attacks):
         return None
     return "Neither cascade nor autoattack was run. They usually leave less, so this figure may be too high."
+
+
+@_check("outside-threat")
+def _outside_threat(evidence: Evidence) -> str | None:
+    return outside_threat_warning(evidence.outside_threat)
+
+
+def outside_threat_warning(counts: Mapping[str, int]) -> ResultWarning | None:
+    """Return the warning for own attacks that left the threat. `counts` has how many images, by attack."""
+    listed = " and ".join(f"{count:,} of {name}" for name, count in counts.items() if count > 0)
+    if not listed:
+        return None
+    message = (
+        f"Images that were outside the threat or held NaN did not count: {listed}. End the attack with "
+        "threat.project(x, images)."
+    )
+    return ResultWarning(message, "outside-threat")
 
 
 @_check("targeted-attacks")

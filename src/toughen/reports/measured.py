@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from toughen.analysis import ANALYSES, Analysis
+from toughen.attacks import Attack
 from toughen.config import resolve_threat
 from toughen.data import ImageSet, source_name
 from toughen.evaluation import (
@@ -46,13 +47,13 @@ class _Kept(NamedTuple):
 class Measured(ABC):
     """A model that measures itself, and keeps the results in the folder `path`.
 
-    `kept` returns a result only while the weights, the model's code, a transfer attack's source and toughen's
-    attack code are the same. The test images are compared too, once `open` has been called.
+    `kept` returns a result only while the weights, the model's code, a transfer attack's source and the attacks'
+    code, toughen's or the user's, are the same. The test images are compared too, once `open` has been called.
 
     Where nothing is going to be measured, as in a study's --rebuild, pass `display_only=True`. `kept` then also
     returns results that come from other attack code or cannot be checked, and `caveats` has a sentence for each
     such reason, which must be shown with them. A run whose weights are absent always works so. A result that is
-    known to be of another model is never returned.
+    known to be of another model, or of another version of the user's own attack, is never returned.
     """
 
     path: Path
@@ -199,12 +200,14 @@ class Measured(ABC):
         threat = self._resolve_threat(measurement, self.progress and not self._kept)
         task = _task_digest(evaluator.images, evaluator.engine.classes)
         stamp = {"images": self._images, "task": task, "attack_code": attack_code_digest(), **self.model_stamp}
+        attacks = measurement.load_attacks()
+        stamp["own_code"] = _own_code(attacks)
         if measurement.source is not None:
             source = self._source(measurement.source)
             stamp["source"] = source.model_stamp
             evaluator = self._open_evaluator(source.as_source())
         evaluator.progress = self.progress
-        result = _compute(measurement, Analysis(evaluator, threat))
+        result = _compute(measurement, attacks, Analysis(evaluator, threat))
         content = {"asked": self._asked(measurement), **stamp, "answer": result.model_dump()}
         write_kept(self._file(measurement), content)
         assert self._images is not None, "the images are open"
@@ -238,6 +241,8 @@ class Measured(ABC):
             can_measure = can_measure and source.has_weights
             verdicts.append(source.is_same_model(content.get("source", {})))
         if False in verdicts or self._images not in (None, images):
+            return None
+        if content.get("own_code", []) != _own_code(measurement.load_attacks()):
             return None
 
         doubts = []
@@ -281,9 +286,14 @@ def _task_digest(images: ImageSet, classes: int) -> str:
     return digest(images.identities(), images.labels, images.shape, classes)
 
 
-def _compute(measurement: Measurement, analysis: Analysis) -> MeasurementResult:
+def _own_code(attacks: Sequence[Attack]) -> list[str]:
+    """Return the version of each of the user's own attacks and losses."""
+    return [attack.own_version for attack in attacks if attack.own_version]
+
+
+def _compute(measurement: Measurement, attacks: Sequence[Attack], analysis: Analysis) -> MeasurementResult:
     if measurement.kind == SCORE:
-        return analysis.score(measurement.attacks)
+        return analysis.score(attacks)
     return ANALYSES[measurement.kind].compute(analysis)
 
 

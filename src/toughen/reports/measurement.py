@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from toughen.analysis import AnalysisResult
-from toughen.attacks import parse_attacks
+from toughen.attacks import Attack, parse_attacks
 from toughen.data import Data, source_name
 from toughen.evaluation import Result
 from toughen.threats import ThreatChoice
+from toughen.utils.plugins import names_a_file
 
 SCORE = "score"
 
@@ -23,6 +24,18 @@ class Measurement:
     attacks: str = ""  # of a score, as `attack_names` spells them
     threat: ThreatChoice = field(default_factory=ThreatChoice)  # what is left out is the run's own
     source: str | None = None  # the name of a run beside this one, on which the attacks are crafted
+    given: tuple[Attack, ...] = field(default=(), compare=False)  # the attacks, as a function has only a label
+
+    @classmethod
+    def of_attacks(cls, attacks: Sequence[Attack], threat: ThreatChoice) -> Measurement:
+        """Return the score under these attacks."""
+        return cls(SCORE, ",".join(attack.name for attack in attacks), threat, given=tuple(attacks))
+
+    def load_attacks(self) -> Sequence[Attack]:
+        """Return the attacks. It runs any file that they name, so never make a measurement from stored text."""
+        if not self.attacks:
+            return []
+        return self.given or parse_attacks(self.attacks, allow_code=True)
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,14 @@ class TestProtocol:
     checkpoint: str = "best"
 
 
-def attack_names(spec: str | Sequence[str]) -> str:
-    """Check a list of attacks, and return it in the one spelling under which a score is kept."""
+def attack_names(spec: str) -> str:
+    """Return attacks, joined by commas, in the one spelling under which a score is kept.
+
+    They are checked, unless one names a file, which is never run here.
+    """
+    names = [name.strip() for name in spec.split(",")]
+    if any(map(names_a_file, names)):
+        return ",".join(filter(None, names))
     return ",".join(attack.name for attack in parse_attacks(spec))
 
 

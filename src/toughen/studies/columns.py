@@ -12,6 +12,7 @@ from toughen.attacks import ATTACKS
 from toughen.reports import SCORE, MeasuredRun, Measurement, attack_names
 from toughen.threats import Threat, ThreatChoice, norm_name
 from toughen.utils.errors import ToughenError, unknown
+from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import NonNegative, Settings
 
 
@@ -146,6 +147,6 @@ def _checked_name(written: str) -> str:
     metric = name.replace("_", "-").replace(" ", "-")
     if metric in METRICS:
         return metric
-    if not name.startswith(tuple(ATTACKS)):
+    if not (name.startswith(tuple(ATTACKS)) or names_a_file(name)):
         raise unknown("column", written, [*METRICS, "cascade", "autoattack", "pgd-20", "cw-20", "fgsm"])
     return attack_names(written)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from toughen.analysis import ANALYSES
-from toughen.attacks import Attack, margin, parse_attacks
+from toughen.attacks import Attack, margin
 from toughen.config import DataSummary, ModelSummary, choose_model, resolve_config
 from toughen.data import DataSource, ImageSet, open_source, open_training
 from toughen.engine import Engine
@@ -28,6 +28,7 @@ _PASSES_A_GRADIENT = 2  # one forward and one back
 # Attacks stop at each image that they break, so their cost depends on the model. These are guesses.
 _ROBUST_SHARE = 0.5
 _STEPS_OF_ENSEMBLES = {"cascade": 150, "autoattack": 4500}
+_STEPS_OF_OWN_ATTACKS = 50
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,14 @@ def _task_seconds(task: Task, workload: _Workload) -> float:
 def _measurement_passes(measurement: Measurement, images: int) -> float:
     if measurement.kind in ANALYSES:
         return ANALYSES[measurement.kind].passes(images)
-    attacks = parse_attacks(measurement.attacks) if measurement.attacks else []
-    steps = sum(map(_attack_steps, attacks))
+    steps = sum(_attack_steps(attack) * (attack.eot or 1) for attack in measurement.load_attacks())
     return images * (1 + _ROBUST_SHARE * steps * _PASSES_A_GRADIENT)
 
 
 def _attack_steps(attack: Attack) -> int:
     """Return the gradient steps that an attack spends on an image that withstands it."""
+    if attack.own is not None:
+        return _STEPS_OF_OWN_ATTACKS
     ensemble = attack.name.partition(":")[0]
     if ensemble in _STEPS_OF_ENSEMBLES:
         return _STEPS_OF_ENSEMBLES[ensemble]

@@ -8,12 +8,11 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from toughen.attacks import parse_attacks
 from toughen.config import published_figures, recipe_names, setting_key
 from toughen.models import model_label
 from toughen.reports import SCORE, Measurement, TestProtocol, data_label
 from toughen.studies.columns import Column
-from toughen.studies.run_spec import RunSpec, is_given, make_given_spec, make_run_spec
+from toughen.studies.run_spec import RunSpec, is_given, make_given_spec, make_run_spec, require_code_allowed
 from toughen.studies.scales import FULL, Scale
 from toughen.studies.spec import MOST_RUNS, EvaluationSpec, RowSpec, StudySpec, TableSpec
 from toughen.utils.errors import ToughenError, unknown
@@ -159,7 +158,7 @@ def plan_study(study: StudySpec, overrides: Overrides) -> StudyPlan:
     """Return the study's plan. Whatever can be refused without the data is refused here, before anything trains."""
     tables = [_TablePlanner(table, overrides, study.built_in).plan(name) for name, table in study.tables.items()]
     for table in tables:
-        _require_attacks_fit(table)
+        _require_attacks_fit(table, overrides.allow_code)
     runs = [run for table in tables for run in table.runs]
     _require_settings_used(study, overrides, runs)
     _require_data_named_apart(overrides, runs)
@@ -387,15 +386,14 @@ def _data_notes(data_sets: Sequence[str | None], sources: Mapping[str | None, st
     return notes
 
 
-def _require_attacks_fit(table: TablePlan) -> None:
-    """Refuse an attack that is not defined for its threat, which may follow from the row."""
+def _require_attacks_fit(table: TablePlan, allow_code: bool) -> None:
+    """Refuse an attack that may not be run, or is not defined for its threat, which may follow from the row."""
     trained_threats = [run.config.threat for run in table.runs if not run.is_given or "eps" in run.request.chosen]
     for measurement in [*table.measurements(), table.headline]:
         choice = measurement.threat
         choice.require_one_norm(trained_threats, f"The rows of {table.spec.title}")
-        if not measurement.attacks:
-            continue
-        for attack, trained in product(parse_attacks(measurement.attacks), trained_threats):
+        require_code_allowed(measurement.attacks.split(","), allow_code)
+        for attack, trained in product(measurement.load_attacks(), trained_threats):
             # No default radius is needed, as a study never names a norm without one.
             attack.require_fit(choice.resolve(trained, default_radius=lambda _: 0.0))
 

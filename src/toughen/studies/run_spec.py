@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -94,9 +94,7 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
     recipe_layers = read_recipe(recipe)
     written = _as_written([*recipe_layers, *layers])
     code = {key: written[key] for key in ("method", "model") if names_a_file(str(written.get(key)))}
-    if code and not allow_code:
-        named = " and ".join(map(str, code.values()))
-        raise ToughenError(f"A study never makes toughen run code unasked; to run {named}, add --allow-code.")
+    require_code_allowed(map(str, code.values()), allow_code)
     if written.get("device", "auto") != "auto":
         raise ToughenError("A study's device is not a setting; choose it with --device.")
     request = make_request(recipe, [*layers, code], drop_unused=True)  # `code` may be from the recipe
@@ -116,6 +114,13 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
     is_method_open = "minutes" in request.chosen and "method" not in request.chosen
     name = _run_name(request, written, count_defaults=is_method_open)
     return RunSpec(name, request, code.get("method"), former if former_name != name else None)
+
+
+def require_code_allowed(names: Iterable[str], allow_code: bool) -> None:
+    """Raise a `ToughenError` if one of the names points into a Python file, and that is not allowed."""
+    named = " and ".join(filter(names_a_file, names))
+    if named and not allow_code:
+        raise ToughenError(f"A study never makes toughen run code unasked; to run {named}, add --allow-code.")
 
 
 def is_given(layers: Sequence[Mapping[str, Any]]) -> bool:

@@ -1,22 +1,25 @@
 """An attack for a training loop of the user's own: built once, and called on every batch."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from toughen.attacks import Attack
+from toughen.attacks import Attack, AttackSpec
 from toughen.data import CropAndFlip, ImageSet, to_pixels
 from toughen.engine import Engine, EngineSettings, TrainingForward
-from toughen.evaluation import BlockAttacker, bypassing_engine, diagnose
+from toughen.evaluation import BlockAttacker, bypassing_engine, diagnose, outside_threat_warning
 from toughen.methods import Batch, Context, Meter, Method
 from toughen.threats import Threat
 from toughen.training.attacker_spec import parse_attacker
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import buffers_kept, own_autograd, unwrapped
 from toughen.utils.random import derive_seed, fresh_seed, seeded
+
+log = logging.getLogger("toughen")
 
 _DIAGNOSED_IMAGES = 8
 _ROUNDING = 1e-4  # as mixup and resizing leave it
@@ -59,7 +62,7 @@ class Attacker:
     def __init__(
         self,
         model: nn.Module,
-        attack: str | Callable[..., Tensor] = "pgd-10",
+        attack: AttackSpec = "pgd-10",
         *,
         threat: Threat,
         seed: int | None = None,
@@ -76,6 +79,7 @@ class Attacker:
         self._settings = EngineSettings.parse(engine or {}, "engine.")
         self._seed = fresh_seed() if seed is None else seed
         self._calls = 0
+        self._has_warned = False
         self._prepared: _Prepared | None = None
 
     def __call__(self, x: Tensor, y: Tensor, *, progress: float = 0.0, radius: float = 1.0) -> Tensor:
@@ -99,7 +103,9 @@ class Attacker:
             with prepared.engine.pinned(), seeded(x.device, *key, "model"):
                 if isinstance(search, Attack):
                     attacker = BlockAttacker(prepared.engine, None, threat, derive_seed(*key), prepared.tie_ranges)
-                    return attacker.run(search, x, _classes(y), prepared.generator, stop_early=False).found
+                    state = attacker.run(search, x, _classes(y), prepared.generator, stop_early=False)
+                    self._warn_once(outside_threat_warning({search.name: state.outside_threat}))
+                    return state.found
                 batch = _training_batch(x, y, progress)
                 return search.adversary.perturb(batch, prepared.engine, search.objective, threat)
 
@@ -115,6 +121,11 @@ class Attacker:
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what was prepared, so that a module that holds its attacker can be copied and pickled."""
         return vars(self) | {"_prepared": None}
+
+    def _warn_once(self, warning: str | None) -> None:
+        if warning is not None and not self._has_warned:
+            self._has_warned = True
+            log.warning("Warning: %s The clean images are returned in their place.", warning)
 
     def _prepare(self, x: Tensor, y: Tensor) -> _Prepared:
         parameters = list(self.model.parameters())
