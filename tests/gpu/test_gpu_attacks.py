@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import THREAT, THREATS, blobs, tiny_net
+from helpers import THREAT, THREATS, blobs, quick_train, tiny_net
 from torch import nn
 
 import toughen
@@ -110,3 +110,18 @@ def test_a_transfer_attack(trained, gpu):
         trained, blobs(24), attacks="mi-5:ila", eps=0.1, sources=sources, device=gpu, progress=False
     )
     assert result.robust_accuracy < result.clean_accuracy
+
+
+def own_fgsm(model, x, y, threat):
+    (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(model(x.requires_grad_()), y), x)
+    return threat.project(x, x + threat.eps * gradient.sign()).cpu()
+
+
+@pytest.mark.parametrize("attack", [own_fgsm, "pgd-3:loss=dlr:eot=2"], ids=["function", "options"])
+def test_an_own_attack_or_loss_finds_allowed_and_harder_images(attack, trained, gpu):
+    assert check_attack(trained, gpu, attack, THREAT) > 0
+
+
+def test_an_own_attack_is_an_adversary_too(gpu):
+    run = quick_train(method=own_fgsm, device=gpu, epochs=1)
+    assert (run.history[0]["backward_passes"], run.history[0]["outside_threat"]) == (1, 0)

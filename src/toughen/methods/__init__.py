@@ -1,6 +1,7 @@
 """Training methods, as parts that combine. A user's own part or loop builds on the names here."""
 
 from toughen.methods.addons.faat_loss import FaatLoss
+from toughen.methods.adversaries.own_function import FunctionAdversary
 from toughen.methods.base import Addon, Adversary, Climb, Context, EpochEnd, Objective, Part, PartSettings
 from toughen.methods.compose import Method
 from toughen.methods.objectives.alp import alp_loss
@@ -23,6 +24,7 @@ __all__ = [
     "Context",
     "EpochEnd",
     "FaatLoss",
+    "FunctionAdversary",
     "Meter",
     "Method",
     "MethodSpec",

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from toughen.attacks import AttackFunction, load_definition
 from toughen.methods.addons.afd import Afd
 from toughen.methods.addons.awp import Awp
 from toughen.methods.addons.ccg import Ccg
@@ -17,6 +18,7 @@ from toughen.methods.adversaries.fat import Fat
 from toughen.methods.adversaries.free import Free
 from toughen.methods.adversaries.natural import Natural
 from toughen.methods.adversaries.nfgsm import Nfgsm
+from toughen.methods.adversaries.own_function import FunctionAdversary
 from toughen.methods.adversaries.pgd import Pgd
 from toughen.methods.base import Addon, Adversary, Objective, Part
 from toughen.methods.objectives.alp import Alp
@@ -26,10 +28,11 @@ from toughen.methods.objectives.lbgat import Lbgat
 from toughen.methods.objectives.mart import Mart
 from toughen.methods.objectives.trades import Trades
 from toughen.utils.errors import ToughenError, unknown
-from toughen.utils.plugins import definition_in, names_a_file
+from toughen.utils.plugins import names_a_file
 
 type PartRegistry = Mapping[str, type[Part[Any]]]
-type MethodSpec = str | type[Part[Any]] | Sequence[str | type[Part[Any]]]
+type PartSpec = str | type[Part[Any]] | AttackFunction
+type MethodSpec = PartSpec | Sequence[PartSpec]
 
 _ADVERSARIES = (Natural, Pgd, Fat, Atta, Free, Fast, Nfgsm, Cat, Dat)
 _OBJECTIVES = (CrossEntropy, Trades, Mart, Alp, Ikl, Lbgat)
@@ -46,7 +49,8 @@ def with_own_parts(spec: MethodSpec, taken: Sequence[str] = ()) -> tuple[str, Pa
     It runs the files that `spec` names, so never call it on what a run or a recipe stores.
 
     Args:
-        spec: Names joined by "+", a part's class, or a list of those. A name may be `file.py:Class`.
+        spec: Names joined by "+", a part's class, an attack function, or a list of those. A name may be
+            `file.py:name`.
         taken: Names that no part may have.
     """
     names = []
@@ -55,7 +59,7 @@ def with_own_parts(spec: MethodSpec, taken: Sequence[str] = ()) -> tuple[str, Pa
         if isinstance(item, str) and not names_a_file(item):
             names.append(item)
             continue
-        part = _load_own_part(item)
+        part = _load_own_part(item, [*PARTS, *taken])
         is_well_formed = part.name.isidentifier() and part.name == part.name.lower()
         is_in_use = part.name in taken or registry.get(part.name, part) is not part
         if not is_well_formed or is_in_use:
@@ -66,7 +70,7 @@ def with_own_parts(spec: MethodSpec, taken: Sequence[str] = ()) -> tuple[str, Pa
 
 
 def _split_spec(spec: MethodSpec) -> list[object]:
-    """Return one name or class for each part in `spec`."""
+    """Return one name, class or function for each part in `spec`."""
     entries = spec if isinstance(spec, list | tuple) else [spec]
     items: list[object] = []
     for entry in entries:
@@ -77,11 +81,15 @@ def _split_spec(spec: MethodSpec) -> list[object]:
     return items
 
 
-def _load_own_part(item: object) -> type[Part[Any]]:
-    """Return the class that `item` is or names, checked to be a complete part."""
-    part = definition_in(item.strip()) if isinstance(item, str) else item
+def _load_own_part(item: object, taken: Sequence[str]) -> type[Part[Any]]:
+    """Return the class that `item` is or names, checked to be a complete part. A function becomes an adversary."""
+    part = load_definition(item.strip()) if isinstance(item, str) else item
+    if callable(part) and not isinstance(part, type):
+        return FunctionAdversary.of(part, taken)
     if not (isinstance(part, type) and issubclass(part, Adversary | Objective | Addon)):
-        raise ToughenError(f"{item} is not a part; pass a subclass of Adversary, Objective or Addon.")
+        raise ToughenError(
+            f"{item} is not a part; pass a subclass of Adversary, Objective or Addon, or an attack function."
+        )
     if inspect.isabstract(part):
         missing = min(vars(part)["__abstractmethods__"])
         raise ToughenError(f"The part {part.name} is incomplete; give it the method {missing}.")

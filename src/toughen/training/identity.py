@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from toughen.attacks import function_digest
 from toughen.config import Config, Request, differences
 from toughen.data import Resize, Splits, from_arrays
-from toughen.methods import Method, Part
+from toughen.methods import FunctionAdversary, Method, Part
 from toughen.models import Fingerprint, LoadedModel, StartingWeights, load_model
 from toughen.runs import RunFolder, RunIdentity, RunMetadata, versions
 from toughen.utils.code_digest import code_digest
@@ -28,7 +29,13 @@ _SHOWN_DIFFERENCES = 8
 
 def part_digests(parts: Iterable[type[Part[Any]]]) -> dict[str, str]:
     """Return a hash of the code of each of the user's own parts, by name."""
-    return {part.name: code_digest([part], own_packages=[part.__module__.partition(".")[0]]) for part in parts}
+    return {part.name: _part_digest(part) for part in parts}
+
+
+def _part_digest(part: type[Part[Any]]) -> str:
+    if issubclass(part, FunctionAdversary):
+        return function_digest(part.function)
+    return code_digest([part], own_packages=[part.__module__.partition(".")[0]])
 
 
 def own_module_fingerprint(loaded: LoadedModel, module: nn.Module, shape: tuple[int, ...]) -> Fingerprint | None:
