@@ -246,3 +246,14 @@ def test_a_transformers_model_is_exported_in_its_own_order(tmp_path):
     pipeline = transformers.pipeline("image-classification", str(tmp_path / "hardened"), device="cpu")
     assert pipeline.model.config.id2label == names
     assert pipeline(str(data / "ant/0.png"))[0]["label"] == "ant"
+
+
+def test_torchvisions_published_head_is_kept_for_a_subset(tmp_path, monkeypatch):
+    from torchvision import models
+
+    weights = models.squeezenet1_1().state_dict()
+    weights["classifier.1.bias"][309] = 1000  # ImageNet's bee
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: weights)
+    data = write_classes(tmp_path, ["ants", "bees"], 10)
+    run = quick_train("torchvision:squeezenet1_1", data, image_size=32, **STILL)
+    assert run.model(torch.rand(2, 3, 32, 32)).argmax(1).tolist() == [309, 309]

@@ -68,9 +68,8 @@ def _from_file(file: Path) -> list[str]:
     except ToughenError:
         raise
     except (OSError, ValueError, RecursionError) as error:
-        raise ToughenError(
-            f"{file} cannot be read ({brief(error)}); save one name on each line, in UTF-8."
-        ) from None
+        form = "valid JSON" if file.suffix.lower() == ".json" else "one name on each line"
+        raise ToughenError(f"{file} cannot be read ({brief(error)}); save it as {form}, in UTF-8.") from None
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     if lines and _HEADER.fullmatch(lines[0]):
         del lines[0]
@@ -141,4 +140,4 @@ def _name_of(entry: Any) -> str:
     """Return an entry as one name. ImageNet's usual index has a WordNet id and a word in each."""
     if isinstance(entry, list | tuple):
         return ", ".join(map(str, entry))
-    return str(entry).strip()
+    return "" if entry is None else str(entry).strip()

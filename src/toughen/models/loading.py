@@ -167,7 +167,9 @@ class LoadedModel:
         return None
 
     def _has_head_for(self, images: ImageSet) -> bool:
-        """Return whether the head of a model from the Hub or a folder has learned any of these classes."""
+        """Return whether a published head has just these classes, or for the Hub or a folder, any of them."""
+        if images.class_names is not None and images.class_names == self.info.class_names:
+            return True
         if not (isinstance(self.network, LibraryNetwork) and self.config_files):
             return False
         earlier_labels = self._earlier_labels(images)
