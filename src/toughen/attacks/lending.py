@@ -26,7 +26,7 @@ def lent(engine: Engine) -> Iterator[nn.Module]:
         frozen(module),
         _layers_restored(module),
         _tensors_restored(module),
-        register_module_forward_pre_hook(counter.enter),
+        register_module_forward_pre_hook(counter.enter),  # type: ignore[arg-type]  # it may return new inputs
         register_module_forward_hook(counter.leave, always_call=True),
     ):
         yield module
