@@ -1,8 +1,8 @@
 """An attack as the registry defines it, and as a user has configured it."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from pydantic import create_model
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.loss_option import AttackLoss
 from toughen.attacks.own_code import OwnFunction
-from toughen.threats import AttackRules, Threat
+from toughen.threats import AttackRules, Threat, ThreatKind
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import Settings
 
@@ -27,7 +27,8 @@ class AttackDefinition:
         summary: One line for the list of attacks.
         needs: The rules that the attack asks of a norm.
         only_norm: The name of the one norm for which the attack is defined, if there is only one.
-        takes_target: Whether a user can aim the attack at a class.
+        everyday: What runs in place of `run`, with the same options, under each type of threat that is no norm.
+        takes_target: Whether a user can aim the attack at a class. Those in `everyday` can all be aimed.
         is_thorough: Whether the attack alone is strong enough to support a claim of robustness.
     """
 
@@ -36,8 +37,15 @@ class AttackDefinition:
     _: KW_ONLY
     needs: tuple[type[AttackRules], ...] = ()
     only_norm: str | None = None
+    everyday: Mapping[type[ThreatKind], Callable[..., None]] = field(default_factory=dict)
     takes_target: bool = True
     is_thorough: bool = False
+
+    def function_for(self, threat: Threat) -> Callable[..., None] | None:
+        """Return what runs under this threat, or None if the attack cannot search it."""
+        if threat.is_norm:
+            return self.run
+        return next((run for kind, run in self.everyday.items() if isinstance(threat.kind, kind)), None)
 
     @cached_property
     def options(self) -> type[Settings]:
@@ -103,20 +111,28 @@ class Attack:
             threat: The threat in which it is to run.
             targeted: Whether the caller supplies target classes.
         """
+        if self.definition.function_for(threat) is None:
+            raise ToughenError(f"{self.name} cannot search the threat {threat}; use the default attack, cascade.")
+        if self.ila is not None:
+            threat.require_norm("ILA", "drop the option ila")
         only_norm = self.definition.only_norm
         if only_norm is not None and threat.norm != only_norm:
             raise ToughenError(
                 f"{self.name} is defined for {only_norm} only, but the threat is {threat}; "
                 "change the norm or the attack."
             )
-        for kind in self.definition.needs:
-            threat.rules(kind)  # refuses now, rather than after the attack's earlier stages have run
-        if (targeted or self.target) and not self.definition.takes_target:
+        if threat.is_norm:
+            for kind in self.definition.needs:
+                threat.rules(kind)  # refuses now, rather than after the attack's earlier stages have run
+        takes_target = self.definition.takes_target or not (threat.is_norm or self.own)
+        if (targeted or self.target) and not takes_target:
             raise ToughenError(f"{self.name} chooses its own targets; aim pgd-N, apgd-ce or square instead.")
         if (targeted or self.target) and self.loss is not None and self.loss.against_clean:
             raise ToughenError(f"The loss {self.loss.name} knows no classes, so it takes no target; use another.")
 
     def __call__(self, state: AttackState) -> None:
+        run = self.definition.function_for(state.threat)
+        assert run is not None, "`require_fit` has refused it"
         state.stage = self.name
         options = dict(self.options)
         if self.loss is not None:
@@ -125,5 +141,5 @@ class Attack:
         if self.eot is not None:
             state.engine = engine.using(draws=self.eot)
         with engine.pinned():
-            self.definition.run(state, **options)
+            run(state, **options)
         state.engine = engine

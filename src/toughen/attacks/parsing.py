@@ -13,6 +13,7 @@ from toughen.attacks.loss_option import parse_loss
 from toughen.attacks.own_attack import AttackFunction, own_attack, require_attack_function
 from toughen.attacks.own_code import OwnFunction, function_name
 from toughen.attacks.registry import ATTACKS
+from toughen.threats import Patch
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import Settings
@@ -99,7 +100,8 @@ def parse_attacks(specs: AttackSpecs, allow_code: bool = False) -> list[Attack]:
 
 def _own_attack(own: OwnFunction) -> Attack:
     require_attack_function(own.function)
-    definition = AttackDefinition(partial(own_attack, own.function), "your own", takes_target=False)
+    run = partial(own_attack, own.function)
+    definition = AttackDefinition(run, "your own", everyday={Patch: run}, takes_target=False)
     return Attack(own.name, definition, Settings(), own=own)
 
 

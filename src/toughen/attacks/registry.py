@@ -8,17 +8,20 @@ from toughen.attacks.carlini import carlini_l2, carlini_linf
 from toughen.attacks.cascade import cascade
 from toughen.attacks.definition import AttackDefinition
 from toughen.attacks.fab import fab_targeted
+from toughen.attacks.grid_search import grid_search
 from toughen.attacks.loss_option import MARGIN
+from toughen.attacks.patch import patch_cascade, patch_pgd, patch_square
 from toughen.attacks.pgd import fgsm, pgd
 from toughen.attacks.square import square
 from toughen.attacks.transfer import momentum_attack
-from toughen.threats import ApgdRules, CascadeRules, FabRules, SquareRules
+from toughen.threats import ApgdRules, CascadeRules, FabRules, Grid, Patch, SquareRules
 
 ATTACKS = {
     "cascade": AttackDefinition(
         cascade,
         "the default: as strong as AutoAttack, in a fraction of its time",
         needs=(CascadeRules, ApgdRules, SquareRules),
+        everyday={Patch: patch_cascade, Grid: grid_search},
         takes_target=False,
         is_thorough=True,
     ),
@@ -30,8 +33,12 @@ ATTACKS = {
         is_thorough=True,
     ),
     "fgsm": AttackDefinition(fgsm, "one gradient step of the whole radius"),
-    "pgd": AttackDefinition(pgd, "projected gradient ascent on the cross-entropy"),
-    "cw": AttackDefinition(partial(pgd, loss=MARGIN), "the same on Carlini and Wagner's margin"),
+    "pgd": AttackDefinition(pgd, "projected gradient ascent on the cross-entropy", everyday={Patch: patch_pgd}),
+    "cw": AttackDefinition(
+        partial(pgd, loss=MARGIN),
+        "the same on Carlini and Wagner's margin",
+        everyday={Patch: partial(patch_pgd, loss=MARGIN)},
+    ),
     "cw-inf": AttackDefinition(
         partial(pgd, loss=MARGIN, steps=100), "cw-100 under l-inf, as the FAAT paper names it", only_norm="linf"
     ),
@@ -44,7 +51,12 @@ ATTACKS = {
     "fab-t": AttackDefinition(
         fab_targeted, "FAB towards each likely wrong class", needs=(FabRules,), takes_target=False
     ),
-    "square": AttackDefinition(square, "random search on the scores, without gradients", needs=(SquareRules,)),
+    "square": AttackDefinition(
+        square,
+        "random search on the scores, without gradients",
+        needs=(SquareRules,),
+        everyday={Patch: patch_square},
+    ),
     "mi": AttackDefinition(momentum_attack, "for transfer: with momentum"),
     "di": AttackDefinition(
         partial(momentum_attack, momentum=0.0, diversity=0.5), "for transfer: with diverse inputs"

@@ -21,7 +21,7 @@ from toughen.data import NAMED_SETS
 from toughen.methods import KINDS, PARTS
 from toughen.models import MODEL_SUMMARIES
 from toughen.studies import StudyResult, built_in_studies
-from toughen.threats import NORMS
+from toughen.threats import EVERYDAY, NORMS
 from toughen.utils.distributed import is_leader
 
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -138,6 +138,8 @@ def print_catalog() -> None:
         "Attacks", {f"{name}-N" if attack.has_steps else name: attack.summary for name, attack in ATTACKS.items()}
     )
     _print_names("Norms", {name: "may " + norm.sentence.format("the radius") for name, norm in NORMS.items()})
+    everyday = {name: "may " + kind.sentence.format(kind.usual_radius) for name, kind in EVERYDAY.items()}
+    _print_names("Threats that are no norm, at their default sizes", everyday)
     _print_names("Presets", PRESET_SUMMARIES)
     _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
     print_studies()

@@ -112,4 +112,7 @@ def resolve_threat(
         )
         return radius
 
-    return choice.resolve(trained, radius_of_preset)
+    threat = choice.resolve(trained, radius_of_preset)
+    if choice.eps is None and not threat.is_norm and threat != trained:
+        say(f"Testing at {threat}, its default size; --eps overrides it.", progress)
+    return threat

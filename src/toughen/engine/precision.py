@@ -13,6 +13,8 @@ _FLOAT16_PEAK = 64  # leaves a factor of 1,000 above, and of a million below
 
 def is_too_fine_for_bfloat16(threat: Threat, like: Tensor) -> bool:
     """Return whether rounding the pixels of images `like` these changes them about as much as the threat may."""
+    if not threat.is_norm:  # a patch changes pixels by their whole range, and a grid is scored at full precision
+        return False
     grey = torch.full((1, *like.shape[1:]), 0.5)
     gradient = torch.randn(grey.shape, generator=generator("cpu", "precision"))
     change = threat.project(grey, threat.step(grey, gradient, _LONG_STEP * threat.eps)) - grey

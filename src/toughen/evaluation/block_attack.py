@@ -82,9 +82,11 @@ class BlockAttacker:
         """Return a hash of the block, its `scores` and how it is searched: the backend, and a few gradients."""
         rows, x, y = block
         engine = self.source or self.engine
+        key = digest(engine.describe(), self.engine.draws, rows.start, x, y, scores)
+        if not self.threat.kind.uses_gradients:
+            return key
         with all_seeded(x.device, self.seed, "signature"):
             gradient = engine.gradient(x[:4], log_odds, y[:4]).gradient
-        key = digest(engine.describe(), self.engine.draws, rows.start, x, y, scores)
         return cache.key_with_gradient(key, gradient)
 
     def run(

@@ -1,7 +1,7 @@
 """Find what would make attacks fail for the wrong reason, and change how the engine answers so that they do not."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,18 +23,21 @@ _REACHABLE_TIE = 4  # times the largest logit seen
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What is odd about a model, and an engine that attacks it all the same."""
+    """What is odd about a model, and an engine that attacks it all the same.
+
+    The fields with defaults are about gradients, and keep those under a threat whose search uses none.
+    """
 
     engine: Engine
     has_non_finite_outputs: bool
-    returns_probabilities: bool
-    can_saturate: bool
-    has_huge_logits: bool
     is_random: bool  # the engine then averages over draws (EOT)
     depends_on_batch: bool  # the engine then runs each image as if among the same clean ones
-    has_gradient: bool
-    has_masked_gradients: bool  # the engine then goes straight through what masks them (BPDA)
-    tie_ranges: tuple[tuple[float, float], ...]  # past the finite end of each, the model gives equal scores
+    returns_probabilities: bool = False
+    can_saturate: bool = False
+    has_huge_logits: bool = False
+    has_gradient: bool = True
+    has_masked_gradients: bool = False  # the engine then goes straight through what masks them (BPDA)
+    tie_ranges: tuple[tuple[float, float], ...] = ()  # past the finite end of each, the model gives equal scores
 
 
 def diagnose(engine: Engine, images: ImageSet, threat: Threat, known_random: bool = False) -> Diagnosis:
@@ -46,10 +49,18 @@ def diagnose(engine: Engine, images: ImageSet, threat: Threat, known_random: boo
     engine = independent or engine
     reader = engine.reader
     scores = engine.scores(x)
-    engine = engine.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
     if randomness.is_random:
         engine = engine.using(draws=RANDOM_DRAWS)
+    diagnosis = Diagnosis(
+        engine=engine,
+        has_non_finite_outputs=not scores.isfinite().all(),
+        is_random=randomness.is_random,
+        depends_on_batch=independent is not None,
+    )
+    if not threat.kind.uses_gradients:
+        return replace(diagnosis, engine=engine.using(plain=True))
 
+    engine = engine.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
     start = threat.sample(x, generator(x.device, "diagnose"))
     gradients = _distinct_gradients(engine, start, probe.labels)
     if None in gradients and not randomness.is_repeatable:  # other draws, and not the bypasses, made the others
@@ -58,18 +69,16 @@ def diagnose(engine: Engine, images: ImageSet, threat: Threat, known_random: boo
     if bypass is not None:  # a clamp may show only now
         engine = engine.using(bypass=bypass).past_flat_edges()
     if engine.is_low_precision and not randomness.is_random:
-        moved = threat.project(x, threat.step(x, gradients[None], threat.eps))
+        moved = threat.long_step(x, x, gradients[None])
         engine = engine.using(float32=_rounding_hides_progress(engine, x, moved, probe.labels))
 
     only_undoes_saturation = bool(reader.squashes) and bypass == "steps"
-    return Diagnosis(
+    return replace(
+        diagnosis,
         engine=engine,
-        has_non_finite_outputs=not scores.isfinite().all(),
         returns_probabilities=reader.probabilities,
         can_saturate=reader.can_saturate,
         has_huge_logits=float((scores.amax(1) - scores.amin(1)).median()) > _HUGE_SPREAD,
-        is_random=randomness.is_random,
-        depends_on_batch=independent is not None,
         has_gradient=bool(gradients),
         has_masked_gradients=bool(gradients) and bypass is not None and not only_undoes_saturation,
         tie_ranges=_tie_ranges(engine, x),
@@ -154,7 +163,7 @@ def _best_bypass(
     loss_at_start = loss_at(start)
     gains = {}
     for bypass, gradient in gradients.items():
-        moved = threat.project(x, threat.step(start, gradient, threat.eps))
+        moved = threat.long_step(x, start, gradient)
         gains[bypass] = float((loss_at(moved) - loss_at_start).sum())
     gains[first] += _CLEAR_LEAD * abs(gains[first])
     return max(gains, key=lambda bypass: gains[bypass])

@@ -96,16 +96,17 @@ class Evaluator:
         return self.sweep(attacks, [threat])[0]
 
     def sweep(self, attacks: Sequence[Attack], threats: Sequence[Threat]) -> list[Result]:
-        """Return a result for each threat. An image that is broken at one radius is not attacked at larger ones."""
+        """Return a result for each threat. What breaks at one size is not attacked at harsher ones of its kind."""
         if self.source is None and missing_gradients(self.engine.module):
             attacks = _with_square(attacks)
         for threat in threats:
+            threat.require_smaller_than(self.images.shape)
             for attack in attacks:
                 attack.require_fit(threat)
         results: dict[Threat, Result] = {}
         latest_by_norm: dict[str, Result] = {}
         caches = []
-        for threat in sorted(set(threats), key=lambda threat: (threat.norm, threat.eps)):
+        for threat in sorted(set(threats), key=lambda threat: (threat.norm, threat.harshness)):
             cache, writer = self._begin(attacks, threat) if self.resumable else (None, None)
             results[threat] = self._evaluate(attacks, threat, latest_by_norm.get(threat.norm), cache, writer)
             latest_by_norm[threat.norm] = results[threat]
@@ -181,7 +182,7 @@ class Evaluator:
         cache: ResumeCache | None,
         writer: ImageWriter | None,
     ) -> Result:
-        """`smaller` is the result at a smaller radius of the same norm: what was broken there stays broken."""
+        """`smaller` is the result at a milder size of the same kind: what was broken there stays broken."""
         started = time.perf_counter()
         own_blocks = []
         changed_answer = False

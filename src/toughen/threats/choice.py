@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from toughen.threats.everyday import EVERYDAY
 from toughen.threats.threat import Threat, norm_name
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import format_number, parse_number
@@ -70,4 +71,6 @@ class ThreatChoice:
             return Threat(norm, self.eps)
         if trained and trained.norm == norm:
             return trained
+        if norm in EVERYDAY:
+            return Threat(norm, EVERYDAY[norm].usual_radius)
         return Threat(norm, default_radius(norm))

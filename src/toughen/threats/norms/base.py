@@ -1,15 +1,21 @@
 """The interface of a norm. Images have shape (n, ...) and lie in [0, 1]."""
 
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from toughen.threats.attack_rules import AttackRules
+from toughen.threats.kind import ThreatKind
 from toughen.threats.pixels import per_image, scale_to_unit_peak
 
+# In 8-bit levels. The first rounds towards the clean image, and the last to the nearest level.
+_ROUNDING_BIASES = (0.499, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02, 0)
 
-class Norm(ABC):
+
+class Norm(ThreatKind):
     """Everything that depends on how a perturbation is measured.
 
     The abstract methods suffice for training, FGSM, PGD and the transfer attacks. APGD, Square, FAB and the
@@ -19,14 +25,12 @@ class Norm(ABC):
         order: The p of the lp norm.
         dual_order: The q with 1/p + 1/q = 1.
         usual_radius: The radius that the literature uses on CIFAR-10.
-        sentence: What an attacker may do, with `{}` in place of the radius.
         bounds_each_pixel: Whether each pixel has the whole radius to itself, rather than a share of it.
     """
 
     order: float
     dual_order: float
-    usual_radius: float
-    sentence: str
+    size_name = "radius"
     bounds_each_pixel: bool = False
 
     @abstractmethod
@@ -45,23 +49,36 @@ class Norm(ABC):
     def direction(self, gradient: Tensor) -> Tensor:
         """Return the direction of a step that follows `gradient` uphill."""
 
-    @abstractmethod
-    def project(self, x: Tensor, candidate: Tensor, radius: float) -> Tensor:
-        """Return the point inside the ball and [0, 1] that is nearest to `candidate` in Euclidean distance.
-
-        Args:
-            x: The clean images, which are the centres of the balls.
-            candidate: The points to project, which must not be modified.
-            radius: The radius of each ball.
-        """
-
     def attack_rules(self) -> list[AttackRules]:
         """Return this norm's rules for each attack that needs some."""
         return []
 
-    def step_scale(self, radius: float) -> float:
-        """Return the multiple of `direction` that makes a step of size 1 in a ball of `radius`."""
-        return 1.0
+    def objection(self, size: float, shape: Sequence[int] | None) -> str | None:
+        if size < self.largest_radius(math.inf if shape is None else math.prod(shape)):
+            return None
+        return f"lets an attacker replace the whole image, because pixels lie in [0, 1]; did you mean {size:g}/255?"
+
+    def sample(self, x: Tensor, size: float, generator: torch.Generator) -> Tensor:
+        return (x + size * self.noise(x, generator)).clamp_(0, 1)
+
+    def allows(self, x: Tensor, candidate: Tensor, size: float) -> Tensor:
+        rounding = torch.finfo(candidate.dtype).eps
+        delta = candidate - x
+        return self.measure(delta) <= size * (1 + 16 * rounding) + rounding * self.measure(delta.sign())
+
+    def round_to_eight_bits(self, x: Tensor, candidate: Tensor, size: float) -> Tensor:
+        """Return the 8-bit image nearest to `candidate`, rounded further towards `x` if it leaves the ball."""
+        outward = (candidate - x).sign()
+        levels = 255 * candidate
+
+        def round_inward(bias: float) -> Tensor:
+            return (levels - bias * outward).round().clamp_(0, 255) / 255
+
+        rounded = round_inward(_ROUNDING_BIASES[0])
+        for bias in _ROUNDING_BIASES[1:]:  # the least bias that fits wins
+            attempt = round_inward(bias)
+            rounded = attempt.where(per_image(self.allows(x, attempt, size), x), rounded)
+        return rounded
 
     def measure(self, delta: Tensor) -> Tensor:
         """Return the length of each image's perturbation."""
