@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from toughen.config.request import LENGTH_SETTINGS, Request
+from toughen.config.request import LENGTH_SETTINGS, UNSTATED_SETTINGS, Request
 from toughen.config.schema import Config, setting_names
 from toughen.methods import part_names
 from toughen.models import NamedNetwork, parse_model_name
@@ -42,7 +42,7 @@ def resuming(request: Request, stored: Mapping[str, Any], chosen_then: Collectio
         chosen_then: The settings that its user chose, or None if the run did not record them. A command that
             leaves one of those out means another run.
     """
-    settings = flatten(stored)
+    settings = UNSTATED_SETTINGS | flatten(stored)
     if chosen_then is None:
         chosen_then = _surely_chosen(settings)
     # toughen 0.1 did not adapt a recipe's step, so a run that it began keeps the one that it has.

@@ -19,6 +19,7 @@ from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import flatten
 
 LENGTH_SETTINGS = {"epochs", "minutes"}
+UNSTATED_SETTINGS: dict[str, Any] = {"balance": False}  # what a stored config means by lacking them
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def make_request(
     return Request(
         chosen,
         registry,
+        inherited=UNSTATED_SETTINGS if is_stored_config else {},
         overridden=frozenset(overridden),
         adapted=before_adapting,
         recipe_needs_module=is_stored_config and "model" not in chosen,

@@ -52,6 +52,7 @@ class Config(Settings):
     lr: Positive = 0.1
     average: BelowOne = 0.0  # the decay, per update, of an exponential moving average (EMA) of the weights
     validation: BelowOne = 0.0
+    balance: bool = False  # each class counts equally, in training and in choosing the best epoch
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
     limit: PositiveInt | None = None

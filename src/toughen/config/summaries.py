@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from torch import nn
 
-from toughen.data import ImageStatistics, Splits
+from toughen.data import ImageStatistics, Splits, class_sizes, is_uneven
 from toughen.utils.modules import BATCH_NORMS
 
 
@@ -21,6 +21,7 @@ class DataSummary:
     validation_images: int = 0  # in a split of the data's own
     extra_images: int = 0
     image_size: int | None = None  # if the images were resized
+    class_sizes: tuple[int, ...] = ()  # of the classes that have training images
 
     @classmethod
     def of(cls, splits: Splits) -> DataSummary:
@@ -32,7 +33,13 @@ class DataSummary:
             validation_images=len(splits.validation or ()),
             extra_images=len(splits.extra or ()),
             image_size=splits.image_size,
+            class_sizes=tuple(class_sizes(splits.train.labels).values()),
         )
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the classes' sizes are far apart."""
+        return bool(self.class_sizes) and is_uneven(self.class_sizes)
 
 
 @dataclass(frozen=True)

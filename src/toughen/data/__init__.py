@@ -2,6 +2,7 @@
 
 from toughen.data.augment import AugmentSettings, CropAndFlip
 from toughen.data.autoaugment import auto_augment, colour_jitter, cutout
+from toughen.data.balance import class_margins, class_sizes, is_uneven, rare_classes
 from toughen.data.blank import require_learnable
 from toughen.data.cache import cache_folder, cache_root
 from toughen.data.class_list import Classes, parse_classes
@@ -64,6 +65,8 @@ __all__ = [
     "cache_folder",
     "cache_root",
     "class_key",
+    "class_margins",
+    "class_sizes",
     "colour_jitter",
     "crop_pct_of",
     "cutout",
@@ -73,6 +76,7 @@ __all__ = [
     "from_arrays",
     "image_batches",
     "image_files",
+    "is_uneven",
     "least_outputs",
     "match_by_name",
     "match_classes",
@@ -81,6 +85,7 @@ __all__ = [
     "open_test",
     "open_training",
     "parse_classes",
+    "rare_classes",
     "require_learnable",
     "require_usable_sides",
     "resize_batch",

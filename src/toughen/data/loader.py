@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from toughen.data.balance import balanced_rows
 from toughen.data.imageset import ImageSet, to_pixels
 from toughen.data.parallel import parallel_map
 from toughen.data.sampling import ranks_in_class
@@ -50,13 +51,22 @@ class BatchLoader:
         device: Where the batches go.
         extra: Extra images, which are drawn with replacement. An epoch keeps its length.
         share: The share of each batch that comes from `extra`.
+        balance: Whether to draw each class equally often. An epoch keeps its length, and a batch may hold a rare
+            image several times.
     """
 
     def __init__(
-        self, data: ImageSet, device: torch.device, extra: ImageSet | None = None, share: float = 0.0
+        self,
+        data: ImageSet,
+        device: torch.device,
+        extra: ImageSet | None = None,
+        share: float = 0.0,
+        balance: bool = False,
     ) -> None:
         self.device = device
         self.classes = data.classes
+        self.labels = torch.cat([images.labels.cpu() for images in (data, extra) if images])  # by `RawBatch.rows`
+        self._balance = balance
         self._is_streaming = _should_stream([data, extra] if extra else [data], device)
         self._train = self._place(data)
         self._extra = self._place(extra) if extra else None
@@ -121,13 +131,22 @@ class BatchLoader:
         train_sizes = [size - extra_size for size, extra_size in zip(sizes, extra_sizes, strict=True)]
         rows_device = "cpu" if self._is_streaming else self.device
 
-        shuffle = torch.randperm(len(self), generator=generator, device=generator.device)
-        train_rows = shuffle[: sum(train_sizes)].to(rows_device).split(train_sizes)
+        train_rows = self._draw_train(sum(train_sizes), generator).to(rows_device).split(train_sizes)
         if self._extra is None:
             return [_BatchRows(rows, None) for rows in train_rows]
-        draws = torch.randint(len(self._extra), (sum(extra_sizes),), generator=generator, device=generator.device)
-        extra_rows = draws.to(rows_device).split(extra_sizes)
+        extra_rows = self._draw_extra(sum(extra_sizes), generator).to(rows_device).split(extra_sizes)
         return [_BatchRows(train, extra) for train, extra in zip(train_rows, extra_rows, strict=True)]
+
+    def _draw_train(self, count: int, generator: torch.Generator) -> Tensor:
+        if self._balance:
+            return balanced_rows(self.labels[: len(self)], count, generator)
+        return torch.randperm(len(self), generator=generator, device=generator.device)[:count]
+
+    def _draw_extra(self, count: int, generator: torch.Generator) -> Tensor:
+        labels = self.labels[len(self) :]
+        if self._balance:
+            return balanced_rows(labels, count, generator)
+        return torch.randint(len(labels), (count,), generator=generator, device=generator.device)
 
     def _gather(self, rows: _BatchRows) -> RawBatch:
         train = self._train[rows.train]

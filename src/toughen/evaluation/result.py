@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Annotated, Any
 
 import torch
@@ -128,6 +128,18 @@ class Result(BaseModel):
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the robust accuracy, for the sampling of the images."""
         return wilson_interval(self.robust_accuracy, self.n)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def balanced_clean_accuracy(self) -> float:
+        """The mean of the classes' clean accuracies, in which a rare class counts as much as a common one."""
+        return fmean(figures.clean_accuracy for figures in self.per_class.values())
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def balanced_robust_accuracy(self) -> float:
+        """The mean of the classes' robust accuracies."""
+        return fmean(figures.robust_accuracy for figures in self.per_class.values())
 
     @property
     def clean(self) -> Tensor:

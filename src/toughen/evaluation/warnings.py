@@ -380,12 +380,12 @@ def _images_not_saved(evidence: Evidence) -> str | None:
 # Training. A run stores these in metrics.jsonl, and `run_warnings` reads them back.
 
 
-def collapse_warning(outcome: str) -> ResultWarning:
+def collapse_warning(draws_unevenly: bool, outcome: str) -> ResultWarning:
     """Return the warning for a model that became constant. `outcome` says which weights the run kept."""
-    message = (
-        f"The model collapsed: it gives nearly every image one class. {outcome}; lower the learning rate or the "
-        "radius, or lengthen eps_warmup."
-    )
+    advice = "lower the learning rate or the radius, or lengthen eps_warmup"
+    if draws_unevenly:
+        advice = "the classes are far apart in size, so train with --set balance=true, in a new folder"
+    message = f"The model collapsed: it gives nearly every image one class. {outcome}; {advice}."
     return ResultWarning(message, "training-collapsed")
 
 

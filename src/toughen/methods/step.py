@@ -120,7 +120,7 @@ class Batch:
     """The images of one update. Under torchrun, they are this rank's share.
 
     Attributes:
-        index: Each image's position in the training set.
+        index: Each image's position in the training set. One may occur several times.
         view: The random crop and mirror that each image was given.
         clean: The augmented images, NCHW in [0, 1].
         y: Their labels.
@@ -162,6 +162,8 @@ class Step:
         needs: The needs of the whole method.
         key: Seeds dropout, so that one pass more or less does not change another.
         tracks: Whether any pass may update BatchNorm's running statistics.
+        margins: With `balance`, an amount for each class that is taken from its logit in both passes. So every
+            objective asks that much more of the class.
     """
 
     batch: Batch
@@ -170,6 +172,7 @@ class Step:
     needs: Needs
     key: tuple[object, ...]
     tracks: bool = True
+    margins: Tensor | None = None
 
     @cached_property
     def clean(self) -> Output:
@@ -177,7 +180,7 @@ class Step:
         if self.needs.joined:
             return self._joined_outputs[0]
         with torch.set_grad_enabled(self.needs.clean_gradient):
-            return self.forward(self.run, self.batch.clean, "clean", self.needs.clean_statistics)
+            return self._model_pass(self.batch.clean, "clean", self.needs.clean_statistics)
 
     @cached_property
     def adversarial(self) -> Output:
@@ -187,7 +190,15 @@ class Step:
         if self.needs.clean_statistics:
             _ = self.clean  # the running statistics must not depend on which part asks first
         with torch.enable_grad():
-            return self.forward(self.run, self.adversarial_images, "adversarial")
+            return self._model_pass(self.adversarial_images, "adversarial")
+
+    @property
+    def predicted(self) -> Tensor:
+        """Return the class that the model itself gives each adversarial image."""
+        logits = self.adversarial.logits.detach()
+        if self.margins is not None:
+            logits = logits + self.margins
+        return logits.argmax(1)
 
     @property
     def features(self) -> tuple[Tensor, Tensor]:
@@ -210,12 +221,18 @@ class Step:
         with seeded(images.device, *self.key, name):
             return network(images, track_statistics=self.tracks and track_statistics)
 
+    def _model_pass(self, images: Tensor, name: str, track_statistics: bool = True) -> Output:
+        output = self.forward(self.run, images, name, track_statistics)
+        if self.margins is None:
+            return output
+        return Output(output.logits - self.margins, output.features)
+
     @cached_property
     def _joined_outputs(self) -> tuple[Output, Output]:
         """Return the clean and the adversarial output of one pass over both batches."""
         with torch.enable_grad():
             images = torch.cat([self.batch.clean, self.adversarial_images])
-            logits, features = self.forward(self.run, images, "both")
+            logits, features = self._model_pass(images, "both")
             clean_logits, adversarial_logits = logits.chunk(2)
             if features is None:
                 return Output(clean_logits, None), Output(adversarial_logits, None)

@@ -65,6 +65,7 @@ class CollapseGuard:
         sample: Training images with all classes evenly, as a rare one may be missing from many batches.
         threat: At the full radius.
         has_weak_attack: Whether the training attack is short enough for catastrophic overfitting.
+        draws_unevenly: Whether some classes fill far more of each batch than others, which invites a collapse.
         ranks: The leader checks for all.
     """
 
@@ -75,6 +76,7 @@ class CollapseGuard:
         sample: ImageSet,
         threat: Threat,
         has_weak_attack: bool,
+        draws_unevenly: bool,
         ranks: Ranks,
     ) -> None:
         self.warning: ResultWarning | None = None  # once it is set, training must end
@@ -84,6 +86,7 @@ class CollapseGuard:
         self._sample = sample
         self._full_threat = threat
         self._has_weak_attack = has_weak_attack
+        self._draws_unevenly = draws_unevenly
         self._ranks = ranks
         self._last_good = _LastGood()
         # The clean images, labels and verdicts under the training attack of the latest batches.
@@ -141,7 +144,7 @@ class CollapseGuard:
 
     def _judge(self, measurement: _Measurement) -> _Verdict:
         if measurement.is_constant:
-            return _Verdict(0.0, collapse_warning)
+            return _Verdict(0.0, partial(collapse_warning, self._draws_unevenly))
         _, under_pgd, under_own_attack = measurement
         has_fallen = under_pgd < max(under_own_attack / 4, self._last_good.best - 0.2)
         if under_own_attack - under_pgd > 0.25 and has_fallen:

@@ -54,4 +54,5 @@ def _merit(line: Mapping[str, Any]) -> float:
     # A constant model is as robust as its class is common, which can be more than any useful one is.
     if line.get("validation_collapsed"):
         return -1.0
-    return float(line.get("validation_robust", line.get("validation_clean", 0.0)))
+    figures = ("validation_balanced", "validation_robust", "validation_clean")
+    return next((float(line[name]) for name in figures if name in line), 0.0)

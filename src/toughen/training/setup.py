@@ -125,7 +125,7 @@ def _run_trainer(
 
     with _thread_count(threads), ExitStack() as stack:
         training_images, validation = split_off_validation(prepared.splits, config)
-        loader = BatchLoader(training_images, device, prepared.splits.extra, config.extra.share)
+        loader = BatchLoader(training_images, device, prepared.splits.extra, config.extra.share, config.balance)
         validation = validation.to(device) if validation else None
         check = None if prepared.original is None else stack.enter_context(left_alone(prepared.original))
         info = _model_info(prepared)
@@ -138,9 +138,11 @@ def _run_trainer(
             metadata = _metadata_of_command(prepared.requested.metadata, stored, trainer, machine)
             ranks.on_leader(lambda: stack.enter_context(_claimed(folder, prepared, metadata)))
             checkpointer = Checkpointer(folder, metadata, config.checkpoint.seconds, ranks)
-        counts = (len(training_images), len(validation or ()))
         place = describe_place(device, ranks.count, trainer.engine.split)
-        say(describe_run(prepared.resolution, prepared.module, prepared.splits, counts, place), progress)
+        summary = describe_run(
+            prepared.resolution, prepared.module, prepared.splits, training_images, len(validation or ()), place
+        )
+        say(summary, progress)
         if trainer.engine.bypass:
             say(bypass_warning(), progress)
         history = trainer.train(checkpointer, progress)

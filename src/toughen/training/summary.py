@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from toughen.config import FINETUNE, Config, Resolution
-from toughen.data import Resize, Splits
+from toughen.data import ImageSet, Resize, Splits, class_sizes, is_uneven
 
 _SHOWN_CLASSES = 10
 _FEW_PHOTOS = 5000
@@ -17,6 +17,7 @@ _EPOCH_FIGURES = {
     "backward_passes": "{:.1f} backward passes",
     "validation_clean": "validation clean {:.1%}",
     "validation_robust": "robust {:.1%}",
+    "validation_balanced": "balanced {:.1%}",
     "seconds": "{:.1f} s",
 }
 
@@ -33,7 +34,8 @@ def describe_run(
     resolution: Resolution,
     model: nn.Module,
     splits: Splits,
-    image_counts: tuple[int, int],
+    training_images: ImageSet,
+    validation_count: int,
     place: str,
 ) -> str:
     """Return the lines to print before training.
@@ -42,7 +44,8 @@ def describe_run(
         resolution: The settings, and the presets behind them.
         model: The model as it starts.
         splits: The data.
-        image_counts: The images to train on, and those that choose the best epoch.
+        training_images: Those that are left to train on.
+        validation_count: How many images choose the best epoch.
         place: From `describe_place`.
     """
     config = resolution.config
@@ -53,8 +56,9 @@ def describe_run(
         f"{'Fine-tuning' if is_fine_tuning else 'Training'} {config.model or type(model).__name__} "
         f"({parameters:,} parameters) with {config.method} against {config.threat}.",
         f"Preset {'; and '.join(reasons)}. --preset overrides it.",
-        _describe_classes(splits),
-        _describe_images(splits, config, *image_counts),
+        _describe_classes(training_images),
+        *_describe_balance(training_images, config),
+        _describe_images(splits, config, len(training_images), validation_count),
         _describe_mirroring(config, resolution.is_mirrorable),
         f"{_describe_length(config)}, batch {config.batch_size}, {config.optimizer.name} at {config.lr:g} "
         f"({config.schedule.name}), on {place}.",
@@ -75,13 +79,24 @@ def describe_place(device: torch.device, processes: int, micro_batches: int) -> 
     return place
 
 
-def _describe_classes(splits: Splits) -> str:
-    names = list(splits.train.class_names or ())
-    if not names:
-        return f"{splits.train.classes:,} classes."
-    if len(names) > _SHOWN_CLASSES:
-        names = [*names[:_SHOWN_CLASSES], "..."]
-    return f"{splits.train.classes:,} classes: {', '.join(names)}."
+def _describe_classes(images: ImageSet) -> str:
+    sizes = class_sizes(images.labels)
+    listed = ", ".join(f"{images.class_name(label)} ({sizes[label]:,})" for label in list(sizes)[:_SHOWN_CLASSES])
+    if len(sizes) > _SHOWN_CLASSES:
+        listed += f", ...; {min(sizes.values()):,} to {max(sizes.values()):,} each"
+    return f"{len(sizes):,} classes, with their training images: {listed}."
+
+
+def _describe_balance(images: ImageSet, config: Config) -> list[str]:
+    sizes = class_sizes(images.labels)
+    if not is_uneven(sizes.values()):
+        return ["Each class is drawn equally often, as balance is on."] if config.balance else []
+    rarest = min(sizes, key=sizes.__getitem__)
+    ratio = max(sizes.values()) / sizes[rarest]
+    uneven = f"The largest class has {ratio:,.0f} times the images of {images.class_name(rarest)}"
+    if config.balance:
+        return [f"{uneven}, so rare classes are drawn more often; --set balance=false overrides it."]
+    return [f"{uneven}, and balance is off, so the model may ignore the rare classes."]
 
 
 def _describe_images(splits: Splits, config: Config, training_images: int, validation_images: int) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.config import Config
-from toughen.data import BatchLoader, ImageSet
+from toughen.data import BatchLoader, ImageSet, class_sizes, is_uneven
 from toughen.engine import Engine, recordable
 from toughen.evaluation import bypass_warning, short_run_warning, warning_to_store
 from toughen.methods import Batch, EpochEnd, Meter, Method
@@ -94,7 +94,10 @@ class Trainer:
         guarded = [model, self.final_model] if self._average else [model]
         has_weak_attack = method.adversary.gradient_steps <= _MOST_STEPS_OF_WEAK_ATTACKS
         sample = loader.first(CHECKED_IMAGES)
-        self._guard = CollapseGuard(self.engine, guarded, sample, config.threat, has_weak_attack, ranks)
+        draws_unevenly = not config.balance and is_uneven(class_sizes(loader.labels).values())
+        self._guard = CollapseGuard(
+            self.engine, guarded, sample, config.threat, has_weak_attack, draws_unevenly, ranks
+        )
 
         self.validator = Validator(validation, config, method.adversary.attacks, ranks) if validation else None
         self._final_engine = self.engine
@@ -206,7 +209,7 @@ class Trainer:
                 self._average.update(updates_before)
             schedule.step()
 
-            is_right = step.adversarial.logits.argmax(1) == batch.y
+            is_right = step.predicted == batch.y
             batch.log("loss", loss)
             batch.log("train_accuracy", is_right.float().mean())
             if schedule.done or schedule.updates_done % _UPDATES_BETWEEN_NAN_CHECKS == 0:

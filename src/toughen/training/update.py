@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.config import Config
-from toughen.data import BatchLoader, CropAndFlip, RawBatch, to_pixels
+from toughen.data import BatchLoader, CropAndFlip, RawBatch, class_margins, to_pixels
 from toughen.engine import Engine, TrainingForward, release_graphs
 from toughen.evaluation import bypassing_engine
 from toughen.methods import Batch, Climb, Context, Meter, Method, Part, Step
@@ -90,6 +90,9 @@ class Updater:
 
         self.engine = self._make_engine(model, passes_an_update=method.adversary.gradient_steps + 1)
         loader.require_outputs(self.engine.classes)
+        self._margins = None
+        if config.balance:
+            self._margins = class_margins(loader.labels, self.engine.classes).to(loader.device)
         self.forward = self._make_forward(self.engine, method.needs.features)
         if method.adversary.attacks and config.eps > 0 and not _is_built_in(config):
             self.engine = (
@@ -208,7 +211,9 @@ class Updater:
             for forward in self._forwards:
                 forward.begin()
             step_key = (*key, track_statistics)
-            return Step(batch, adversarial_images, self.forward, method.needs, step_key, track_statistics)
+            return Step(
+                batch, adversarial_images, self.forward, method.needs, step_key, track_statistics, self._margins
+            )
 
         def objective_loss() -> Tensor:
             probe_step = new_step(track_statistics=False)

@@ -49,6 +49,8 @@ class Validator:
         figures = {"validation_clean": result.clean_accuracy}
         if self._is_adversarial:
             figures["validation_robust"] = result.robust_accuracy
+        if self._config.balance:
+            figures["validation_balanced"] = result.balanced_robust_accuracy
         if is_constant(result.predicted, self.images.labels.cpu()):
             figures["validation_collapsed"] = True
         self.seconds = time.monotonic() - started

@@ -58,7 +58,10 @@ class Atta(GradientAscent[AttaSettings]):
         # Only an image's first view is carried on. Every rank stores it, as any may get the image next.
         first_views = slice(None, None, batch.views)
         ranks = self.context.ranks
-        self.canvases[ranks.joined(batch.index[first_views])] = ranks.joined(canvases[first_views])
+        index = ranks.joined(batch.index[first_views])
+        # A batch may hold an image twice. Both writes must then be equal, as their order is not fixed.
+        first_copies = (index[:, None] == index).int().argmax(1)
+        self.canvases[index] = ranks.joined(canvases[first_views])[first_copies]
 
     def end_epoch(self, end: EpochEnd) -> None:
         if self.settings.reset and end.epoch % self.settings.reset == 0:
