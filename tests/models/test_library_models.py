@@ -310,6 +310,18 @@ def test_a_folder_that_cannot_be_used_is_refused_and_its_code_is_not_run(file, c
     assert not (tmp_path / "ran").exists()
 
 
+def test_tensors_that_are_left_over_in_a_folder_are_named(photos, tmp_path):
+    save_transformer(tmp_path)
+    file = tmp_path / "model.safetensors"
+    weights = load_file(file) | {"attention.relative_position_index": torch.arange(4)}
+    save_file(weights, file)
+    assert toughen.predict(tmp_path, photos)
+    save_file(weights | {"normalizer.mean": torch.ones(3)}, tmp_path / "more.safetensors")
+    (tmp_path / "more.safetensors").replace(file)
+    with pytest.raises(ToughenError, match=r"hold normalizer\.mean \(1 in all\)"):
+        toughen.predict(tmp_path, photos)
+
+
 def test_a_backbone_is_trained_but_not_evaluated(photos, tmp_path):
     backbone = save_transformer(tmp_path).resnet
     backbone.save_pretrained(tmp_path)

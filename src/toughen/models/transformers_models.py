@@ -23,6 +23,8 @@ _PROCESSOR_FILE = "preprocessor_config.json"
 _USUAL_IMAGE_SIZE = (224, 224)
 # Each of these can name code on the Hub, which transformers would then fetch and run.
 _KEYS_THAT_NAME_CODE = ("auto_map", "custom_pipelines", "_implementation", "_implementation_internal")
+# Nothing in these is learned, and some releases of transformers have saved them.
+_DERIVED_BUFFERS = ("_index", "_ids", "_idxs", "_coords_table", "num_batches_tracked")
 
 
 class ReverseChannels(nn.Module):
@@ -198,7 +200,7 @@ class TransformersModel(LibraryNetwork):
         return network
 
     def _load_published(self, needs_head: bool) -> nn.Module:
-        """Return the model with its weights. transformers would fill any that are missing with random values."""
+        """Return the model with its weights. transformers would make up missing ones, and drop extra ones."""
         source, revision = split_revision(self._source)
         factory = self.import_library().AutoModelForImageClassification
         with self._explaining("cannot be loaded", "check its weight files and the connection"):
@@ -220,6 +222,13 @@ class TransformersModel(LibraryNetwork):
         if missing and (not in_head or len(missing) > len(network.state_dict()) / 2):
             raise ToughenError(
                 f"The weights of {self.name} lack {missing[0]} ({len(missing)} in all); save it again."
+            )
+        # Such as the layers or the normaliser of a subclass, without which this would be another model.
+        left_over = sorted(key for key in report["unexpected_keys"] if not key.endswith(_DERIVED_BUFFERS))
+        if left_over and needs_head:
+            raise ToughenError(
+                f"The weights of {self.name} hold {left_over[0]} ({len(left_over)} in all), which its "
+                f"{type(network).__name__} lacks; mend its {CONFIG_FILE}, or build the model in a file.py:factory."
             )
         return network
 
