@@ -291,16 +291,27 @@ def test_the_last_rows_of_every_built_in_table_run_at_a_tiny_scale(tmp_path, mon
     # The page is left to the test above, as it would take most of the time.
     monkeypatch.setattr(Page, "measurements", lambda page, entry: [])
     monkeypatch.setattr(Page, "write", lambda page, path: None)
-    overrides = Overrides(scale_named("tiny"), settings={"epochs": 1})
+    # Two updates teach nothing, and attacks skip the images that are wrong. So each run starts from a good model.
+    start = toughen.train(
+        "compact-1-2", "digits", method="natural", epochs=2, out=tmp_path / "start", progress=False
+    )
+    out = tmp_path / "study"
+    settings = {"model": "compact-1-2", "weights": str(start.path), "epochs": 1, "lr": 1e-4}
+    overrides = Overrides(scale_named("tiny"), settings=settings)
     plan = plan_study(built_in_studies()["papers"], overrides)
     for table in plan.tables:
         table.rows = table.rows[-2:]
-    result = StudyRunner(plan, tmp_path, [torch.device("cpu")], report=True, progress=False).run(estimate=False)
+    result = StudyRunner(plan, out, [torch.device("cpu")], report=True, progress=False).run(estimate=False)
     assert result.failures == {}
     assert set(result.tables) == set(built_in_studies()) - {"faat", "fat", "papers"}
     for name, table in result.tables.items():
         assert all(value.samples for row in table.rows for value in row.values), name
-        assert "Tiny scale" in (tmp_path / f"{name}.md").read_text("utf-8")
-        assert min(tmp_path.glob(f"{name}-*.png")).read_bytes().startswith(b"\x89PNG")
-    assert rows_of(tmp_path / "faat-table4.csv")["FAAT"]["PGD-50 published"] == "44.65"
+        assert "Tiny scale" in (out / f"{name}.md").read_text("utf-8")
+        assert min(out.glob(f"{name}-*.png")).read_bytes().startswith(b"\x89PNG")
+    for name in ("faat-table1", "faat-table2", "faat-table4", "fat-table1", "fat-table2", "fat-radius"):
+        for row in result.tables[name].rows:
+            clean, *attacked = (value.mean for value in row.values)
+            assert 0 < min(attacked) < clean, name
+            assert max(attacked) <= clean, name
+    assert rows_of(out / "faat-table4.csv")["FAAT"]["PGD-50 published"] == "44.65"
     assert "digits stands in for cifar100." in result.tables["faat-table4"].notes

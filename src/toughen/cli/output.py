@@ -12,6 +12,7 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from toughen import tables
 from toughen.api import Prediction, Result, Run
@@ -172,15 +173,14 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def _print_study_table(table: tables.Table) -> None:
     """Print a table as aligned text. It is never narrowed to the console, which would cut figures off."""
-    grid = [[tables.one_line(cell) for cell in row] for row in table.grid()]
-    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    grid.insert(1, ["-" * width for width in widths])
+    grid = [[Text(tables.one_line(text), "bold" if bold else "") for text, bold in row] for row in table.grid()]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*grid, strict=True)]
+    grid.insert(1, [Text("-" * width) for width in widths])
     print(f"{table.title}\n{table.scale}".strip(), end="\n\n")
     for row in grid:
-        cells = []
         for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            cells.append(cell.ljust(width) if column < table.labels else cell.rjust(width))
-        print("  ".join(cells))
+            cell.align("left" if column < table.labels else "right", width)
+        _console.print(Text("  ").join(row), soft_wrap=True)
     print("", *table.footnotes(), "", sep="\n")
 
 

@@ -5,6 +5,7 @@ from toughen.evaluation.diagnose import diagnose
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine
+from toughen.evaluation.paired import Difference, paired_difference
 from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
 from toughen.evaluation.setup import (
@@ -37,6 +38,7 @@ __all__ = [
     "AttackResult",
     "BlockAttacker",
     "ClassResult",
+    "Difference",
     "EvaluationOptions",
     "Evaluator",
     "ModelOptions",
@@ -60,6 +62,7 @@ __all__ = [
     "open_model",
     "outside_threat_warning",
     "overfitting_warning",
+    "paired_difference",
     "require_known_keywords",
     "run_warnings",
     "short_run_warning",

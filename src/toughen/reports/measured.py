@@ -40,6 +40,7 @@ class _Kept(NamedTuple):
     result: MeasurementResult
     images: str  # the fingerprint of the test images
     task: str  # the same for models that had the same pictures and labels, whatever their preprocessing
+    verdicts: str | None  # of a score: "1" for each image that is right, else "0"; toughen 0.1 kept none
     doubts: Sequence[str] = ()  # why it may be out of date
 
 
@@ -191,6 +192,13 @@ class Measured(ABC):
             return None
         return self._kept[measurement].task
 
+    def verdicts(self, measurement: Measurement) -> list[bool] | None:
+        """Return whether each test image is right under a score's attacks, or None if that was not kept."""
+        if self.kept(measurement) is None:
+            return None
+        verdicts = self._kept[measurement].verdicts
+        return None if verdicts is None else [verdict == "1" for verdict in verdicts]
+
     def measure(self, measurement: Measurement) -> MeasurementResult:
         """Return the kept result, or else measure it and keep it."""
         kept = self.kept(measurement)
@@ -209,9 +217,10 @@ class Measured(ABC):
         evaluator.progress = self.progress
         result = _compute(measurement, attacks, Analysis(evaluator, threat))
         content = {"asked": self._asked(measurement), **stamp, "answer": result.model_dump()}
-        write_kept(self._file(measurement), content)
+        verdicts = "".join(map(str, result.robust.int().tolist())) if isinstance(result, Result) else None
+        write_kept(self._file(measurement), content | {"verdicts": verdicts})
         assert self._images is not None, "the images are open"
-        self._kept[measurement] = _Kept(self._with_run_warnings(result), self._images, task)
+        self._kept[measurement] = _Kept(self._with_run_warnings(result), self._images, task, verdicts)
         return self._kept[measurement].result
 
     def _resolve_threat(self, measurement: Measurement, progress: bool) -> Threat:
@@ -252,7 +261,8 @@ class Measured(ABC):
             doubts.append(_UNCHECKED)
         if doubts and can_measure:
             return None
-        return _Kept(self._with_run_warnings(result), images, content.get("task", images), doubts)
+        task = content.get("task", images)
+        return _Kept(self._with_run_warnings(result), images, task, content.get("verdicts"), doubts)
 
     def _with_run_warnings(self, result: MeasurementResult) -> MeasurementResult:
         """Put the run's present warnings in place of those that it had when it was measured."""

@@ -117,7 +117,10 @@ class Comparison:
             Heading("Backward passes", 1, cost=True),
             Heading("Seconds an epoch", 1, cost=True),
         ]
-        rows = [Row(member.entry.name, _row_values(member), len(member.scores), {}) for member in self.members]
+        rows = [
+            Row(member.entry.name, _row_values(member), len(member.scores), {}, has_learned=member.has_learned)
+            for member in self.members
+        ]
         return Table("Comparison", "", headings, rows, [_TABLE_NOTE])
 
 

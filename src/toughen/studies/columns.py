@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 from statistics import mean, median
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from toughen.analysis import ANALYSES
 from toughen.attacks import ATTACKS
@@ -23,6 +23,7 @@ class Metric(NamedTuple):
     kind: str | None  # of the measurement whose result `read` takes; without one, it takes the `MeasuredRun`
     read: Callable[[Any], float]
     decimals: int = 2
+    ranked: bool = True  # one of its figures can be called the best
 
 
 def _over_epochs(summary: Callable[[list[float]], float], key: str, run: MeasuredRun) -> float:
@@ -43,8 +44,8 @@ METRICS = {
     "backward-passes": Metric("Backward passes", None, partial(_over_epochs, mean, "backward_passes")),
     "seconds": Metric("Training seconds", None, partial(_over_epochs, sum, "seconds"), decimals=1),
     "epoch-seconds": Metric("Seconds an epoch", None, partial(_over_epochs, median, "seconds")),
-    "epochs": Metric("Epochs", None, lambda run: len(run.history), decimals=1),
-    "best-epoch": Metric("Chosen epoch", None, lambda run: run.metadata.best_epoch, decimals=1),
+    "epochs": Metric("Epochs", None, lambda run: len(run.history), decimals=1, ranked=False),
+    "best-epoch": Metric("Chosen epoch", None, lambda run: run.metadata.best_epoch, decimals=1, ranked=False),
 }
 _ROBUST_ACCURACY = Metric("", SCORE, lambda result: 100 * result.robust_accuracy)
 
@@ -69,12 +70,17 @@ class ThreatSettings(Settings):
         return ThreatChoice(self.norm, self.eps)
 
 
+def _plain(word: Any) -> Any:
+    return word.strip().lower() if isinstance(word, str) else word
+
+
 class Column(ThreatSettings):
     """One entry of `columns`."""
 
     show: str  # a name in `METRICS`, or attacks joined by commas
     title: str | None = None
     transfer: bool = False  # the attack is crafted on the table's source
+    checkpoint: Annotated[Literal["best", "last", "gap"] | None, BeforeValidator(_plain)] = None
     published: str | None = None  # the name of its published figures, if not `show`
 
     @classmethod
@@ -84,7 +90,16 @@ class Column(ThreatSettings):
         column = column.model_copy(update={"show": _checked_name(column.show)})
         if column.transfer and not column.is_attack:
             raise ToughenError(f"The column {column.show} is not an attack, so it cannot transfer; drop that key.")
+        if column.checkpoint and column.metric.kind is None:
+            raise ToughenError(f"The column {column.show} is about the whole run; drop its checkpoint.")
+        if column.is_gap and not column.is_accuracy:
+            raise ToughenError(f'The column {column.show} is no accuracy, so has no gap; choose "best" or "last".')
         return column
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether it shows the best checkpoint's accuracy minus the last one's."""
+        return self.checkpoint == "gap"
 
     @property
     def is_attack(self) -> bool:
@@ -116,14 +131,17 @@ class Column(ThreatSettings):
             heading += f" at {Threat(self.norm, self.eps)}" if self.norm else f" at {self.eps:g}"
         if self.transfer:
             heading += ", transferred"
+        if self.checkpoint:
+            heading += ", best - last" if self.is_gap else f", {self.checkpoint}"
         return heading
 
     @property
     def published_as(self) -> str | None:
-        """The name of the published figure to show beside it. Under another threat, it must be stated."""
+        """The name of the published figure to show beside it. For another threat or checkpoint, state it."""
         if self.published:
             return self.published
-        return self.show if self.eps is None and not self.transfer else None
+        is_plain = self.eps is None and not self.transfer and self.checkpoint in (None, "best")
+        return self.show if is_plain else None
 
     def measurement(self, tables_threat: ThreatChoice, source: str | None) -> Measurement | None:
         """Return what it needs measured, or None if it is read from the run's log.

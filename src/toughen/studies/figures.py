@@ -98,8 +98,9 @@ class StudyReport:
             seeds = [self._results.finished(run, table.protocol) for run in row.runs]
             finished = [stored for stored in seeds if stored is not None]
             if row.runs[0].is_given:  # without any figure, it may be a model that cannot be opened
-                wanted = [table.headline, *table.measurements()]
-                finished = [stored for stored in finished if any(map(stored.kept, wanted))]
+                wanted = [(table.protocol, table.headline), *table.all_tests()]
+                if not any(self._results.kept(row.runs[0], *test) for test in wanted):
+                    continue
             if finished:
                 entries.append(Entry(row.name, finished[0], table.headline, finished[1:]))
         return entries

@@ -11,6 +11,7 @@ from typing import Any
 from toughen.config import published_figures, recipe_names, setting_key
 from toughen.models import model_label
 from toughen.reports import SCORE, Measurement, TestProtocol, data_label
+from toughen.studies.baseline import assign_baselines
 from toughen.studies.columns import Column
 from toughen.studies.run_spec import RunSpec, is_given, make_given_spec, make_run_spec, require_code_allowed
 from toughen.studies.scales import FULL, Scale
@@ -67,6 +68,7 @@ class RowPlan:
     point: dict[str, Any]  # its place in the grid
     runs: list[RunSpec]
     published: dict[str, float]
+    baseline: RowPlan | None = field(default=None, repr=False, compare=False)  # it may be this very row
 
     @property
     def name(self) -> str:
@@ -96,7 +98,7 @@ class TablePlan:
 
     @property
     def protocol(self) -> TestProtocol:
-        """What all of its measurements share."""
+        """What its measurements share, unless a column names another checkpoint."""
         return TestProtocol(None, self.evaluation.limit, self.evaluation.seed, self.evaluation.checkpoint)
 
     @property
@@ -112,6 +114,18 @@ class TablePlan:
     def measurement(self, column: Column) -> Measurement | None:
         """Return what a column needs measured, or None if it is read from the run's log."""
         return column.measurement(self.evaluation.threat, self.source.name if self.source else None)
+
+    def tests(self, column: Column) -> list[tuple[TestProtocol, Measurement]]:
+        """Return a column's measurement with each checkpoint that it is made on, the best one first."""
+        measurement = self.measurement(column)
+        if measurement is None:
+            return []
+        checkpoints = ["best", "last"] if column.is_gap else [column.checkpoint or self.evaluation.checkpoint]
+        return [(replace(self.protocol, checkpoint=checkpoint), measurement) for checkpoint in checkpoints]
+
+    def all_tests(self) -> list[tuple[TestProtocol, Measurement]]:
+        """Return those of all columns."""
+        return [test for column in self.columns for test in self.tests(column)]
 
     def measurements(self) -> list[Measurement]:
         """Return what all columns need measured."""
@@ -193,6 +207,8 @@ class _TablePlanner:
                 distinct_rows.setdefault((row.name, *row.runs), row)  # a grid's key may mean nothing to a method
         rows = list(distinct_rows.values())
         self._require_distinct_names(rows)
+        if self.table.baseline is not None:
+            assign_baselines(rows, self.table.baseline, self.table.title)
 
         notes = [self.table.note] if self.table.note else []
         notes += _data_notes(data_sets, sources)

@@ -111,7 +111,7 @@ class StudyRunner:
         for position in range(max(len(row.runs) for _, row in rows)):
             for table, row in rows:
                 if position < len(row.runs):
-                    tests[row.runs[position]] += [(table.protocol, wanted) for wanted in table.measurements()]
+                    tests[row.runs[position]] += table.all_tests()
         return dict(tests)
 
     def _announce(self) -> list[Task]:

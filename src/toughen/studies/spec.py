@@ -22,7 +22,7 @@ from toughen.utils.toml_files import read_toml
 MOST_RUNS = 10_000  # in one table
 _MOST_BYTES = 1_000_000
 _TABLES_OF_USER_NAMES = ("tables", "published")
-_NOT_INHERITED = ("title", "rows", "methods", "grid", "figures")
+_NOT_INHERITED = ("title", "rows", "methods", "grid", "figures", "baseline")
 
 
 def _as_list(value: Any) -> Any:
@@ -67,6 +67,7 @@ class TableSpec(Settings):
     figures: list[str]
     evaluation: EvaluationSpec = EvaluationSpec()
     source: RowSpec | None = None  # the run that transfer attacks are crafted on
+    baseline: str | None = None  # the name of the row that the others are compared with
     shared: RowSpec = RowSpec()  # what every row starts from
     rows: list[RowSpec] = Field(min_length=1)
 

@@ -1,10 +1,10 @@
 """Fill a planned table with what its runs have kept."""
 
 from collections import defaultdict
-from typing import Any
 
-from toughen.evaluation import Result
+from toughen.evaluation import Result, has_learned
 from toughen.reports import HELD_OUT_BY_PEER, Measured, MeasuredModel, MeasuredRun, data_label
+from toughen.studies.cells import Cells, NotComparable
 from toughen.studies.columns import Column
 from toughen.studies.plan import RowPlan, TablePlan
 from toughen.studies.results import StoredResults
@@ -18,59 +18,95 @@ _ROWS = "{rows}"  # stands in a note for the rows that it is about
 
 def tabulate(plan: TablePlan, results: StoredResults, scale: str) -> Table:
     """Return the table as far as its runs have got. `scale` says in words how large the experiment is."""
-    headings = []
-    for column in plan.columns:
-        headings.append(Heading(column.heading, column.metric.decimals, column.is_accuracy, not column.is_accuracy))
+    headings = [_heading(column, has_baseline=plan.spec.baseline is not None) for column in plan.columns]
     builder = _TableBuilder(plan, results)
     rows = [builder.row(row) for row in plan.rows]
-    return Table(plan.spec.title, scale, headings, rows, plan.notes + builder.notes())
+    return Table(plan.spec.title, scale, headings, rows, plan.notes + builder.notes(), plan.name)
+
+
+def _heading(column: Column, has_baseline: bool) -> Heading:
+    is_percent = column.is_accuracy and not column.is_gap
+    return Heading(
+        column.heading,
+        column.metric.decimals,
+        percent=is_percent,
+        cost=not is_percent,
+        ranked=column.metric.ranked,
+        follows_threat=column.uses_tables_threat,
+        compared=has_baseline and column.is_accuracy,
+    )
 
 
 class _TableBuilder:
     def __init__(self, plan: TablePlan, results: StoredResults) -> None:
         self._plan = plan
         self._results = results
+        self._cells = Cells(plan, results)
+        self._uncompared: dict[str, list[str]] = defaultdict(list)  # the rows' names, by the reason
         self._has_time_budget = any(run.config.minutes for run in plan.runs)
         self._has_several_data_sets = len({row.data for row in plan.rows}) > 1
 
     def row(self, row: RowPlan) -> Row:
         values = [self._value(row, column) for column in self._plan.columns]
         point = {key: str(value) for key, value in row.point.items()}
-        return Row(row.name, values, len(row.runs), self._conditions(row), row.series, point)
+        scores = [score for run in row.runs for column in self._plan.columns for score in self._scores(run, column)]
+        return Row(
+            row.name,
+            values,
+            len(row.runs),
+            self._conditions(row),
+            row.series,
+            point,
+            has_learned=all(has_learned(score.warnings) for score in scores),
+            is_baseline=row.baseline is row,
+        )
 
     def notes(self) -> list[str]:
         """Return each warning, failure and machine once, with the rows that it is about."""
         names_by_note: dict[str, list[str]] = defaultdict(list)
-        names_by_gap: dict[str, list[str]] = defaultdict(list)
+        names_by_lack: dict[str, list[str]] = defaultdict(list)
         for row in self._plan.rows:
-            name = f"{row.name} on {data_label(row.data)}" if self._has_several_data_sets else row.name
+            name = self._name(row)
             for run in row.runs:
-                for note in self._warnings(run) + self._machine_notes(run):
+                for note in self._warnings(run) + self._machine_notes(run) + self._checkpoint_notes(run):
                     names_by_note[note].append(name)
-                gap = self._gap(run)
-                if gap is not None:
-                    names_by_gap[gap].append(name if run.is_given else f"{name} (seed {run.config.seed})")
+                lack = self._why_missing(run)
+                if lack is not None:
+                    names_by_lack[lack].append(name if run.is_given else f"{name} (seed {run.config.seed})")
 
         notes = []
         for note, names in names_by_note.items():
             is_about_all = len(set(names)) == len(self._plan.rows) > 1
             notes.append(note.replace(_ROWS, "all rows" if is_about_all else _listed(names), 1))
-        return notes + [gap.replace(_ROWS, _listed(names), 1) for gap, names in names_by_gap.items()]
+        for reason, names in self._uncompared.items():
+            notes.append(f"Some figures of {_listed(names)} are not compared with the baseline, as {reason}.")
+        return notes + [lack.replace(_ROWS, _listed(names), 1) for lack, names in names_by_lack.items()]
+
+    def _name(self, row: RowPlan) -> str:
+        return f"{row.name} on {data_label(row.data)}" if self._has_several_data_sets else row.name
 
     def _finished(self, run: RunSpec) -> Measured | None:
         return self._results.finished(run, self._plan.protocol)
 
-    def _result(self, run: RunSpec, column: Column) -> Any:
-        """Return what a column's figure is read from, or None if that is not there yet."""
-        measurement = self._plan.measurement(column)
-        if measurement is None:
-            return None if run.is_given else self._finished(run)
-        return self._results.kept(run, self._plan.protocol, measurement)
+    def _checkpoints(self, run: RunSpec) -> list[Measured]:
+        """Return the stored run once for each checkpoint that a column is measured on."""
+        protocols = dict.fromkeys(protocol for protocol, _ in self._plan.all_tests())
+        checkpoints = [self._results.finished(run, protocol) for protocol in protocols]
+        return [stored for stored in checkpoints if stored is not None]
+
+    def _scores(self, run: RunSpec, column: Column) -> list[Result]:
+        return [result for result in self._cells.results(run, column) if isinstance(result, Result)]
 
     def _value(self, row: RowPlan, column: Column) -> Value:
-        results = [self._result(run, column) for run in row.runs]
-        samples = tuple(column.metric.read(result) for result in results if result is not None)
-        return Value(samples, row.published.get(column.published_as or ""))
+        figures = [self._cells.figure(run, column) for run in row.runs]
+        samples = tuple(figure for figure in figures if figure is not None)
+        difference = None
+        if column.is_accuracy and row.baseline is not None and row.baseline is not row:
+            try:
+                difference = self._cells.difference(row, row.baseline, column)
+            except NotComparable as reason:
+                self._uncompared[str(reason)].append(self._name(row))
+        return Value(samples, row.published.get(column.published_as or ""), difference)
 
     def _conditions(self, row: RowPlan) -> dict[str, str]:
         conditions = {"Data": data_label(row.data)}
@@ -79,8 +115,9 @@ class _TableBuilder:
             self._has_time_budget and finished and not row.runs[0].is_given
         ):  # the clock may choose otherwise for each row and seed
             conditions["Trained"] = " or ".join(dict.fromkeys(map(_model_and_method, finished)))
-        for stored in finished:
-            results = [stored.kept(measurement) for measurement in self._plan.measurements()]
+        tests = self._plan.all_tests()
+        for stored in (checkpoint for run in row.runs for checkpoint in self._checkpoints(run)):
+            results = [stored.kept(measurement) for protocol, measurement in tests if protocol == stored.protocol]
             image_counts = [result.n for result in results if result is not None]
             if not image_counts:
                 continue
@@ -99,18 +136,26 @@ class _TableBuilder:
         accuracies = 0
         headings_by_warning: dict[str, list[str]] = {warning: [] for warning in stored.warnings}
         for column in self._plan.columns:
-            result = self._result(run, column)
-            if isinstance(result, Result):
+            scores = self._scores(run, column)
+            if scores:
                 accuracies += 1
-                for warning in result.warnings:
-                    headings_by_warning.setdefault(warning, []).append(column.heading)
-        notes = [f"Warning for {_ROWS}: {caveat}" for caveat in stored.caveats]
+            for warning in dict.fromkeys(warning for score in scores for warning in score.warnings):
+                headings_by_warning.setdefault(warning, []).append(column.heading)
+        caveats = dict.fromkeys(caveat for checkpoint in self._checkpoints(run) for caveat in checkpoint.caveats)
+        notes = [f"Warning for {_ROWS}: {caveat}" for caveat in caveats]
         if isinstance(stored, MeasuredModel) and stored.held_out:
             notes.append(f"Warning for {_ROWS}: {HELD_OUT_BY_PEER}")
         for message, headings in headings_by_warning.items():
-            where = f", under {' and '.join(headings)}" if 0 < len(headings) < accuracies else ""
+            where = f", under {_listed(headings)}" if 0 < len(headings) < accuracies else ""
             notes.append(f"Warning for {_ROWS}{where}: {message}")
         return notes
+
+    def _checkpoint_notes(self, run: RunSpec) -> list[str]:
+        shows_best = any(column.checkpoint in ("best", "gap") for column in self._plan.columns)
+        if not shows_best or self._finished(run) is None or self._cells.chose_an_epoch(run):
+            return []
+        note = f"No validation chose an epoch of {_ROWS}, so best and last are one model and have no gap"
+        return [f"{note}." if run.is_given else f"{note}; set validation = 0.05."]
 
     def _machine_notes(self, run: RunSpec) -> list[str]:
         stored = self._finished(run)
@@ -124,7 +169,7 @@ class _TableBuilder:
             machine += f", shared by {workers} workers"
         return [f"The seconds of {_ROWS} are from {machine}."]
 
-    def _gap(self, run: RunSpec) -> str | None:
+    def _why_missing(self, run: RunSpec) -> str | None:
         """Return why a run's figures are missing, if they are."""
         if run.name in self._results.failures:
             return f"Failed: {_ROWS}. {self._results.failures[run.name]}"

@@ -20,14 +20,18 @@ def as_csv(table: Table) -> str:
         header += [f"{heading.title} {statistic}" for statistic in ("mean", "deviation", "seeds")]
         if with_published:
             header.append(f"{heading.title} published")
+        if heading.compared:
+            header += [f"{heading.title} difference{bound}" for bound in ("", " low", " high")]
     writer.writerow(map(_escape, [*header, "Scale"]))
 
     for row in table.rows:
         fields = [_escape(label) for label in row.label_cells(conditions)]
-        for value, with_published in zip(row.values, has_published, strict=True):
+        for heading, value, with_published in zip(table.headings, row.values, has_published, strict=True):
             fields += [_number(value.mean), _number(value.deviation), _number(len(value.samples))]
             if with_published:
                 fields.append(_number(value.published))
+            if heading.compared:
+                fields += [_number(100 * share) for share in value.difference[:3]] if value.difference else [""] * 3
         writer.writerow([*fields, _escape(table.scale)])
     return file.getvalue()
 

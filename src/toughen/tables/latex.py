@@ -1,6 +1,6 @@
 """Write a table as LaTeX."""
 
-from toughen.tables.table import Table
+from toughen.tables.table import Cell, Table
 from toughen.tables.text import one_line
 
 _ESCAPES = str.maketrans(
@@ -24,17 +24,18 @@ def as_latex(table: Table) -> str:
     header, *rows = table.grid()
     alignments = "l" * table.labels + "r" * (len(header) - table.labels)
     footnote = " ".join([table.scale, *table.footnotes()])
+    label = r"\label{tab:" + table.name + "}" if table.name else ""
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table}",
         r"\centering",
-        r"\caption{" + _escape(table.title) + "}",
+        r"\caption{" + _escape(table.title) + "}" + label,
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         r"\begin{tabular}{" + alignments + "}",
         r"\toprule",
-        _row(header),
+        _row(header, labels=len(header)),
         r"\midrule",
-        *map(_row, rows),
+        *(_row(row, table.labels) for row in rows),
         r"\bottomrule",
         r"\end{tabular}}",
         r"\par\smallskip{\footnotesize " + _escape(footnote) + "}",
@@ -43,8 +44,14 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(cells: list[str]) -> str:
-    return " & ".join(map(_escape, cells)) + r" \\"
+def _row(cells: list[Cell], labels: int) -> str:
+    texts = []
+    for column, cell in enumerate(cells):
+        text = _escape(cell.text)
+        if column >= labels:
+            text = text.replace("-", "$-$")
+        texts.append(r"\textbf{" + text + "}" if cell.bold else text)
+    return " & ".join(texts) + r" \\"
 
 
 def _escape(text: str) -> str:

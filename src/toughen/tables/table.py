@@ -6,6 +6,13 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from toughen.evaluation import Difference
+
+_BASELINE_NOTE = (
+    'A column called "vs. baseline" is the difference from the baseline row in percentage points, paired by seed '
+    "and image, with its 95% interval."
+)
+
 
 @dataclass(frozen=True)
 class Value:
@@ -13,6 +20,7 @@ class Value:
 
     samples: tuple[float, ...] = ()
     published: float | None = None
+    difference: Difference | None = None  # from the baseline row
 
     @property
     def mean(self) -> float:
@@ -30,12 +38,26 @@ class Value:
         """Return the cell as in "3.00 ± 2.65", with the number of samples if some of the `seeds` have none."""
         if not math.isfinite(self.mean):
             return "n/a"
-        text = f"{self.mean:.{decimals}f}"
+        text = f"{self.mean:z.{decimals}f}"
         if math.isfinite(self.deviation):
             text += f" ± {self.deviation:.{decimals}f}"
         if len(self.samples) < seeds:
             text += f" ({len(self.samples)} of {seeds})"
         return text
+
+    def difference_text(self, decimals: int) -> str:
+        """Return the difference from the baseline in percentage points, as in "+1.20 (-0.35 to +2.75)"."""
+        if self.difference is None:
+            return "n/a"
+        mean, low, high = (f"{100 * share:+z.{decimals}f}" for share in self.difference[:3])
+        return f"{mean} ({low} to {high})"
+
+
+class Cell(NamedTuple):
+    """What a table shows in one place."""
+
+    text: str
+    bold: bool = False
 
 
 class Heading(NamedTuple):
@@ -45,6 +67,9 @@ class Heading(NamedTuple):
     decimals: int = 2
     percent: bool = False
     cost: bool = False  # less is better
+    ranked: bool = True  # one of its figures can be called the best
+    follows_threat: bool = True  # its figures depend on the threat that each row states
+    compared: bool = False  # each figure's difference from the baseline row stands beside it
 
 
 @dataclass
@@ -58,6 +83,8 @@ class Row:
         about: The conditions of the measurement by name, such as its data, test images and threat.
         series: In a grid, the name of the line that this row is a point of.
         point: In a grid, this row's value of each setting that varies.
+        has_learned: False for a model that is constant or near chance. None of its figures counts as the best.
+        is_baseline: Whether other rows are compared with this one.
     """
 
     name: str
@@ -66,6 +93,8 @@ class Row:
     about: dict[str, str]
     series: str = ""
     point: dict[str, str] = field(default_factory=dict)
+    has_learned: bool = True
+    is_baseline: bool = False
 
     def label_cells(self, conditions: list[str]) -> list[str]:
         """Return the row's name, followed by its value of each of `conditions`."""
@@ -81,6 +110,7 @@ class Table:
     headings: list[Heading]
     rows: list[Row]
     notes: list[str]
+    name: str = ""  # for references to it, in lower-case letters, digits and hyphens
 
     @property
     def conditions(self) -> list[str]:
@@ -115,20 +145,46 @@ class Table:
         """Return whether any row has a published figure under the heading with this index."""
         return any(row.values[column].published is not None for row in self.rows)
 
-    def grid(self) -> list[list[str]]:
-        """Return the text of every cell: first the header's, then each row's."""
+    def best_rows(self, column: int) -> set[int]:
+        """Return the indices of the rows with a column's best mean, as it is printed, among those tested alike."""
+        heading = self.headings[column]
+        if not heading.ranked:
+            return set()
+        conditions = ["Data", "Test images", "Threat"] if heading.follows_threat else ["Data", "Test images"]
+        groups: dict[object, dict[int, float]] = defaultdict(dict)
+        for index, row in enumerate(self.rows):
+            mean = row.values[column].mean
+            if math.isfinite(mean):
+                groups[tuple(map(row.about.get, conditions))][index] = round(mean, heading.decimals)
+
+        best_rows: set[int] = set()
+        for means in groups.values():
+            candidates = {index: mean for index, mean in means.items() if self.rows[index].has_learned}
+            if candidates and len(set(means.values())) > 1:
+                best = min(candidates.values()) if heading.cost else max(candidates.values())
+                best_rows.update(index for index, mean in candidates.items() if mean == best)
+        return best_rows
+
+    def grid(self) -> list[list[Cell]]:
+        """Return every cell: first the header's, then each row's."""
         varying = self.varying
-        header = ["Method", *varying]
-        lines = [row.label_cells(varying) for row in self.rows]
+        labels = [["Method", *varying], *(row.label_cells(varying) for row in self.rows)]
+        header, *lines = ([Cell(text) for text in line] for line in labels)
         for column, heading in enumerate(self.headings):
-            values = [row.values[column] for row in self.rows]
-            header.append(heading.title)
-            for line, row, value in zip(lines, self.rows, values, strict=True):
-                line.append(value.text(heading.decimals, row.seeds))
-            if self.has_published(column):
-                header.append("published")
-                for line, value in zip(lines, values, strict=True):
-                    line.append("" if value.published is None else f"{value.published:.2f}")
+            has_published = self.has_published(column)
+            best_rows = self.best_rows(column)
+            header.append(Cell(heading.title))
+            if has_published:
+                header.append(Cell("published"))
+            if heading.compared:
+                header.append(Cell("vs. baseline"))
+            for index, (line, row) in enumerate(zip(lines, self.rows, strict=True)):
+                value = row.values[column]
+                line.append(Cell(value.text(heading.decimals, row.seeds), bold=index in best_rows))
+                if has_published:
+                    line.append(Cell("" if value.published is None else f"{value.published:.2f}"))
+                if heading.compared:
+                    line.append(Cell("baseline" if row.is_baseline else value.difference_text(heading.decimals)))
         return [header, *lines]
 
     def footnotes(self) -> list[str]:
@@ -147,4 +203,13 @@ class Table:
             sentences.append(f"Measured: mean ± deviation of {' or '.join(map(str, seed_counts))} seeds.")
         if any(self.has_published(column) for column in range(len(self.headings))):
             sentences.append('A column called "published" is the paper\'s own result for the one to its left.')
+        if any(self.best_rows(column) for column in range(len(self.headings))):
+            sentences.append("Bold is the best mean among rows that were tested alike, however small its lead.")
+            if not all(row.has_learned for row in self.rows):
+                sentences.append("A model that is constant or near chance is never bold.")
+        if any(heading.compared for heading in self.headings):
+            sentences.append(_BASELINE_NOTE)
+            values = [value for row in self.rows for value in row.values]
+            if any(value.difference and value.difference.seeds == 1 for value in values):
+                sentences.append("With one seed, the interval covers other test images but not other seeds.")
         return [" ".join(sentences), *self.notes]
