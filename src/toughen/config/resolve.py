@@ -1,6 +1,7 @@
 """From a request to every setting of a run. These functions are pure: they read no file and run no model."""
 
 from dataclasses import dataclass
+from statistics import harmonic_mean
 from typing import Any
 
 from toughen.config.presets import PresetChoice, choose_presets, default_radius, preset_settings
@@ -18,6 +19,7 @@ _VALIDATION_SHARE = 0.02
 _MOST_VALIDATION_SHARE = 0.1
 _LEAST_VALIDATION_IMAGES = 250
 _MOST_VALIDATION_IMAGES = 5000
+_LEAST_BALANCED_VALIDATION_IMAGES = 40  # the worth of ten images of a rare class beside a common one
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def resolve_config(
     del defaults["model"]  # it has been built already
     if "minutes" in settings:
         del defaults["epochs"]
-    defaults |= _data_defaults(data)
+    defaults |= _data_defaults(data, request)
     settings["preset"] = "+".join(preset.name for preset in presets)
     config = parse_config(defaults | settings, request.registry)
 
@@ -81,16 +83,23 @@ def _threat(request: Request, data: DataSummary, presets: list[PresetChoice]) ->
     return request.threat.resolve(None, lambda norm: default_radius(presets, data.statistics, norm))
 
 
-def _data_defaults(data: DataSummary) -> dict[str, Any]:
-    return {"validation": _validation_share(data), "image_size": data.image_size}
+def _data_defaults(data: DataSummary, request: Request) -> dict[str, Any]:
+    balance = request.config.balance if "balance" in request.settings else data.is_uneven
+    return {"balance": balance, "validation": _validation_share(data, balance), "image_size": data.image_size}
 
 
-def _validation_share(data: DataSummary) -> float:
+def _validation_share(data: DataSummary, balance: bool) -> float:
     if data.validation_images:
         return data.validation_images / (data.training_images + data.validation_images)
     share = max(_VALIDATION_SHARE, round(_LEAST_VALIDATION_IMAGES / data.training_images, 3))
     if share > _MOST_VALIDATION_SHARE:
         return 0.0  # a choice made on fewer images is noise, so a small set keeps its last epoch
+    if balance:
+        # Balanced accuracy on these classes is as precise as plain accuracy on so many images.
+        worth = len(data.class_sizes) * harmonic_mean(data.class_sizes)
+        if _MOST_VALIDATION_SHARE * worth < _LEAST_BALANCED_VALIDATION_IMAGES:
+            return 0.0
+        share = max(share, min(round(_LEAST_VALIDATION_IMAGES / worth, 3), _MOST_VALIDATION_SHARE))
     return min(share, _MOST_VALIDATION_IMAGES / data.training_images)
 
 
