@@ -13,7 +13,7 @@ from toughen.data.file_tree import FileTree
 log = logging.getLogger("toughen")
 
 EMPTY_OUTPUT_MARKER = ".toughen-output"  # in a folder that has no files yet by which to recognise it
-_SAVED_IMAGE = re.compile(r"\d{5,}-label-\d+\.png")
+_SAVED_IMAGE = re.compile(r"\d{5,}-([^-]*-label-[^-]*-seen-as-[^-]*|label-\d+)\.png")  # the second is from 0.1
 _FIRST_FILES = {EMPTY_OUTPUT_MARKER, ".lock", "run.json.partial"}
 
 

@@ -1,5 +1,6 @@
 """Choose the images that a model is measured on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +32,7 @@ class TestImages:
         near_copies: How many of the images that count as seen are only near copies of training images.
         image_format: What the images were brought to, if they come from a source.
         resized: Whether that has changed any image.
+        names: Each image's file or row, if they come from a source.
         class_map: How their classes became the model's outputs, once they have.
     """
 
@@ -44,7 +46,13 @@ class TestImages:
     near_copies: int = 0
     image_format: ImageFormat | None = None
     resized: bool = False
+    names: Sequence[str] = ()
     class_map: ClassMap | None = None
+
+    @property
+    def sources(self) -> Sequence[str]:
+        """Where each image is from."""
+        return self.names or [f"row {row}" for row in self.rows.tolist()]
 
 
 def open_test(
@@ -71,6 +79,7 @@ def open_test(
     if is_taken_as_it_is(split, image_format):
         image_format = image_format._replace(resize=Resize())
     test = _choose(source, split, rows, image_format, limit, record, is_own_source, progress)
+    test = replace(test, names=[split.name(row) for row in test.rows.tolist()])
     # The first hash is of an image as the source has it, and the second as the model gets it.
     digests = test.images.digests
     resized = digests is not None and bool((digests[:, 0] != digests[:, 1]).any())

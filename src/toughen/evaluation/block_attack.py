@@ -51,6 +51,17 @@ def blocks_of(images: ImageSet, device: torch.device, ranks: Ranks | None = None
         yield Block(slice(start, start + len(block)), block.pixels(), block.labels)
 
 
+def wrong_answers(state: AttackState, index: Tensor, labels: Tensor) -> list[int]:
+    """Return the class that the model takes each adversarial image `state.found[index]` for.
+
+    The true class is ruled out, since a random model need not make its mistake again.
+    """
+    if len(index) == 0:
+        return []
+    scores = state.engine.scores(state.found[index])
+    return scores.scatter(1, labels[index, None], -torch.inf).argmax(1).tolist()
+
+
 @dataclass(frozen=True)
 class BlockAttacker:
     """Runs attacks on a model, or on a source model in its place."""

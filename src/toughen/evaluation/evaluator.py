@@ -16,15 +16,16 @@ from torch import Tensor
 from toughen.attacks import Attack, margin, misclassified, parse_attack
 from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
-from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of
+from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of, wrong_answers
 from toughen.evaluation.diagnose import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_normalisation
 from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.randomness import ChangedAnswerError, require_same_mistakes
-from toughen.evaluation.result import CLEAN, AttackResult, ImageVerdicts, Result, share_of
+from toughen.evaluation.result import AttackResult, Result, share_of
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
 from toughen.evaluation.save_images import ImageWriter
+from toughen.evaluation.verdicts import CLEAN, ImageVerdicts, image_digests
 from toughen.evaluation.warnings import Evidence, evaluation_warnings, gradient_warning, outside_threat_warning
 from toughen.models import Fingerprint, ModelInfo, digest, missing_gradients
 from toughen.runs import versions
@@ -41,6 +42,7 @@ log = logging.getLogger("toughen")
 class _AttackedBlock(NamedTuple):
     rows: slice
     predicted: Tensor
+    margins: Tensor
     is_right: Tensor  # when clean
     outcomes: list[BlockOutcome]  # of each attack
     earlier_seconds: float  # of the outcomes that an interrupted command found
@@ -205,8 +207,7 @@ class Evaluator:
 
         blocks = sorted(chain(*self.ranks.gathered(own_blocks)), key=lambda block: block.rows.start)
         outcomes = [outcome for block in blocks for outcome in block.outcomes]
-        predicted = torch.cat([block.predicted for block in blocks])
-        verdicts = ImageVerdicts(self.test.rows, predicted, _first_causes(blocks, smaller))
+        verdicts = _verdicts(self.test, blocks, smaller)
         by_attack = {
             attack.name: _attack_result([block.outcomes[number] for block in blocks])
             for number, attack in enumerate(attacks)
@@ -216,7 +217,7 @@ class Evaluator:
             test=self.test,
             attacks=attacks,
             diagnosis=diagnosis,
-            predicted=predicted,
+            predicted=verdicts.predicted,
             robust_images=int(verdicts.robust.sum()),
             source_predicted=source_predicted,
             better_normalisation=self.better_normalisation,
@@ -230,7 +231,7 @@ class Evaluator:
             clean_accuracy=share_of(verdicts.clean),
             robust_accuracy=share_of(verdicts.robust),
             attacks=by_attack,
-            per_class=verdicts.per_class(self.images),
+            per_class=verdicts.per_class(),
             warnings=evaluation_warnings(evidence),
             seed=self.seed,
             seconds=time.perf_counter() - started + sum(block.earlier_seconds for block in own_blocks),
@@ -289,7 +290,8 @@ def _attack_block(
         outcomes.append(outcome)
         is_robust = is_robust & ~torch.tensor(outcome.broken, device=x.device)
         advance(len(x) / len(attacks))
-    return _AttackedBlock(rows, scores.argmax(1).cpu(), is_right.cpu(), outcomes, earlier_seconds)
+    margins = -margin(scores, y).cpu()
+    return _AttackedBlock(rows, scores.argmax(1).cpu(), margins, is_right.cpu(), outcomes, earlier_seconds)
 
 
 def _run_attack(
@@ -308,16 +310,19 @@ def _run_attack(
     with all_seeded(x.device, *key, "model"):
         state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack)
         forward, backward = attacker.passes()
+        fooled = state.broken & to_attack
+        index = fooled.nonzero()[:, 0]
+        answers = dict(zip(index.tolist(), wrong_answers(state, index, y), strict=True))
         outcome = BlockOutcome(
             broken=state.broken.tolist(),
             stages=[state.credits.get(position) for position in range(len(x))],
+            answers=[answers.get(position) for position in range(len(x))],
             gradients_misled=state.gradients_misled,
             seconds=time.perf_counter() - started,
             forward_passes=forward - forward_before,
             backward_passes=backward - backward_before,
             outside_threat=state.outside_threat,
         )
-        fooled = state.broken & to_attack
         require_same_mistakes(attacker.engine, state.found[fooled], state.y[fooled], state.aimed(margin))
         if writer:
             may_retry = attacker.source is None
@@ -325,18 +330,32 @@ def _run_attack(
     return outcome
 
 
-def _first_causes(blocks: Sequence[_AttackedBlock], smaller: Result | None) -> list[str | None]:
-    """Return what broke each image first, at this radius or at a smaller one."""
-    causes: list[str | None] = []
+def _verdicts(test: TestImages, blocks: Sequence[_AttackedBlock], smaller: Result | None) -> ImageVerdicts:
+    """Return what broke each image first, at this radius or at a smaller one, and the answer that it drew."""
+    predicted = torch.cat([block.predicted for block in blocks])
+    if smaller is not None and smaller.verdicts is not None:
+        causes = list(smaller.broken_by)
+        answers = smaller.verdicts.attacked_predictions.tolist()
+    else:
+        causes = [None if is_right else CLEAN for block in blocks for is_right in block.is_right.tolist()]
+        answers = predicted.tolist()
     for block in blocks:
-        for position, is_right in enumerate(block.is_right.tolist()):
-            cause = None if is_right else CLEAN
-            if smaller is not None:
-                cause = smaller.broken_by[block.rows.start + position]
-            for outcome in block.outcomes:
-                cause = cause or outcome.stages[position]
-            causes.append(cause)
-    return causes
+        for outcome in block.outcomes:
+            for position, stage in enumerate(outcome.stages, block.rows.start):
+                if causes[position] is None and stage is not None:
+                    causes[position] = stage
+                    answers[position] = outcome.answers[position - block.rows.start]
+    return ImageVerdicts(
+        rows=test.rows,
+        sources=test.sources,
+        digests=image_digests(test),
+        labels=test.images.labels.cpu(),
+        predicted=predicted,
+        attacked_predictions=torch.tensor(answers),
+        margins=torch.cat([block.margins for block in blocks]),
+        broken_by=causes,
+        class_names=test.images.class_names,
+    )
 
 
 def _attack_result(outcomes: Sequence[BlockOutcome]) -> AttackResult:

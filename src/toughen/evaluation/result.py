@@ -1,20 +1,17 @@
 """The one type of an evaluation's result. `evaluate`, `sweep`, analyses, reports and studies all use it."""
 
 import math
-from dataclasses import dataclass
 from statistics import NormalDist, fmean
 from typing import Annotated, Any
 
-import torch
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, computed_field, model_validator
 from torch import Tensor
 
-from toughen.data import ImageSet
+from toughen.data import is_uneven
 from toughen.evaluation.preprocessing import Preprocessing
+from toughen.evaluation.verdicts import ClassResult, ImageResult, ImageVerdicts
 from toughen.evaluation.warnings import ResultWarning
 from toughen.threats import Threat
-
-CLEAN = "clean"  # in `broken_by`, for an image that is misclassified without any attack
 
 
 def wilson_interval(share: float, n: int) -> tuple[float, float]:
@@ -42,48 +39,6 @@ class AttackResult(BaseModel):
     backward_passes: int = 0
     outside_threat: int = 0  # images of a user's own attack that did not count, as the threat does not allow them
     robust: Tensor | None = Field(default=None, exclude=True, repr=False)  # a bool for each image
-
-
-class ClassResult(BaseModel):
-    """The test images of one class."""
-
-    model_config = ConfigDict(frozen=True)
-
-    n: int
-    clean_accuracy: float
-    robust_accuracy: float
-
-
-@dataclass(frozen=True, eq=False)
-class ImageVerdicts:
-    """What happened to each test image, in the data's order."""
-
-    rows: Tensor  # its position in the data
-    predicted: Tensor  # its class when clean
-    broken_by: list[str | None]  # the first attack or stage that broke it, `CLEAN`, or None if it is robust
-
-    @property
-    def clean(self) -> Tensor:
-        """Whether each image is right without an attack."""
-        return torch.tensor([cause != CLEAN for cause in self.broken_by])
-
-    @property
-    def robust(self) -> Tensor:
-        """Whether each image is right when clean and under every attack."""
-        return torch.tensor([cause is None for cause in self.broken_by])
-
-    def per_class(self, images: ImageSet) -> dict[str, ClassResult]:
-        """Return the figures of each class that has test images, by its name or else its number."""
-        labels, positions, counts = images.labels.cpu().unique(return_inverse=True, return_counts=True)
-        clean_counts = positions[self.clean].bincount(minlength=len(labels)).tolist()
-        robust_counts = positions[self.robust].bincount(minlength=len(labels)).tolist()
-        results = {}
-        for label, n, clean, robust in zip(
-            labels.tolist(), counts.tolist(), clean_counts, robust_counts, strict=True
-        ):
-            name = images.class_names[label] if images.class_names else str(label)
-            results[name] = ClassResult(n=n, clean_accuracy=clean / n, robust_accuracy=robust / n)
-        return results
 
 
 class Result(BaseModel):
@@ -142,6 +97,27 @@ class Result(BaseModel):
         return fmean(figures.robust_accuracy for figures in self.per_class.values())
 
     @property
+    def has_uneven_classes(self) -> bool:
+        """Whether the classes' sizes are so far apart that only the balanced accuracies show the rare ones."""
+        return is_uneven([figures.n for figures in self.per_class.values()])
+
+    @property
+    def weakest_classes(self) -> list[str]:
+        """The keys of `per_class`, from the lowest robust accuracy, and then the lowest clean one."""
+        accuracies = {name: (one.robust_accuracy, one.clean_accuracy) for name, one in self.per_class.items()}
+        return sorted(accuracies, key=accuracies.__getitem__)
+
+    @property
+    def per_image(self) -> list[ImageResult]:
+        """Each image's source, label and answers, weakest image first."""
+        return self._verdicts.per_image()
+
+    @property
+    def margins(self) -> Tensor:
+        """By how much each clean image's own class leads all others, in the model's scores."""
+        return self._verdicts.margins
+
+    @property
     def clean(self) -> Tensor:
         """Whether each image is right without an attack."""
         return self._verdicts.clean
@@ -182,5 +158,7 @@ class Result(BaseModel):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `--json` prints: the figures, and what broke each image."""
-        return self.model_dump() | {"rows": self.rows.tolist(), "broken_by": self.broken_by}
+        """Return what `--json` prints: the figures, and what happened to each image."""
+        in_order = sorted(self.per_image, key=lambda image: image.position)
+        images = [image.model_dump() for image in in_order]
+        return self.model_dump() | {"rows": self.rows.tolist(), "broken_by": self.broken_by, "images": images}

@@ -24,6 +24,7 @@ class BlockOutcome:
 
     broken: list[bool]
     stages: list[str | None]  # the one that broke each image
+    answers: list[int | None]  # the class that the model gave each image that this attack broke
     gradients_misled: bool
     seconds: float
     forward_passes: int
