@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from toughen import deploy, studies, training
 from toughen.analysis import Analysis
-from toughen.attacks import AttackSpec, AttackSpecs, parse_attack, parse_attacks
+from toughen.attacks import AttackSpec, AttackSpecs, parse_attack, parse_attacks, quick_attack
 from toughen.config import make_request, resolve_threat
 from toughen.data import Classes, Data, TableChoices, from_arrays, parse_classes, source_name, with_choices
 from toughen.deploy import Prediction
@@ -344,7 +344,7 @@ def attack(
     model: nn.Module,
     x: Any,
     y: Any,
-    name: AttackSpec = "pgd-20",
+    name: AttackSpec | None = None,
     *,
     threat: Threat | None = None,
     target: Any = None,
@@ -360,19 +360,20 @@ def attack(
         model: The module to attack. It is left as it was.
         x: The images, or one without a batch axis, as a tensor or an array.
         y: Their true classes.
-        name: The attack, such as "pgd-20" or "apgd-ce", or one of your own as in `evaluate`.
+        name: The attack, such as "apgd-ce", or one of your own as in `evaluate`. By default it is "pgd-20", or the
+            whole grid of a threat that has one.
         threat: By default the one that the model was trained for, or else a preset's.
         target: One class, or one for each image. Only that class then counts as success.
         seed: Fixes the attack's random draws. Without it, each call has its own.
         device: Where to attack. By default, where the model is.
         engine: The `engine.*` settings, without that prefix.
     """
-    chosen = parse_attack(name, allow_code=True)
     choice = ThreatChoice.from_arguments(threat)
     with own_autograd():
         images = from_arrays(x[None] if _is_one_image(x, y) else x, y)
         loaded = load_model(model)
         threat = resolve_threat(choice, loaded.info.threat, images)
+        chosen = parse_attack(quick_attack(threat, steps=20) if name is None else name, allow_code=True)
         built = build_engine(loaded.module(images.shape), images, device, engine)
         built.reader.choice.require_no_rivals()
         if target is not None:

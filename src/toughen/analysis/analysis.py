@@ -7,7 +7,7 @@ from toughen.analysis.cross_over import CROSS_OVER_IMAGES, CrossOver, cross_over
 from toughen.analysis.embedding import EMBEDDED_IMAGES, Embedding, embedding
 from toughen.analysis.examples import Examples, examples
 from toughen.analysis.model_under_test import ModelUnderTest
-from toughen.analysis.radius_curve import CURVE_ATTACK, CURVE_IMAGES, RadiusCurve, radius_curve
+from toughen.analysis.radius_curve import CURVE_IMAGES, RadiusCurve, radius_curve
 from toughen.analysis.risk_bound import BOUND_IMAGES, RHO, RiskBound, risk_bound
 from toughen.attacks import AttackSpecs, parse_attacks
 from toughen.evaluation import Result
@@ -27,11 +27,11 @@ class Analysis(ModelUnderTest):
         with own_autograd():
             return self.evaluator.evaluate(chosen, self.threat)
 
-    def radius_curve(self, attacks: AttackSpecs = CURVE_ATTACK, limit: int | None = CURVE_IMAGES) -> RadiusCurve:
+    def radius_curve(self, attacks: AttackSpecs | None = None, limit: int | None = CURVE_IMAGES) -> RadiusCurve:
         """Return the accuracy at eight radii up to twice the threat's.
 
         Args:
-            attacks: As in `toughen.evaluate`.
+            attacks: As in `toughen.evaluate`. By default a quick one that suits the threat.
             limit: The most images to use.
         """
         return radius_curve(self, attacks, limit)

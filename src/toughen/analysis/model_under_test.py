@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from toughen.attacks import parse_attack
+from toughen.attacks import parse_attack, quick_attack
 from toughen.data import ImageSet, select_limited
 from toughen.engine import Engine
 from toughen.evaluation import BlockAttacker, Evaluator, blocks_of
@@ -19,10 +19,10 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.modules import own_autograd
 from toughen.utils.random import generator, seeded
 
-_ATTACK = "pgd-20"  # as in the FAAT paper
+_STEPS = 20  # as in the FAAT paper
 
 type Variant = Literal["clean", "friendly", "pgd"]
-"""An image as it is, as soon as PGD fools the model, or after all of PGD's steps."""
+"""An image as it is, as soon as PGD fools the model, or after all of PGD's steps (under a grid, its worst form)."""
 
 
 @dataclass(eq=False)
@@ -66,6 +66,8 @@ class ModelUnderTest:
 
     def variants(self, images: ImageSet, variant: Variant) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the clean pixels, their labels and that variant of them, block by block."""
+        if variant == "friendly":
+            self.threat.require_norm("Friendly PGD")
         for rows, x, y in blocks_of(images, self.engine.device):
             if variant == "clean":
                 yield x, y, x
@@ -74,6 +76,8 @@ class ModelUnderTest:
 
     def features(self, images: ImageSet, layer: str, variant: Variant, grid: int = 1) -> Tensor:
         """Return (n, dimensions) on the CPU, from the user's own module. A map is pooled to `grid` cells a side."""
+        if variant == "pgd" and not self.threat.kind.uses_gradients:
+            raise ToughenError(f"This analysis runs PGD, which cannot search {self.threat}; use a norm or a patch.")
         tapped = self.engine.using(layer=layer, plain=True)
         rows = []
         for _, _, x in self.variants(images, variant):
@@ -88,9 +92,10 @@ class ModelUnderTest:
     def _attack(self, x: Tensor, y: Tensor, first_row: int, stop_early: bool) -> Tensor:
         with own_autograd():
             attacker = self._attacker
-            draws = generator(x.device, self.seed, _ATTACK, first_row)
+            attack = parse_attack(quick_attack(self.threat, _STEPS))
+            draws = generator(x.device, self.seed, attack.name, first_row)
             with attacker.engine.pinned(), seeded(x.device, self.seed, "analysis", first_row):
-                return attacker.run(parse_attack(_ATTACK), x, y, draws, stop_early=stop_early).found
+                return attacker.run(attack, x, y, draws, stop_early=stop_early).found
 
     @cached_property
     def _attacker(self) -> BlockAttacker:

@@ -7,7 +7,7 @@ from toughen.attacks.ila import intermediate_level, middle_layer
 from toughen.attacks.losses import divergence, log_odds, margin
 from toughen.attacks.own_attack import AttackFunction, call_attack, require_attack_function
 from toughen.attacks.own_code import function_digest, function_name, load_definition
-from toughen.attacks.parsing import AttackSpec, AttackSpecs, configure, parse_attack, parse_attacks
+from toughen.attacks.parsing import AttackSpec, AttackSpecs, configure, parse_attack, parse_attacks, quick_attack
 from toughen.attacks.patch import ascend_from_best_place
 from toughen.attacks.pgd_loop import Stop, ascend, step_size
 from toughen.attacks.registry import ATTACKS
@@ -38,6 +38,7 @@ __all__ = [
     "misclassified",
     "parse_attack",
     "parse_attacks",
+    "quick_attack",
     "require_attack_function",
     "step_size",
 ]

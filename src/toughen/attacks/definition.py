@@ -112,7 +112,7 @@ class Attack:
             targeted: Whether the caller supplies target classes.
         """
         if self.definition.function_for(threat) is None:
-            raise ToughenError(f"{self.name} cannot search the threat {threat}; use the default attack, cascade.")
+            raise ToughenError(f"{self.name} cannot search the threat {threat}; use the attack cascade.")
         if self.ila is not None:
             threat.require_norm("ILA", "drop the option ila")
         only_norm = self.definition.only_norm

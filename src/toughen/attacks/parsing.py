@@ -13,7 +13,7 @@ from toughen.attacks.loss_option import parse_loss
 from toughen.attacks.own_attack import AttackFunction, own_attack, require_attack_function
 from toughen.attacks.own_code import OwnFunction, function_name
 from toughen.attacks.registry import ATTACKS
-from toughen.threats import Patch
+from toughen.threats import Patch, Threat
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.plugins import names_a_file
 from toughen.utils.settings import Settings
@@ -96,6 +96,11 @@ def parse_attacks(specs: AttackSpecs, allow_code: bool = False) -> list[Attack]:
     if not attacks:
         raise ToughenError("No attack is named, so robustness cannot be measured; name one, such as cascade.")
     return list(attacks.values())
+
+
+def quick_attack(threat: Threat, steps: int) -> str:
+    """Return the name of PGD with so many steps, or of the cascade if the threat's search takes no gradients."""
+    return f"pgd-{steps}" if threat.kind.uses_gradients else "cascade"
 
 
 def _own_attack(own: OwnFunction) -> Attack:

@@ -28,8 +28,11 @@ Classes = Annotated[
 ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that names the images.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds the labels.")]
 ImageFolder = Annotated[str | None, Option(metavar="FOLDER", help="Where the images of a table are.")]
-Norm = Annotated[str | None, Option(help="Such as linf, l2 or l1; `toughen list` has them.")]
-Eps = Annotated[str | None, Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255.")]
+Norm = Annotated[str | None, Option(help="linf, l2, l1, or patch, rotation, blur, noise, jpeg or brightness.")]
+Eps = Annotated[
+    str | None,
+    Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255, or the size of another threat."),
+]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default a GPU, if there is one.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
 ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]

@@ -11,7 +11,7 @@ from toughen.cli import options
 def sweep(
     subject: options.Subject,
     threats: Annotated[
-        str | None, Option(help="Such as linf:4/255,16/255,l2:0.5. By default, eight radii up to twice the run's.")
+        str | None, Option(help="Such as linf:4/255,8/255,jpeg:30. By default, eight radii up to twice the run's.")
     ] = None,
     data: options.Data = None,
     attacks: options.Attacks = "cascade",
@@ -35,7 +35,7 @@ def sweep(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure robust accuracy over several norms and radii."""
+    """Measure robust accuracy under several threats and sizes."""
     from toughen.cli import output
 
     results = toughen.sweep(

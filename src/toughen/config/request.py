@@ -104,7 +104,7 @@ def make_request(
     changes = {key: value for key, value in chosen.items() if key in overridden or key in own_layer}
     adapted = adapted_step(_merged(built_in_layers), changes, registry)
     before_adapting = {key: chosen.get(key) for key in adapted}
-    chosen |= adapted
+    chosen = {key: value for key, value in (chosen | adapted).items() if value is not None}
     parse_config(chosen, registry)
     return Request(
         chosen,

@@ -104,6 +104,7 @@ def parse_config(settings: Mapping[str, Any], registry: PartRegistry = PARTS) ->
     for name, table in parts.items():
         registry[name].settings_type.parse(table, f"{name}.")
     config = Config.parse(tables | {"parts": parts})
-    Threat(config.norm, config.eps)  # refuses a radius such as 8
+    if "eps" in tables:
+        Threat(config.norm, config.eps)  # refuses a radius such as 8
     config.resize.require_valid()
     return config.model_copy(update={"method": "+".join(part_names(config.method, registry))})

@@ -94,6 +94,8 @@ class BudgetPlanner:
         tuned_parts = registry.keys() & {key.split(".")[0] for key in self.request.settings}
         if "method" in self.request.settings or any(issubclass(registry[name], Adversary) for name in tuned_parts):
             return {}
+        if not self.threat.is_norm:
+            return {"method": "pgd", "pgd.steps": 5}
         eps = self.threat.eps
         is_linf = self.threat.norm == "linf"
         if is_linf and self._has_preset(HANDWRITING):  # short attacks stall there, so each goes on from the last

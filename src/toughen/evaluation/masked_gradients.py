@@ -1,6 +1,6 @@
 """The attacks of training need a gradient as much as those of evaluation do, and get the same remedy (BPDA)."""
 
-from toughen.attacks import ascend, log_odds, step_size
+from toughen.attacks import ascend, ascend_from_best_place, log_odds, step_size
 from toughen.data import ImageSet
 from toughen.engine import Engine, randomized_copy
 from toughen.evaluation.diagnose import diagnose
@@ -18,6 +18,8 @@ def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine
 
     A model without any gradient to bypass to is refused, as its attacks would be mere noise.
     """
+    if not threat.kind.uses_gradients:
+        return None
     with seeded(engine.device, "diagnose"), buffers_kept(engine.module):
         # In float32, it has no need to build and compile a backend just to test its precision.
         diagnosis = diagnose(engine.using(float32=True), images, threat)
@@ -50,7 +52,10 @@ def _own_gradient_serves(bypassing: Engine, images: ImageSet, threat: Threat) ->
     own = bypassing.using(plain=True, bypass=None)
 
     def gain(engine: Engine) -> float:
-        end = ascend(engine, x, start, log_odds, y, threat, steps=_STEPS, step=step).points
+        if threat.is_norm:
+            end = ascend(engine, x, start, log_odds, y, threat, steps=_STEPS, step=step).points
+        else:
+            end = ascend_from_best_place(engine, x, start, log_odds, y, threat, steps=_STEPS)
         return float((log_odds(own.logits(end), y) - log_odds(own.logits(start), y)).sum())
 
     try:

@@ -43,7 +43,7 @@ class ImageWriter:
         rounded.broken |= ~wanted
         rounded.judge(index, state.found[index])
         if may_retry:
-            parse_attack("apgd-ce" if state.targeted else "cascade")(rounded)
+            parse_attack("apgd-ce" if state.targeted and state.threat.is_norm else "cascade")(rounded)
         saved = index[rounded.broken[index]]
         images = (255 * rounded.found[saved]).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).squeeze(3)
         for image, position in zip(images, saved.tolist(), strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toughen.methods.adversaries.everyday import EVERYDAY_PGD, part_under
 from toughen.methods.base import Addon, Adversary, Objective, Part
 from toughen.methods.registry import PARTS, PartRegistry, part_names
 from toughen.methods.step import Needs
@@ -46,7 +47,7 @@ class Method:
         """
         parts: list[Any] = []
         for name in part_names(spec, registry):
-            part_type = registry[name]
+            part_type = part_under(threat, registry[name])
             part_settings = part_type.settings_type.parse(settings.get(name, {}), f"{name}.")
             parts.append(part_type(part_settings.completed(threat)))
 
@@ -80,7 +81,7 @@ class Method:
 
 
 def _is_built_in(part: Part[Any]) -> bool:
-    return type(part) in PARTS.values()
+    return type(part) in (*PARTS.values(), *EVERYDAY_PGD.values())
 
 
 def _needs_higher_order(part: Part[Any]) -> bool:

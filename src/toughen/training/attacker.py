@@ -54,7 +54,7 @@ class Attacker:
         model: The classifier, which takes pixels in [0, 1]. It may be wrapped in DistributedDataParallel.
         attack: A training adversary, such as "pgd-10", "fat:tau=1", "nfgsm" or "trades" (PGD on the KL
             divergence), or anything that `toughen.attack` takes, such as "apgd-ce-10".
-        threat: The norm and the radius.
+        threat: A norm, a patch or a rotation, with its size. The other threats take only "cascade".
         seed: Fixes the random draws of all calls. By default each attacker has draws of its own.
         engine: The `engine.*` settings, without that prefix.
     """

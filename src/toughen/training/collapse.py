@@ -85,7 +85,7 @@ class CollapseGuard:
         self._models = models
         self._sample = sample
         self._full_threat = threat
-        self._has_weak_attack = has_weak_attack
+        self._has_weak_attack = has_weak_attack and threat.is_norm
         self._draws_unevenly = draws_unevenly
         self._ranks = ranks
         self._last_good = _LastGood()

@@ -184,7 +184,7 @@ def prepare_run(
     resolution = resolve_config(request, data, model, budget)
     config = resolution.config
     method = Method.build(config.method, config.parts, config.threat, request.registry)
-    if method.adversary.attacks and "eps" not in request.chosen and not has_begun:
+    if method.adversary.attacks and config.threat.is_norm and "eps" not in request.chosen and not has_begun:
         require_learnable(splits.train, config.eps, config.threat.geometry.order)
     metadata = initial_metadata(splits, config.data, loaded, module)
     shared = config.model_dump(exclude={"data": True, "weights": True, "device": True, "extra": {"data"}})

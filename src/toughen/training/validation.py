@@ -2,7 +2,7 @@
 
 import time
 
-from toughen.attacks import parse_attacks
+from toughen.attacks import parse_attacks, quick_attack
 from toughen.config import Config
 from toughen.data import ImageSet, Splits
 from toughen.engine import Engine
@@ -10,7 +10,7 @@ from toughen.evaluation import Evaluator, Result, is_constant
 from toughen.utils.distributed import Ranks
 from toughen.utils.errors import ToughenError
 
-_ATTACK = "pgd-10"
+_ATTACK_STEPS = 10
 _PASSES_OF_ATTACK = 14  # forward passes for each image; about half of the images leave early
 
 
@@ -28,7 +28,7 @@ def split_off_validation(splits: Splits, config: Config) -> tuple[ImageSet, Imag
 
 
 class Validator:
-    """Measures a model on the validation images: under PGD-10, unless it is not trained against attacks."""
+    """Measures a model on the validation images: under a quick attack, if it is trained against attacks."""
 
     def __init__(self, images: ImageSet, config: Config, is_adversarial: bool, ranks: Ranks) -> None:
         self.images = images
@@ -45,7 +45,8 @@ class Validator:
     def figures(self, engine: Engine) -> dict[str, float]:
         """Return the validation's entries for an epoch's line of metrics."""
         started = time.monotonic()
-        result = self._evaluate(engine, _ATTACK if self._is_adversarial else "")
+        attack = quick_attack(self._config.threat, _ATTACK_STEPS) if self._is_adversarial else ""
+        result = self._evaluate(engine, attack)
         figures = {"validation_clean": result.clean_accuracy}
         if self._is_adversarial:
             figures["validation_robust"] = result.robust_accuracy

@@ -4,11 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from toughen.methods import PartRegistry, part_names
+from toughen.threats import EVERYDAY
 from toughen.utils.settings import parse_number
 
 
-def adapted_step(recipe: Mapping[str, Any], changes: Mapping[str, Any], registry: PartRegistry) -> dict[str, float]:
+def adapted_step(
+    recipe: Mapping[str, Any], changes: Mapping[str, Any], registry: PartRegistry
+) -> dict[str, float | None]:
     """Return the setting of the adversary's step, if the user's changes call for another than the recipe's.
+
+    It is None under a threat that is no norm, which has no step to set.
 
     Args:
         recipe: The settings of the built-in recipes alone.
@@ -20,6 +25,8 @@ def adapted_step(recipe: Mapping[str, Any], changes: Mapping[str, Any], registry
     key = f"{adversary}.step"
     if key in changes or "eps" not in recipe:
         return {}
+    if settings.get("norm") in EVERYDAY:
+        return {key: None}
     radius = parse_number(settings["eps"])
     scale = radius / parse_number(recipe["eps"])
     if key in recipe:

@@ -34,6 +34,7 @@ def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
     """Return a chart of each run's accuracy against the attack's radius."""
     curves = as_series(runs)
     first = curves[0].data
+    size_name = first.threat.kind.size_name
 
     def draw(axes: Axes) -> None:
         axes.axvline(first.threat.eps, color="#888888", linewidth=0.8)
@@ -41,13 +42,15 @@ def radius_chart(runs: Mapping[str, RadiusCurve | None]) -> Chart:
             axes.plot(curve.data.radii, 100 * np.array(curve.data.accuracies), clip_on=False, **curve.style)
         ticks = first.radii[::2]
         axes.set_xticks(ticks, [format_number(radius) for radius in ticks])
-        axes.set(xlabel=f"{first.threat.norm} radius", ylabel="Accuracy (%)", ylim=(0, 100))
+        axes.set(xlabel=f"{first.threat.norm} {size_name}", ylabel="Accuracy (%)", ylim=(0, 100))
+        axes.xaxis.set_inverted(first.radii[0] > first.radii[-1])  # a lower JPEG quality is harsher
 
     caption = (
-        f"Accuracy on {first.n:,} test images as the attacker may change more. The upright line is {first.threat}. "
-        f"The attack is {first.attacks}, which is quick: a thorough one can leave less."
+        f"Accuracy on {first.n:,} test images as the attacker may change more. The upright line is {first.threat}."
     )
-    return Chart("Accuracy against radius", caption, [Panel("", draw, height=2.9)], line_legend(curves))
+    if first.threat.kind.uses_gradients:
+        caption += f" The attack is {first.attacks}, which is quick: a thorough one can leave less."
+    return Chart(f"Accuracy against {size_name}", caption, [Panel("", draw, height=2.9)], line_legend(curves))
 
 
 def class_chart(runs: Mapping[str, Result | None]) -> Chart:

@@ -72,7 +72,7 @@ def gallery_chart(runs: Mapping[str, Examples | None]) -> Chart:
     ]
     caption = (
         "Under each image is the model's answer and confidence. The change is magnified; grey is no change. "
-        "Half are chosen because PGD-20 broke them and half because it did not, so they do not show how often."
+        "Half are chosen because the attack broke them and half because it did not, so they do not show how often."
     )
     return Chart("What the attack looks like", caption, panels)
 

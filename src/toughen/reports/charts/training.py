@@ -43,7 +43,7 @@ def training_chart(runs: Mapping[str, Log | None]) -> Chart:
         "Each method has its own loss and its own training images, so those curves do not rank the methods."
     )
     metrics = [
-        _Metric("validation_robust", "Held-out accuracy, PGD-10", percent=True),
+        _Metric("validation_robust", "Held-out accuracy, attacked", percent=True),
         _Metric("validation_clean", "Held-out accuracy, clean", percent=True),
         _Metric("train_accuracy", "Training accuracy", percent=True),
         _Metric("loss", "Training loss"),
