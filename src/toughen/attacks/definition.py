@@ -1,6 +1,7 @@
 """An attack as the registry defines it, and as a user has configured it."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -11,9 +12,11 @@ from pydantic import create_model
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.loss_option import AttackLoss
 from toughen.attacks.own_code import OwnFunction
-from toughen.threats import AttackRules, Threat, ThreatKind
+from toughen.threats import AttackRules, Grid, Threat, ThreatKind
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import Settings
+
+_PASSES_OF_OWN_ATTACKS = 100  # a guess
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class AttackDefinition:
         everyday: What runs in place of `run`, with the same options, under each type of threat that is no norm.
         takes_target: Whether a user can aim the attack at a class. Those in `everyday` can all be aimed.
         is_thorough: Whether the attack alone is strong enough to support a claim of robustness.
+        passes: About how many passes, forward and backward, an image takes that does not break. That is for one
+            step, if the attack has steps. Only the time left is estimated from it.
     """
 
     run: Callable[..., None]
@@ -40,6 +45,7 @@ class AttackDefinition:
     everyday: Mapping[type[ThreatKind], Callable[..., None]] = field(default_factory=dict)
     takes_target: bool = True
     is_thorough: bool = False
+    passes: int = 2
 
     def function_for(self, threat: Threat) -> Callable[..., None] | None:
         """Return what runs under this threat, or None if the attack cannot search it."""
@@ -103,6 +109,15 @@ class Attack:
         """The version of the user's code in the attack, or "" if it has none."""
         code = self.own or self.loss
         return "" if code is None else code.version
+
+    def expected_passes(self, threat: Threat) -> int:
+        """Return about how many passes through the model an image takes that does not break."""
+        if self.own is not None:
+            return _PASSES_OF_OWN_ATTACKS
+        if isinstance(threat.kind, Grid):
+            return len(threat.kind.settings(threat.eps))
+        repeats = (getattr(self.options, name, None) or 1 for name in ("steps", "restarts", "rounds"))
+        return self.definition.passes * math.prod(repeats)
 
     def require_fit(self, threat: Threat, targeted: bool = False) -> None:
         """Raise a `ToughenError` if the attack cannot run as asked.

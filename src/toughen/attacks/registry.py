@@ -24,6 +24,7 @@ ATTACKS = {
         everyday={Patch: patch_cascade, Grid: grid_search},
         takes_target=False,
         is_thorough=True,
+        passes=500,
     ),
     "autoattack": AttackDefinition(
         autoattack,
@@ -31,6 +32,7 @@ ATTACKS = {
         needs=(ApgdRules, FabRules, SquareRules),
         takes_target=False,
         is_thorough=True,
+        passes=10_000,
     ),
     "fgsm": AttackDefinition(fgsm, "one gradient step of the whole radius"),
     "pgd": AttackDefinition(pgd, "projected gradient ascent on the cross-entropy", everyday={Patch: patch_pgd}),
@@ -46,22 +48,23 @@ ATTACKS = {
     "cw-min-inf": AttackDefinition(carlini_linf, "Carlini and Wagner's least l-inf perturbation", only_norm="linf"),
     "apgd-ce": AttackDefinition(apgd_ce, "Auto-PGD on the cross-entropy", needs=(ApgdRules,)),
     "apgd-t": AttackDefinition(
-        apgd_targeted, "Auto-PGD towards each likely wrong class", needs=(ApgdRules,), takes_target=False
+        apgd_targeted, "Auto-PGD towards each likely wrong class", needs=(ApgdRules,), takes_target=False, passes=18
     ),
     "fab-t": AttackDefinition(
-        fab_targeted, "FAB towards each likely wrong class", needs=(FabRules,), takes_target=False
+        fab_targeted, "FAB towards each likely wrong class", needs=(FabRules,), takes_target=False, passes=27
     ),
     "square": AttackDefinition(
         square,
         "random search on the scores, without gradients",
         needs=(SquareRules,),
         everyday={Patch: patch_square},
+        passes=1,
     ),
     "mi": AttackDefinition(momentum_attack, "for transfer: with momentum"),
     "di": AttackDefinition(
         partial(momentum_attack, momentum=0.0, diversity=0.5), "for transfer: with diverse inputs"
     ),
     "vmi": AttackDefinition(
-        partial(momentum_attack, neighbours=20), "for transfer: with momentum and variance tuning"
+        partial(momentum_attack, neighbours=20), "for transfer: with momentum and variance tuning", passes=42
     ),
 }

@@ -49,6 +49,17 @@ class Passes:
 
     forward: int = 0
     backward: int = 0
+    listener: Callable[[int], None] | None = field(default=None, compare=False)
+
+    @contextmanager
+    def heard_by(self, listener: Callable[[int], None]) -> Iterator[None]:
+        """Have `listener` called with the passes of each chunk, as a large batch takes long."""
+        earlier = self.listener
+        self.listener = listener
+        try:
+            yield
+        finally:
+            self.listener = earlier
 
 
 @dataclass
@@ -227,6 +238,7 @@ class Engine:
             for images in x.split(self.chunk):
                 padded = self._pad(images.to(self.dtype, copy=True))
                 outputs.append(self.reader.verdict(self.module, padded)[: len(images)])
+                self._tell_listener(len(images))
             return torch.cat(outputs)
 
         with self.pinned(), torch.no_grad(), full_precision(self.device):
@@ -390,6 +402,7 @@ class Engine:
 
     def _forward(self, backend: Backend, x: Tensor) -> Tensor:
         """Return the logits of one chunk, or its features if a layer was named."""
+        self._tell_listener(2 * len(x) if x.requires_grad else len(x))
         x = x.to(self.dtype)
         padded = x if self.batch_statistics else self._pad(x, backend.compiled)
         output = backend(padded)
@@ -397,6 +410,10 @@ class Engine:
         if self._options.logit_range and output.features is None:
             result = result.clamp(*self._options.logit_range)
         return result if len(result) == len(x) else result[: len(x)]
+
+    def _tell_listener(self, passes: int) -> None:
+        if self.passes.listener is not None:
+            self.passes.listener(passes)
 
     def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
         """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""

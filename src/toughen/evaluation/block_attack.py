@@ -1,7 +1,7 @@
 """One attack on one block of images, with all that can go around it: a target, a source model, ILA."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -72,6 +72,11 @@ class BlockAttacker:
     seed: int
     tie_ranges: tuple[tuple[float, float], ...] = ()  # each attack runs again with the logits clamped to each
 
+    @property
+    def engines(self) -> list[Engine]:
+        """The engine under test, and the source if there is one."""
+        return [self.engine, self.source] if self.source else [self.engine]
+
     def scores(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the model's scores.
 
@@ -86,7 +91,7 @@ class BlockAttacker:
 
     def passes(self) -> tuple[int, int]:
         """Return the forward and the backward passes so far, counted for each image, through both models."""
-        engines = [self.engine, self.source] if self.source else [self.engine]
+        engines = self.engines
         return sum(engine.passes.forward for engine in engines), sum(engine.passes.backward for engine in engines)
 
     def resume_key(self, cache: ResumeCache, block: Block, scores: Tensor) -> str:
@@ -110,6 +115,7 @@ class BlockAttacker:
         skipped: Tensor | None = None,
         target: Tensor | None = None,
         stop_early: bool = True,
+        on_start: Callable[[Attack, AttackState], None] | None = None,
     ) -> AttackState:
         """Attack the images `x` with the labels `y`, and return the attack's final state.
 
@@ -121,6 +127,7 @@ class BlockAttacker:
             skipped: Marks the images that count as broken already.
             target: A class for each image, which is then the only one that counts as success.
             stop_early: False when the adversarial images are wanted, and not just the verdicts.
+            on_start: Is given the attack and its state, before the search begins.
         """
         attack.require_fit(self.threat, target is not None)
         if target is None and attack.target:
@@ -135,6 +142,8 @@ class BlockAttacker:
         # An image of the target class has nowhere to go, and is not broken by staying where it is.
         exempt = ~state.broken & (goal == y) & is_targeted
         state.broken |= exempt
+        if on_start is not None:
+            on_start(attack, state)
         if self.source is None and attack.ila is None:
             self._attack_directly(attack, state)
         else:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +21,7 @@ from toughen.evaluation.diagnose import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_normalisation
 from toughen.evaluation.preprocessing import Preprocessing
+from toughen.evaluation.progress import Progress
 from toughen.evaluation.randomness import ChangedAnswerError, require_same_mistakes
 from toughen.evaluation.result import AttackResult, Result, share_of
 from toughen.evaluation.resume import BlockOutcome, ResumeCache
@@ -154,6 +155,20 @@ class Evaluator:
             source = diagnose(self.source, self.images, threat).engine if self.source else None
             yield BlockAttacker(diagnosis.engine, source, threat, self.seed, diagnosis.tie_ranges), diagnosis
 
+    @contextmanager
+    def _attacking_with_progress(
+        self, attacks: Sequence[Attack], threat: Threat
+    ) -> Iterator[tuple[BlockAttacker, Diagnosis, Progress]]:
+        """Do as `attacking` does, under a bar that starts before the diagnosis, which is slow on a large model."""
+        with progress_bar(f"Attacking at {threat}", 1, self.progress) as advance:
+            progress = Progress(attacks, threat, len(self.images) / self.ranks.count, advance)
+            with (
+                progress.following(self._engines if self.progress else []),
+                self.attacking(threat) as (attacker, diagnosis),
+                progress.following(attacker.engines if self.progress else []),  # the diagnosis may make new ones
+            ):
+                yield attacker, diagnosis, progress
+
     @property
     def _engines(self) -> list[Engine]:
         return [self.engine, self.source] if self.source else [self.engine]
@@ -188,15 +203,11 @@ class Evaluator:
         started = time.perf_counter()
         own_blocks = []
         changed_answer = False
-        title = f"Attacking at {threat}"
-        with (
-            self.attacking(threat) as (attacker, diagnosis),
-            progress_bar(title, len(self.images) / self.ranks.count, self.progress) as advance,
-        ):
+        with self._attacking_with_progress(attacks, threat) as (attacker, diagnosis, progress):
             source_predicted = self._source_predictions(attacker)
             try:
                 for block in blocks_of(self.images, self.engine.device, self.ranks):
-                    own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, advance))
+                    own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, progress))
             except ChangedAnswerError:
                 changed_answer = True
             path = (attacker.source or attacker.engine).describe() if attacks else "plain"
@@ -264,7 +275,7 @@ def _attack_block(
     smaller: Result | None,
     cache: ResumeCache | None,
     writer: ImageWriter | None,
-    advance: Callable[[float], None],
+    progress: Progress,
 ) -> _AttackedBlock:
     """Run each attack on the block, unless an interrupted command has."""
     rows, x, y = block
@@ -283,13 +294,13 @@ def _attack_block(
         outcome = cache.get(key) if cache else None
         if outcome is not None:
             earlier_seconds += outcome.seconds
+            progress.skip(attack, len(x))
         else:
-            outcome = _run_attack(attacker, attack, block, to_attack, is_robust, writer)
+            outcome = _run_attack(attacker, attack, block, to_attack, is_robust, writer, progress)
             if cache:
                 cache.put(key, outcome)
         outcomes.append(outcome)
         is_robust = is_robust & ~torch.tensor(outcome.broken, device=x.device)
-        advance(len(x) / len(attacks))
     margins = -margin(scores, y).cpu()
     return _AttackedBlock(rows, scores.argmax(1).cpu(), margins, is_right.cpu(), outcomes, earlier_seconds)
 
@@ -301,6 +312,7 @@ def _run_attack(
     to_attack: Tensor,
     is_unsaved: Tensor,
     writer: ImageWriter | None,
+    progress: Progress,
 ) -> BlockOutcome:
     """Run one attack. It depends on no earlier block, so it comes out the same after an interruption."""
     rows, x, y = block
@@ -308,7 +320,8 @@ def _run_attack(
     started = time.perf_counter()
     forward_before, backward_before = attacker.passes()
     with all_seeded(x.device, *key, "model"):
-        state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack)
+        state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack, on_start=progress.begin)
+        progress.end()
         forward, backward = attacker.passes()
         fooled = state.broken & to_attack
         index = fooled.nonzero()[:, 0]

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-_SECONDS_BETWEEN_LOG_LINES = 60.0
+_SECONDS_TO_FIRST_LOG_LINE = 5.0
+_MOST_SECONDS_BETWEEN_LOG_LINES = 60.0
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -21,7 +22,9 @@ def say(line: str, shown: bool = True) -> None:
 
 @contextmanager
 def progress_bar(title: str, total: float, shown: bool = True) -> Iterator[Callable[[float], None]]:
-    """Show a progress bar, and yield a function that advances it. A log file gets a line a minute in its place.
+    """Show a progress bar with the time left, and yield a function that advances it.
+
+    A log file gets lines in its place: the first after 5 seconds, and then ever fewer, down to one a minute.
 
     Args:
         title: The words before the bar.
@@ -32,27 +35,49 @@ def progress_bar(title: str, total: float, shown: bool = True) -> Iterator[Calla
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
+        TextColumn("{task.fields[left]} left"),
         console=console,
         transient=True,
         refresh_per_second=2,
-        speed_estimate_period=600,
         redirect_stdout=False,
         disable=not (shown and console.is_terminal),
     ) as bar:
-        task = bar.add_task(title, total=total)
+        task = bar.add_task(title, total=total, left="-:--:--")
+        time_left = _TimeLeft(total)
+        pause = _SECONDS_TO_FIRST_LOG_LINE
         logged_at = time.monotonic()
 
         def advance(amount: float) -> None:
-            nonlocal logged_at
+            nonlocal pause, logged_at
             bar.advance(task, amount)
-            if console.is_terminal or time.monotonic() - logged_at <= _SECONDS_BETWEEN_LOG_LINES:
+            left = time_left.at(bar.tasks[0].completed)
+            if left is None:
                 return
-            logged_at = time.monotonic()
-            state = bar.tasks[0]
-            if state.time_remaining:
-                left = timedelta(seconds=state.time_remaining)
-                say(f"{title}: {state.percentage:.0f}%, {left} left", shown)
+            bar.update(task, left=left)
+            if left and not console.is_terminal and time.monotonic() - logged_at >= pause:
+                say(f"{title}: {bar.tasks[0].percentage:.0f}%, {left} left", shown)
+                pause = min(2 * pause, _MOST_SECONDS_BETWEEN_LOG_LINES)
+                logged_at = time.monotonic()
 
         yield advance
+
+
+class _TimeLeft:
+    """Extrapolates from all the work but its first piece, which includes warming up.
+
+    rich looks only at the last minutes, which misleads if the work done is an estimate that gets corrected.
+    """
+
+    def __init__(self, total: float) -> None:
+        self._total = total
+        self._first: tuple[float, float] | None = None  # the time, and the work done by then
+
+    def at(self, done: float) -> timedelta | None:
+        """Return the time left now that `done` is done, or None if it cannot be told yet."""
+        now = time.monotonic()
+        self._first = self._first or (now, done)
+        started_at, done_at_start = self._first
+        if done <= done_at_start:
+            return None
+        seconds = (now - started_at) * max(self._total - done, 0) / (done - done_at_start)
+        return timedelta(seconds=round(seconds))
