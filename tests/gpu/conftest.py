@@ -20,7 +20,7 @@ def _deterministic_cudnn(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _short_validation(monkeypatch):
-    monkeypatch.setattr("toughen.training.validation._ATTACK", "pgd-2")
+    monkeypatch.setattr("toughen.training.validation._ATTACK_STEPS", 2)
 
 
 @pytest.fixture
