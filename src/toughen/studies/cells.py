@@ -35,13 +35,14 @@ class Cells:
 
     def results(self, run: RunSpec, column: Column) -> list[Any]:
         """Return what a column's figure is read from: one thing, two for a gap, or none if any is missing."""
+        results: list[Any]
         if column.metric.kind is None:
             results = [None if run.is_given else self.stored.finished(run, self.plan.protocol)]
         else:
             results = [self.stored.kept(run, *test) for test in self.plan.tests(column)]
         if any(result is None for result in results) or (column.is_gap and not self.chose_an_epoch(run)):
             return []
-        return list(results)
+        return results
 
     def figure(self, run: RunSpec, column: Column) -> float | None:
         """Return a run's figure under a column, or None if it has none."""
