@@ -68,5 +68,5 @@ def few_steps(monkeypatch):
 @pytest.fixture
 def short_analyses(monkeypatch):
     """Attack for a report's figures with two steps."""
-    monkeypatch.setattr("toughen.analysis.model_under_test._ATTACK", "pgd-2")
+    monkeypatch.setattr("toughen.analysis.model_under_test._STEPS", 2)
     monkeypatch.setattr(ANALYSES["radius"].compute, "__defaults__", ("apgd-ce-2", 6))
