@@ -101,7 +101,7 @@ def test_fused_kernels_match_torch(name, notices):
         clone = randomized_copy(model, device)
         engine = Engine(clone, x, EngineSettings(fast=fast, precision="float32"))
         if fast:
-            engine.tuning = replace(engine.tuning, fused=True, winograd=False)
+            engine._runner.tuning = replace(engine.tuning, fused=True, winograd=False)
         with full_precision(device):
             input_gradient = engine.gradient(x, log_odds, y).gradient
             clone.train()

@@ -125,7 +125,7 @@ def test_replaced_parameters_are_served():
 
 @pytest.fixture
 def chunks_of_four(monkeypatch):
-    monkeypatch.setattr("toughen.engine.engine.chunk_size", lambda *_: 4)
+    monkeypatch.setattr("toughen.engine.runner.chunk_size", lambda *_: 4)
 
 
 def test_chunks_join_up(chunks_of_four):

@@ -5,8 +5,9 @@ from toughen.engine.backends.select import EngineSettings
 from toughen.engine.backends.verify import randomized_copy
 from toughen.engine.bpda import Bypass
 from toughen.engine.devices import has_bfloat16, resolve_device
-from toughen.engine.engine import Engine, Gradient, Loss, Passes
+from toughen.engine.engine import Engine, Gradient, Loss
 from toughen.engine.placement import device_for
+from toughen.engine.runner import Passes
 from toughen.engine.throughput import forward_operations, peak_operations
 from toughen.engine.training_forward import TrainingForward
 from toughen.models import LAST_FEATURES, Output

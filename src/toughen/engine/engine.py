@@ -1,38 +1,30 @@
 """One frozen model that answers with logits and input gradients, as fast as the device allows."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.base import Backend, PlainBackend
-from toughen.engine.backends.cuda.cuda_graphs import release_graphs
-from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
-from toughen.engine.backends.verify import randomized_copy, report_fallback, verified_backend
-from toughen.engine.bpda import BPDABackend, Bypass
+from toughen.engine.backends.base import Backend
+from toughen.engine.backends.select import BackendConfig, EngineSettings
+from toughen.engine.backends.verify import randomized_copy
+from toughen.engine.bpda import Bypass
 from toughen.engine.finite_gradients import drop_non_finite_terms, extreme_images, mended, nudged
 from toughen.engine.flat_edges import find_inset, speckled_images, without_outward_entries
-from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
 from toughen.engine.options import OptionChanges, Options
 from toughen.engine.precision import is_too_fine_for_bfloat16, scaled_input_gradient
-from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
-from toughen.models import OutputReader
+from toughen.engine.runner import Runner
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
-from toughen.utils.modules import frozen, frozen_norms, full_precision, own_autograd, untracked, unwrapped
-from toughen.utils.mps import is_out_of_memory
+from toughen.utils.modules import own_autograd, unwrapped
 from toughen.utils.random import all_seeded
 
 type Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the logits of n images, and one target for each, to n losses."""
-
-type _ChunkFunction = Callable[..., tuple[Tensor, ...]]
-"""Maps a backend, and one chunk of each input, to tensors that have a row for each image."""
 
 
 class Gradient(NamedTuple):
@@ -44,33 +36,10 @@ class Gradient(NamedTuple):
 
 
 @dataclass
-class Passes:
-    """The number of images that have gone forward and backward through the model."""
+class _PostponedCheck:
+    """Whether the gradients whose check was put off were finite. An engine shares it with those made from it."""
 
-    forward: int = 0
-    backward: int = 0
-    listener: Callable[[int], None] | None = field(default=None, compare=False)
-
-    @contextmanager
-    def heard_by(self, listener: Callable[[int], None]) -> Iterator[None]:
-        """Have `listener` called with the passes of each chunk, as a large batch takes long."""
-        earlier = self.listener
-        self.listener = listener
-        try:
-            yield
-        finally:
-            self.listener = earlier
-
-
-@dataclass
-class _SharedState:
-    """What an engine has in common with those that `Engine.using` makes from it."""
-
-    chunk_size: int
-    micro_batch_count: int
-    backends: dict[Options, Backend] = field(default_factory=dict)
-    pinned: bool = False
-    unchecked_sum: Tensor | None = None  # of the gradients whose check was put off
+    unchecked_sum: Tensor | None = None
     has_met_non_finite: bool = False
 
 
@@ -85,7 +54,6 @@ class Engine:
         expected_classes: How many classes the data has, which tells the logits from the module's other outputs.
 
     Attributes:
-        tuning: The optimisations that are tried first, or None if the module runs as it is.
         passes: The work done so far.
         probe: A few noisy images, on which the module is inspected and each backend is checked.
         reader: Turns the module's output into logits.
@@ -100,30 +68,21 @@ class Engine:
         expected_passes: int = 0,
         expected_classes: int | None = None,
     ) -> None:
-        settings = settings or EngineSettings()
-        module = unwrapped(module)
-        self.module = module
-        self.device = images.device
-        self.dtype = weight_dtype(module, default=images.dtype)
-        self.tuning: BackendConfig | None = None
-        if settings.fast and self.dtype == torch.float32:
-            self.tuning = choose_config(settings, self.device, expected_passes)
-        self.passes = Passes()
-        self.probe = make_probe(images).to(self.dtype)
+        self.module = unwrapped(module)
+        self._runner = Runner(self.module, images, settings or EngineSettings(), expected_passes, expected_classes)
+        self.device = self._runner.device
+        self.dtype = self._runner.dtype
+        self.passes = self._runner.passes
+        self.probe = self._runner.probe
+        self.reader = self._runner.reader
+        self.least_batch = self._runner.least_batch
         self._options = Options()
-        self._usual_batch = len(images)
-        self._frozen_norms = frozen_norms(module)
+        self._postponed = _PostponedCheck()
 
-        with frozen(module), all_seeded(self.device, "probe"):
-            keep_older_tf32_switch_readable(module, self.probe)
-        with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
-            self.reader = OutputReader.of(module, self.probe.clone(), expected_classes)
-            activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
-            self.least_batch = 1 if runs_on_one_image(module, self.probe) else 2
-        self._shared = _SharedState(
-            chunk_size=chunk_size(module, activations, self.device, self.tuning, len(images)),
-            micro_batch_count=settings.split or micro_batch_count(activations, self.device, len(images)),
-        )
+    @property
+    def tuning(self) -> BackendConfig | None:
+        """The optimisations that are tried first, or None if the module runs as it is."""
+        return self._runner.tuning
 
     @property
     def classes(self) -> int:
@@ -133,12 +92,12 @@ class Engine:
     @property
     def chunk(self) -> int:
         """The number of images that run at a time in eval mode, where it does not change their answers."""
-        return self._shared.chunk_size
+        return self._runner.chunk
 
     @property
     def split(self) -> int:
         """The number of micro-batches that a batch is cut into in train mode. Each has its own statistics."""
-        return self._shared.micro_batch_count
+        return self._runner.split
 
     @property
     def batch_statistics(self) -> bool:
@@ -176,10 +135,10 @@ class Engine:
         self.passes.forward += len(x) * self.draws
 
         def forward(backend: Backend, images: Tensor) -> tuple[Tensor]:
-            return (self._forward(backend, images),)
+            return (self._runner.forward(backend, self._options, images),)
 
         with torch.no_grad():
-            (logits,) = self._average_over_draws(forward, x)
+            (logits,) = self._runner.run(forward, self._options, x)
         return logits
 
     def gradient(self, x: Tensor, loss: Loss, target: Tensor) -> Gradient:
@@ -203,8 +162,8 @@ class Engine:
         with self.pinned():
             logits, losses, gradient = self._gradient(point, loss, target)
             if self._options.check_gradients == "later":
-                earlier = self._shared.unchecked_sum
-                self._shared.unchecked_sum = gradient.sum() if earlier is None else earlier + gradient.sum()
+                earlier = self._postponed.unchecked_sum
+                self._postponed.unchecked_sum = gradient.sum() if earlier is None else earlier + gradient.sum()
             elif self._options.check_gradients:
                 gradient = self._mend(gradient, x, loss, target)
         if inset:
@@ -213,11 +172,11 @@ class Engine:
 
     def has_met_non_finite_gradient(self) -> bool:
         """Return whether any gradient whose check was put off until "later" held NaN or infinity."""
-        shared = self._shared
-        if shared.unchecked_sum is not None:
-            shared.has_met_non_finite |= not shared.unchecked_sum.isfinite()
-            shared.unchecked_sum = None
-        return shared.has_met_non_finite
+        postponed = self._postponed
+        if postponed.unchecked_sum is not None:
+            postponed.has_met_non_finite |= not postponed.unchecked_sum.isfinite()
+            postponed.unchecked_sum = None
+        return postponed.has_met_non_finite
 
     def scores(self, x: Tensor) -> Tensor:
         """Return what the user's own module answers, in eval mode and at full precision.
@@ -232,17 +191,7 @@ class Engine:
             logit z is returned as (0, z), and a single probability p as (1 - p, p).
         """
         self.passes.forward += len(x)
-
-        def run_module() -> Tensor:
-            outputs = []
-            for images in x.split(self.chunk):
-                padded = self._pad(images.to(self.dtype, copy=True))
-                outputs.append(self.reader.verdict(self.module, padded)[: len(images)])
-                self._tell_listener(len(images))
-            return torch.cat(outputs)
-
-        with self.pinned(), torch.no_grad(), full_precision(self.device):
-            return self.using(batch_statistics=False)._retry_if_out_of_memory(run_module)
+        return self._runner.scores(x)
 
     def using(self, **changes: Unpack[OptionChanges]) -> Self:
         """Return an engine whose `logits` and `gradient` answer in another way. This one is not changed.
@@ -299,42 +248,31 @@ class Engine:
         engine = self.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
         return engine.using(check_gradients=engine._has_singular_points())
 
-    @contextmanager
-    def pinned(self) -> Iterator[None]:
+    def pinned(self) -> AbstractContextManager[None]:
         """Promise that the weights stay as they are, so that they are prepared once for all calls inside.
 
         Any other call reads them afresh, so stale weights are never served.
         """
-        if self._shared.pinned:
-            yield
-            return
-        self._shared.pinned = True
-        try:
-            with frozen(self.module):
-                yield
-        finally:
-            self._shared.pinned = False
-            for backend in self._shared.backends.values():
-                backend.invalidate_weights()
+        return self._runner.pinned()
 
     def split_further(self) -> None:
         """Double the number of micro-batches, after the device has run out of memory in train mode."""
-        self._shared.micro_batch_count *= 2
+        self._runner.split *= 2
 
     def checked_tuning(self) -> BackendConfig | None:
         """Return the optimisations that passed the check against the plain module, or None if none did."""
         with self.pinned():
-            return self._backend().config
+            return self._runner.backend(self._options).config
 
     def describe(self) -> str:
         """Return the backend in words, such as "bfloat16, channels-last"."""
         with self.pinned():
-            return str(self._backend())
+            return str(self._runner.backend(self._options))
 
     def _gradient(self, x: Tensor, loss: Loss, target: Tensor, finite_terms_only: bool = False) -> Gradient:
         def differentiate(backend: Backend, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
             images = images.detach().requires_grad_()
-            logits = self._forward(backend, images)
+            logits = self._runner.forward(backend, self._options, images)
             losses = loss(logits, targets)
             if not losses.requires_grad:
                 return logits, losses, torch.zeros_like(images)
@@ -348,7 +286,7 @@ class Engine:
             return logits.detach(), losses.detach(), gradient.clone()
 
         with own_autograd():
-            return Gradient(*self._average_over_draws(differentiate, x, target))
+            return Gradient(*self._runner.run(differentiate, self._options, x, target))
 
     def _mend(self, gradient: Tensor, x: Tensor, loss: Loss, target: Tensor) -> Tensor:
         """Return `gradient` with its NaN and infinities replaced from a second pass, at a point close by."""
@@ -378,106 +316,3 @@ class Engine:
                 return plain._gradient(x, lambda logits, _: logits[:, -1] - logits[:, 0], x).gradient
 
         return find_inset(gradient_at, speckled_images(self.probe))
-
-    def _backend(self) -> Backend:
-        """Return the backend for this engine's options. It is built and checked on first use."""
-        backends = self._shared.backends
-        options = self._options.of_backend()
-        if options not in backends:
-            with all_seeded(self.device, "check"):
-                backends[options] = self._build_backend()
-        return backends[options]
-
-    def _build_backend(self) -> Backend:
-        options = self._options
-        reader = self.reader.unsaturated() if options.unsaturated else self.reader
-        if options.layer:
-            reader = reader.with_features(options.layer, self.module, self.probe.clone())
-        if options.bypass:
-            return BPDABackend(self.module, reader, options.bypass)
-        config = None if options.plain else self.tuning
-        if config and options.float32:
-            config = replace(config, dtype=torch.float32)
-        return verified_backend(self.module, reader, config, self.probe, training=options.batch_statistics)
-
-    def _forward(self, backend: Backend, x: Tensor) -> Tensor:
-        """Return the logits of one chunk, or its features if a layer was named."""
-        self._tell_listener(2 * len(x) if x.requires_grad else len(x))
-        x = x.to(self.dtype)
-        padded = x if self.batch_statistics else self._pad(x, backend.compiled)
-        output = backend(padded)
-        result = output.logits if output.features is None else output.features.to(x.dtype)
-        if self._options.logit_range and output.features is None:
-            result = result.clamp(*self._options.logit_range)
-        return result if len(result) == len(x) else result[: len(x)]
-
-    def _tell_listener(self, passes: int) -> None:
-        if self.passes.listener is not None:
-            self.passes.listener(passes)
-
-    def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
-        """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
-        size = len(x)
-        if self.tuning is not None:
-            size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled)
-        missing = max(size, self.least_batch) - len(x)
-        if missing == 0:
-            return x
-        return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)])
-
-    def _average_over_draws(self, function: _ChunkFunction, *inputs: Tensor) -> list[Tensor]:
-        """Apply `function` to `inputs` once for each draw, and return the means of its results."""
-        run = partial(self._run_in_chunks, function, *inputs)
-        with self.pinned():
-            totals = self._retry_if_out_of_memory(run)
-            for _ in range(self.draws - 1):
-                results = self._retry_if_out_of_memory(run)
-                totals = [total + result for total, result in zip(totals, results, strict=True)]
-        if self.draws == 1:
-            return totals
-        return [total / self.draws for total in totals]
-
-    def _run_in_chunks(self, function: _ChunkFunction, *inputs: Tensor) -> list[Tensor]:
-        """Apply `function` to each chunk of `inputs`, and join its results."""
-        chunks = list(zip(*map(self._cut, inputs), strict=True))
-
-        def run(backend: Backend) -> list[tuple[Tensor, ...]]:
-            with nullcontext() if backend.low_precision else full_precision(self.device):
-                return [function(backend, *chunk) for chunk in chunks]
-
-        with untracked(self.module, spared=self._frozen_norms) if self.batch_statistics else nullcontext():
-            backend = self._backend()
-            try:
-                results = run(backend)
-            except Exception as error:  # such as on a branch that the probe did not take
-                if backend.config is None or is_out_of_memory(error):
-                    raise
-                plain = PlainBackend(self.module, backend.reader)
-                results = run(plain)
-                self._shared.backends[self._options.of_backend()] = plain
-                report_fallback(error, plain)
-        if len(results) == 1:
-            return list(results[0])
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
-
-    def _cut(self, batch: Tensor) -> tuple[Tensor, ...]:
-        if self.batch_statistics:
-            return micro_batches(batch, self.split)
-        return torch.split(batch, self.chunk)
-
-    def _retry_if_out_of_memory[T](self, work: Callable[[], T]) -> T:
-        """Return `work()`, with no CUDA graphs and then ever smaller chunks if the device runs out of memory."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                # With batch statistics the update needs the same micro-batches, so the trainer handles it.
-                if self.batch_statistics or not is_out_of_memory(error):
-                    raise
-            if release_graphs():
-                continue
-            if self.chunk == 1:
-                raise ToughenError(
-                    "The device runs out of memory even on one image; use a smaller model or image size."
-                )
-            self._shared.chunk_size //= 2

@@ -1,0 +1,212 @@
+"""Runs a frozen module on batches of any size: it chooses the backend, and cuts and pads the batch to suit it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.cuda.cuda_graphs import release_graphs
+from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
+from toughen.engine.backends.verify import report_fallback, verified_backend
+from toughen.engine.bpda import BPDABackend
+from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
+from toughen.engine.options import Options
+from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
+from toughen.models import OutputReader
+from toughen.utils.errors import ToughenError
+from toughen.utils.modules import frozen, frozen_norms, full_precision, untracked
+from toughen.utils.mps import is_out_of_memory
+from toughen.utils.random import all_seeded
+
+type ChunkFunction = Callable[..., tuple[Tensor, ...]]
+"""Maps a backend, and one chunk of each input, to tensors that have a row for each image."""
+
+
+@dataclass
+class Passes:
+    """The number of images that have gone forward and backward through the model."""
+
+    forward: int = 0
+    backward: int = 0
+    listener: Callable[[int], None] | None = field(default=None, compare=False)
+
+    @contextmanager
+    def heard_by(self, listener: Callable[[int], None]) -> Iterator[None]:
+        """Have `listener` called with the passes of each chunk, as a large batch takes long."""
+        earlier = self.listener
+        self.listener = listener
+        try:
+            yield
+        finally:
+            self.listener = earlier
+
+
+class Runner:
+    """Inspects a module once, and then runs it for an engine and for all that `Engine.using` makes from that.
+
+    `Engine` describes its arguments and attributes.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        images: Tensor,
+        settings: EngineSettings,
+        expected_passes: int,
+        expected_classes: int | None,
+    ) -> None:
+        self.module = module
+        self.device = images.device
+        self.dtype = weight_dtype(module, default=images.dtype)
+        self.tuning: BackendConfig | None = None
+        if settings.fast and self.dtype == torch.float32:
+            self.tuning = choose_config(settings, self.device, expected_passes)
+        self.passes = Passes()
+        self.probe = make_probe(images).to(self.dtype)
+        self._usual_batch = len(images)
+        self._frozen_norms = frozen_norms(module)
+        self._backends: dict[Options, Backend] = {}
+        self._is_pinned = False
+
+        with frozen(module), all_seeded(self.device, "probe"):
+            keep_older_tf32_switch_readable(module, self.probe)
+        with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
+            self.reader = OutputReader.of(module, self.probe.clone(), expected_classes)
+            activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
+            self.least_batch = 1 if runs_on_one_image(module, self.probe) else 2
+        self.chunk = chunk_size(module, activations, self.device, self.tuning, len(images))
+        self.split = settings.split or micro_batch_count(activations, self.device, len(images))
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Hold the module frozen, and have the backends read its weights afresh afterwards."""
+        if self._is_pinned:
+            yield
+            return
+        self._is_pinned = True
+        try:
+            with frozen(self.module):
+                yield
+        finally:
+            self._is_pinned = False
+            for backend in self._backends.values():
+                backend.invalidate_weights()
+
+    def backend(self, options: Options) -> Backend:
+        """Return the backend for these options. It is built and checked on first use."""
+        options = options.of_backend()
+        if options not in self._backends:
+            with all_seeded(self.device, "check"):
+                self._backends[options] = self._build_backend(options)
+        return self._backends[options]
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Return what the module itself answers, in eval mode and at full precision."""
+
+        def run_module() -> Tensor:
+            outputs = []
+            for images in x.split(self.chunk):
+                padded = self._pad(images.to(self.dtype, copy=True))
+                outputs.append(self.reader.verdict(self.module, padded)[: len(images)])
+                self._tell_listener(len(images))
+            return torch.cat(outputs)
+
+        with self.pinned(), torch.no_grad(), full_precision(self.device):
+            return self._retry_if_out_of_memory(run_module)
+
+    def forward(self, backend: Backend, options: Options, x: Tensor) -> Tensor:
+        """Return the logits of one chunk, or its features if the options name a layer."""
+        self._tell_listener(2 * len(x) if x.requires_grad else len(x))
+        x = x.to(self.dtype)
+        padded = x if options.batch_statistics else self._pad(x, backend.compiled)
+        output = backend(padded)
+        result = output.logits if output.features is None else output.features.to(x.dtype)
+        if options.logit_range and output.features is None:
+            result = result.clamp(*options.logit_range)
+        return result if len(result) == len(x) else result[: len(x)]
+
+    def run(self, function: ChunkFunction, options: Options, *inputs: Tensor) -> list[Tensor]:
+        """Apply `function` to the chunks of `inputs` once for each draw, and return the means of its results."""
+        draw = partial(self._run_in_chunks, function, options, *inputs)
+        if not options.batch_statistics:  # else the update needs the same micro-batches, so the trainer retries
+            draw = partial(self._retry_if_out_of_memory, draw)
+        with self.pinned():
+            totals = draw()
+            for _ in range(options.draws - 1):
+                totals = [total + result for total, result in zip(totals, draw(), strict=True)]
+        if options.draws == 1:
+            return totals
+        return [total / options.draws for total in totals]
+
+    def _build_backend(self, options: Options) -> Backend:
+        reader = self.reader.unsaturated() if options.unsaturated else self.reader
+        if options.layer:
+            reader = reader.with_features(options.layer, self.module, self.probe.clone())
+        if options.bypass:
+            return BPDABackend(self.module, reader, options.bypass)
+        config = None if options.plain else self.tuning
+        if config and options.float32:
+            config = replace(config, dtype=torch.float32)
+        return verified_backend(self.module, reader, config, self.probe, training=options.batch_statistics)
+
+    def _run_in_chunks(self, function: ChunkFunction, options: Options, *inputs: Tensor) -> list[Tensor]:
+        """Apply `function` to each chunk of `inputs`, and join its results."""
+        chunks = list(zip(*(self._cut(batch, options) for batch in inputs), strict=True))
+
+        def run(backend: Backend) -> list[tuple[Tensor, ...]]:
+            with nullcontext() if backend.low_precision else full_precision(self.device):
+                return [function(backend, *chunk) for chunk in chunks]
+
+        with untracked(self.module, spared=self._frozen_norms) if options.batch_statistics else nullcontext():
+            backend = self.backend(options)
+            try:
+                results = run(backend)
+            except Exception as error:  # such as on a branch that the probe did not take
+                if backend.config is None or is_out_of_memory(error):
+                    raise
+                plain = PlainBackend(self.module, backend.reader)
+                results = run(plain)
+                self._backends[options.of_backend()] = plain
+                report_fallback(error, plain)
+        if len(results) == 1:
+            return list(results[0])
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    def _cut(self, batch: Tensor, options: Options) -> tuple[Tensor, ...]:
+        if options.batch_statistics:
+            return micro_batches(batch, self.split)
+        return torch.split(batch, self.chunk)
+
+    def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
+        """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
+        size = len(x)
+        if self.tuning is not None:
+            size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled)
+        missing = max(size, self.least_batch) - len(x)
+        if missing == 0:
+            return x
+        return torch.cat([x, x[:1].detach().expand(missing, -1, -1, -1)])
+
+    def _tell_listener(self, passes: int) -> None:
+        if self.passes.listener is not None:
+            self.passes.listener(passes)
+
+    def _retry_if_out_of_memory[T](self, work: Callable[[], T]) -> T:
+        """Return `work()`, with no CUDA graphs and then ever smaller chunks if the device runs out of memory."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            if release_graphs():
+                continue
+            if self.chunk == 1:
+                raise ToughenError(
+                    "The device runs out of memory even on one image; use a smaller model or image size."
+                )
+            self.chunk //= 2
