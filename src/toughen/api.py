@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from toughen import deploy, studies, training
 from toughen.analysis import Analysis
 from toughen.attacks import AttackSpec, AttackSpecs, parse_attack, parse_attacks, quick_attack
+from toughen.audit import BaselineSource, Gate, PerImageFile
 from toughen.config import make_request, resolve_threat
 from toughen.data import Classes, Data, TableChoices, from_arrays, parse_classes, source_name, with_choices
 from toughen.deploy import Prediction
@@ -260,6 +261,10 @@ def evaluate(
     eps: float | str | None = None,
     seed: int = 0,
     save: Location | None = None,
+    per_image: Location | None = None,
+    min_robust: float | str | None = None,
+    min_clean: float | str | None = None,
+    baseline: BaselineSource | None = None,
     progress: bool = True,
     **options: Unpack[EvaluationOptions],
 ) -> Result:
@@ -275,6 +280,10 @@ def evaluate(
         eps: Changes only the threat's radius.
         seed: Fixes the attacks' random draws.
         save: A folder for the adversarial images, as PNG files.
+        per_image: A CSV file for each image's source, label and answers, weakest image first.
+        min_robust: The least robust accuracy that passes the gate, such as 0.4 or "40%". See `Result.gate`.
+        min_clean: Likewise for clean accuracy.
+        baseline: An earlier result on the same images, or its JSON file. Being clearly worse fails the gate.
         progress: Whether to print.
 
     Keyword Args:
@@ -301,11 +310,18 @@ def evaluate(
     """
     chosen = parse_attacks(attacks, allow_code=True)
     choice = ThreatChoice.from_arguments(threat, norm, eps)
+    gate = Gate.parse(min_robust, min_clean, baseline)
+    rows_file = None if per_image is None else PerImageFile(per_image)
     with _evaluator(subject, data, options, seed, progress) as evaluator:
         if save is not None:
             evaluator.save = Path(save).expanduser().resolve()
         resolved = resolve_threat(choice, evaluator.info.threat, evaluator.images, evaluator.progress)
-        return evaluator.evaluate(chosen, resolved)
+        if gate is not None:
+            gate.require_fit(evaluator, chosen, resolved)
+        result = evaluator.evaluate(chosen, resolved)
+    if rows_file is not None and evaluator.ranks.leads:
+        rows_file.write(result)
+    return result if gate is None else result.model_copy(update={"gate": gate.judge(result)})
 
 
 def sweep(

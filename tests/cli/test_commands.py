@@ -87,7 +87,7 @@ def test_an_onnx_export_names_the_python_that_it_needs(run, monkeypatch):
     run("train --data data --out a --epochs 1")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with monkeypatch.context() as patch:
-        patch.setattr("toughen.deploy.formats.sys", SimpleNamespace(version_info=(3, 15, 1)))
+        patch.setattr("toughen.models.files.onnx_graph.sys", SimpleNamespace(version_info=(3, 15, 1)))
         status, _, error = run("export a --out model.onnx")
     assert status == 2
     assert error.startswith("ONNX needs Python 3.14")
@@ -139,7 +139,10 @@ def test_demo_shows_that_adversarial_training_helps(run, tmp_path):
     robust = {name: float(value) for name, value in re.findall(r"(\w+) +[\d.]+% +([\d.]+)%", out)}
     assert min(robust["fat"], robust["faat"]) > robust["natural"] + 25
     assert (tmp_path / "kept/faat/model.safetensors").exists()
-    assert out.endswith("report.html\n")
+    assert "kept/report.html" in out.replace("\\", "/")
+    sentence, advice = out.splitlines()[-2:]
+    assert sentence.endswith(f"to {robust['natural']:.0f}%, and the hardened model keeps {robust['faat']:.0f}%.")
+    assert "toughen evaluate" in advice
     assert f"<b>{robust['faat']:.1f}% robust</b>" in (tmp_path / "kept/report.html").read_text("utf-8")
 
 

@@ -1,15 +1,18 @@
 """`toughen evaluate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Exit, Option
 
 import toughen
 from toughen.cli import options
 
+_EXIT_STATUS_OF_FAILED_GATES = 1
+
 
 def evaluate(
+    context: Context,
     subject: options.Subject,
     data: options.Data = None,
     attacks: options.Attacks = "cascade",
@@ -29,6 +32,16 @@ def evaluate(
     std: options.Std = None,
     sources: options.Sources = None,
     save: Annotated[Path | None, Option(metavar="DIR", help="Write the adversarial images here, as PNG.")] = None,
+    per_image: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write each image's label and answers, weakest image first.")
+    ] = None,
+    min_robust: Annotated[
+        str | None, Option(metavar="SHARE", help="Exit with 1 below this robust accuracy, such as 0.4 or 40%.")
+    ] = None,
+    min_clean: Annotated[str | None, Option(metavar="SHARE", help="Likewise for clean accuracy.")] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Exit with 1 if clearly worse than this output of --json.")
+    ] = None,
     seed: int = 0,
     device: options.Device = None,
     model: options.OwnModel = None,
@@ -38,6 +51,7 @@ def evaluate(
 ) -> None:
     """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
     from toughen.cli import output
+    from toughen.cli.advice import Advisor
 
     result = toughen.evaluate(
         subject,
@@ -45,6 +59,10 @@ def evaluate(
         norm=norm,
         eps=eps,
         save=save,
+        per_image=per_image,
+        min_robust=min_robust,
+        min_clean=min_clean,
+        baseline=baseline,
         attacks=attacks,
         seed=seed,
         limit=limit,
@@ -66,4 +84,15 @@ def evaluate(
         engine=options.parse_engine_settings(assignments),
         distributed=True,
     )
-    output.print_result(result, as_json)
+    if as_json:
+        output.print_json_result(result)
+    else:
+        output.print_result(result, Advisor(subject, _given_options(context)))
+    if result.gate is not None and not result.gate.passed:
+        raise Exit(_EXIT_STATUS_OF_FAILED_GATES)
+
+
+def _given_options(context: Context) -> dict[str, Any]:
+    """Return the command's options that differ from their defaults, by flag."""
+    values = {parameter: context.params[str(parameter.name)] for parameter in context.command.params}
+    return {parameter.opts[0]: value for parameter, value in values.items() if value != parameter.default}

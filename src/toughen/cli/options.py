@@ -44,7 +44,7 @@ CropMode = Annotated[
 ]
 Interpolation = Annotated[str | None, Option(help="bilinear, bicubic, lanczos or nearest.")]
 Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list` names them.")
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list settings` names them.")
 ]
 Attacks = Annotated[str, Option(help="Names from `toughen list`, or file.py:name, joined by commas.")]
 Weights = Annotated[

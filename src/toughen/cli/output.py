@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,14 +15,13 @@ from rich.text import Text
 
 from toughen import tables
 from toughen.api import Prediction, Result, Run
-from toughen.attacks import ATTACKS
-from toughen.config import PRESET_SUMMARIES, recipe_names, recipe_summary, setting_names
-from toughen.data import NAMED_SETS
-from toughen.methods import KINDS, PARTS
-from toughen.models import MODEL_SUMMARIES
-from toughen.studies import StudyResult, built_in_studies
-from toughen.threats import EVERYDAY, NORMS
+from toughen.cli.advice import Advisor, plain_sentence
+from toughen.cli.catalog import names_by_topic, sections_of
+from toughen.studies import StudyResult
 from toughen.utils.distributed import is_leader
+from toughen.utils.progress import say
+
+_SHOWN_CLASSES = 5
 
 _console = Console(markup=False, highlight=False, emoji=False)
 
@@ -34,23 +32,46 @@ def print_run(run: Run, out: Path) -> None:
         print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
 
 
-def print_result(result: Result, as_json: bool) -> None:
-    """Print each attack's accuracy, the robust accuracy and the warnings."""
+def print_json_result(result: Result) -> None:
+    """Print the result for a program, and on standard error its gate for whoever reads the log."""
     if not is_leader():
         return
-    if as_json:
-        print(json.dumps(result.to_dict()))
+    print(json.dumps(result.to_dict()))
+    if result.gate is not None:
+        say(str(result.gate))
+
+
+def print_result(result: Result, advisor: Advisor) -> None:
+    """Print the accuracies, the warnings and the gate, and then what they mean and what to do next."""
+    if not is_leader():
         return
     rows = [["none (clean)", f"{result.clean_accuracy:.2%}"]]
     for name, attack in result.attacks.items():
         rows.append([name, f"{attack.robust_accuracy:.2%}", f"{attack.seconds:.1f}"])
     _print_table(["Attack", "Accuracy", "Seconds"], rows)
+    _print_classes(result)
     print(
         f"Robust accuracy {result.robust_accuracy:.2%} against {result.threat}, on {result.n:,} images "
         f"(95% interval {_interval(result)})."
     )
     print(f"Input: {result.preprocessing}.")
     _print_warnings([result])
+    if result.gate is not None:
+        print(f"\n{result.gate}")
+    print(f"\n{plain_sentence(result)}\n{advisor.next_step(result)}")
+
+
+def _print_classes(result: Result) -> None:
+    """Print the weakest classes, and the balanced accuracies if the classes are uneven."""
+    rows = []
+    for name in result.weakest_classes[:_SHOWN_CLASSES]:
+        one = result.per_class[name]
+        rows.append([_as_one_cell(name), f"{one.n:,}", f"{one.clean_accuracy:.2%}", f"{one.robust_accuracy:.2%}"])
+    title = "Class" if len(rows) == len(result.per_class) else f"Weakest of {len(result.per_class):,} classes"
+    if result.has_uneven_classes:
+        balanced = (result.balanced_clean_accuracy, result.balanced_robust_accuracy)
+        rows.append(["balanced", "", *(f"{accuracy:.2%}" for accuracy in balanced)])
+    _print_table([title, "Images", "Clean", "Robust"], rows)
 
 
 def print_sweep(results: Sequence[Result], as_json: bool) -> None:
@@ -88,7 +109,7 @@ def _as_one_cell(text: str) -> str:
 
 
 def print_demo(runs: Mapping[str, Run], results: Mapping[str, Result], page: Path) -> None:
-    """Print each method's accuracy and cost."""
+    """Print each method's accuracy and cost, what they show, and what to do next."""
     rows = []
     for method, run in runs.items():
         result = results[method]
@@ -107,6 +128,14 @@ def print_demo(runs: Mapping[str, Run], results: Mapping[str, Result], page: Pat
     print(f"{result.n} test digits, attacked by {' and '.join(result.attacks)} at {result.threat}.")
     print("Backward passes are the training attack's steps for each image.")
     print(f"Open the report in a browser: {page}")
+    natural = results["natural"]
+    hardened = results["faat"]
+    print(
+        f"\nWhen an attacker may {result.threat.describe()}, ordinary training falls from "
+        f"{natural.clean_accuracy:.0%} to {natural.robust_accuracy:.0%}, and the hardened model keeps "
+        f"{hardened.robust_accuracy:.0%}."
+    )
+    print("Test a model of your own: toughen evaluate MODEL --data FOLDER")
 
 
 def print_study(result: StudyResult) -> None:
@@ -123,33 +152,16 @@ def print_study(result: StudyResult) -> None:
         print(f"{run}: {reason}")
 
 
-def print_studies() -> None:
-    """Print each table and figure of the papers, beside the study that makes it."""
-    _print_names("Studies", {name: spec.title for name, spec in built_in_studies().items()})
+def print_topics() -> None:
+    """Print the names of every topic."""
+    _print_names("Topics", names_by_topic())
+    print("For what the names mean, give a topic: toughen list attacks")
 
 
-def print_catalog() -> None:
-    """Print every name that the options take."""
-    for kind, base in KINDS.items():
-        parts = {name: part for name, part in PARTS.items() if issubclass(part, base)}
-        summaries = {name: (part.__doc__ or "").partition("\n")[0] for name, part in parts.items()}
-        _print_names(f"Method parts: {kind}", summaries)
-    _print_names("Models", MODEL_SUMMARIES)
-    _print_names(
-        "Attacks", {f"{name}-N" if attack.has_steps else name: attack.summary for name, attack in ATTACKS.items()}
-    )
-    _print_names("Norms", {name: "may " + norm.sentence.format("the radius") for name, norm in NORMS.items()})
-    everyday = {name: "may " + kind.sentence.format(kind.usual_radius) for name, kind in EVERYDAY.items()}
-    _print_names("Threats that are no norm, at their default sizes", everyday)
-    _print_names("Presets", PRESET_SUMMARIES)
-    _print_names("Recipes", {name: recipe_summary(name) for name in recipe_names()})
-    print_studies()
-    _print_names("Data sets", NAMED_SETS)
-    settings_by_prefix = defaultdict(list)
-    for setting in setting_names():
-        group, dot, name = setting.rpartition(".")
-        settings_by_prefix[group + dot].append(name)
-    _print_names("Settings", {prefix: ", ".join(names) for prefix, names in settings_by_prefix.items()})
+def print_topic(topic: str) -> None:
+    """Print each name of a topic beside its summary."""
+    for title, summaries in sections_of(topic).items():
+        _print_names(title, summaries)
 
 
 def _interval(result: Result) -> str:

@@ -35,7 +35,7 @@ def study(
     from toughen.cli import output
 
     if name is None:
-        output.print_studies()
+        output.print_topic("studies")
         return
     if out is None:
         raise ToughenError("The study needs a folder for its runs and tables; add --out DIR.")

@@ -10,7 +10,7 @@ from toughen.data.class_map import ClassMap, least_outputs, match_by_name, match
 from toughen.data.class_names import fitting_outputs
 from toughen.data.decode import ImageFormat
 from toughen.data.imageset import ImageSet, class_key, to_pixels
-from toughen.data.index import DataSource
+from toughen.data.index import DataSource, split_named
 from toughen.data.levels import LEGACY_LEVELS, Levels
 from toughen.data.loader import BatchLoader, ExtraSettings, RawBatch
 from toughen.data.materialize import Sizing
@@ -91,6 +91,7 @@ __all__ = [
     "resize_batch",
     "select_limited",
     "source_name",
+    "split_named",
     "to_pixels",
     "with_choices",
     "with_choices_of",

@@ -7,7 +7,7 @@ from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine
 from toughen.evaluation.paired import Difference, paired_difference
 from toughen.evaluation.preprocessing import Preprocessing
-from toughen.evaluation.result import AttackResult, ClassResult, Result, wilson_interval
+from toughen.evaluation.result import AttackResult, GateCheck, GateResult, Result, wilson_interval
 from toughen.evaluation.setup import (
     EvaluationOptions,
     ModelOptions,
@@ -17,12 +17,14 @@ from toughen.evaluation.setup import (
     open_model,
     require_known_keywords,
 )
+from toughen.evaluation.verdicts import CLEAN, ClassResult, ImageResult, image_digests
 from toughen.evaluation.warnings import (
     ResultWarning,
     bypass_warning,
     collapse_warning,
     has_learned,
     is_constant,
+    is_hardened,
     is_run_warning,
     loading_warnings,
     not_stored_warning,
@@ -31,16 +33,21 @@ from toughen.evaluation.warnings import (
     run_warnings,
     short_run_warning,
     stored_warning,
+    voids_figures,
     warning_to_store,
 )
 
 __all__ = [
+    "CLEAN",
     "AttackResult",
     "BlockAttacker",
     "ClassResult",
     "Difference",
     "EvaluationOptions",
     "Evaluator",
+    "GateCheck",
+    "GateResult",
+    "ImageResult",
     "ModelOptions",
     "Preprocessing",
     "Result",
@@ -53,7 +60,9 @@ __all__ = [
     "collapse_warning",
     "diagnose",
     "has_learned",
+    "image_digests",
     "is_constant",
+    "is_hardened",
     "is_run_warning",
     "loading_warnings",
     "not_stored_warning",
@@ -67,6 +76,7 @@ __all__ = [
     "run_warnings",
     "short_run_warning",
     "stored_warning",
+    "voids_figures",
     "warning_to_store",
     "wilson_interval",
 ]

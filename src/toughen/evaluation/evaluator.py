@@ -186,7 +186,7 @@ class Evaluator:
         resumes = any(self.ranks.gathered(cache.exists()))
         if resumes:
             say(f"Resuming the evaluation at {threat}.", self.progress)
-        writer = ImageWriter(self.save, self.images.shape[0], resumes) if self.save else None
+        writer = ImageWriter(self.save, self.test, resumes) if self.save else None
         self.ranks.gathered(None)  # no rank writes before all have looked
         cache.create()
         return cache, writer
@@ -226,6 +226,7 @@ class Evaluator:
         evidence = Evidence(
             model=self.info,
             test=self.test,
+            threat=threat,
             attacks=attacks,
             diagnosis=diagnosis,
             predicted=verdicts.predicted,

@@ -49,14 +49,19 @@ class Preprocessing(BaseModel):
         """The height and the width, as in "224x224"."""
         return f"{self.height}x{self.width}"
 
-    def __str__(self) -> str:
+    @property
+    def sizing(self) -> str:
+        """What happens to an image before the attack, in words."""
         text = f"{self.channels}x{self.size}"
         if self.resized:
             resize = Resize(self.crop_mode, self.crop_pct, self.interpolation)
             text += f", {resize.describe((self.height, self.width))}"
+        return text
+
+    def __str__(self) -> str:
         if self.mean is None or self.std is None:
-            return f"{text}; pixels go to the model in [0, 1]"
-        return f"{text}; mean {_joined(self.mean)}, std {_joined(self.std)}"
+            return f"{self.sizing}; pixels go to the model in [0, 1]"
+        return f"{self.sizing}; mean {_joined(self.mean)}, std {_joined(self.std)}"
 
 
 def _values(buffer: Tensor) -> list[float]:

@@ -41,6 +41,44 @@ class AttackResult(BaseModel):
     robust: Tensor | None = Field(default=None, exclude=True, repr=False)  # a bool for each image
 
 
+class GateCheck(BaseModel):
+    """One condition of a gate."""
+
+    model_config = ConfigDict(frozen=True)
+
+    passed: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'Passed' if self.passed else 'Failed'}: {self.reason}"
+
+
+class GateResult(BaseModel):
+    """The conditions of a gate. It is true if all are met."""
+
+    model_config = ConfigDict(frozen=True)
+
+    checks: list[GateCheck]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        """Whether every condition is met."""
+        return not self.failures
+
+    @property
+    def failures(self) -> list[str]:
+        """The reason for each condition that is not met."""
+        return [check.reason for check in self.checks if not check.passed]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        heading = "The gate is passed." if self.passed else "The gate has failed."
+        return "\n  ".join([heading, *map(str, self.checks)])
+
+
 class Result(BaseModel):
     """Clean and robust accuracy, as fractions, with all that is needed to judge them.
 
@@ -62,6 +100,7 @@ class Result(BaseModel):
     path: str  # how the engine searched, such as "bfloat16, channels-last"
     versions: dict[str, str]
     preprocessing: Preprocessing | None = None  # results that were kept by toughen 0.1 have none
+    gate: GateResult | None = None  # if a minimum or a baseline was given
     verdicts: ImageVerdicts | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")

@@ -17,10 +17,14 @@ from toughen.data import TestImages
 from toughen.evaluation.diagnose import Diagnosis
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_order
 from toughen.models import ModelInfo, missing_gradients
+from toughen.threats import Threat
 
 _LEAST_IMAGES_TO_JUDGE_CHANCE = 20
 _LEAST_LEAD_OVER_CHANCE = 0.05
 _USELESS_MODEL_CODES = ("constant-model", "near-chance")
+_VOIDING_CODES = (*_USELESS_MODEL_CODES, "no-gradient", "tested-on-training-images")
+_LEAST_IMAGES_TO_JUDGE_HARDENING = 20  # that are right when clean
+_LEAST_HARDENED_SHARE = 0.15  # of those; published models keep a third or more, even on 200 classes
 _RUN_CODES = (
     "unfinished-run",
     "training-collapsed",
@@ -52,6 +56,7 @@ class Evidence:
 
     model: ModelInfo
     test: TestImages
+    threat: Threat
     attacks: Sequence[Attack]
     diagnosis: Diagnosis
     predicted: Tensor  # the class of each clean image
@@ -135,6 +140,17 @@ def stored_warning(stored: Mapping[str, Any]) -> ResultWarning | None:
 def has_learned(warnings: Sequence[ResultWarning]) -> bool:
     """Return whether the model is better than a constant or random answer, whose robustness is worthless."""
     return not any(warning.code in _USELESS_MODEL_CODES for warning in warnings)
+
+
+def voids_figures(warning: ResultWarning) -> bool:
+    """Return whether a warning means that the figures say nothing of robustness, so that no gate may pass."""
+    return warning.code in _VOIDING_CODES
+
+
+def is_hardened(model: ModelInfo, threat: Threat) -> bool:
+    """Return whether the model is from a run that was trained against attacks under this very threat."""
+    parts = model.config.get("method", "natural").split("+")
+    return "natural" not in parts and model.threat == threat
 
 
 def is_constant(predicted: Tensor, labels: Tensor) -> bool:
@@ -229,6 +245,20 @@ def _missing_normalisation(evidence: Evidence) -> str | None:
         f"With {better.normalisation.name}, clean accuracy on a sample rises from {better.accuracy:.1%} to "
         f"{better.normalised_accuracy:.1%}. If the model expects that, these figures are wrong; add "
         f"{better.normalisation.flags}."
+    )
+
+
+@_check("hardening-failed")
+def _hardening_failed(evidence: Evidence) -> str | None:
+    right_images = int((evidence.predicted == evidence.labels).sum())
+    if not is_hardened(evidence.model, evidence.threat) or right_images < _LEAST_IMAGES_TO_JUDGE_HARDENING:
+        return None
+    if evidence.robust_images >= _LEAST_HARDENED_SHARE * right_images:
+        return None
+    return (
+        f"The model was trained against {evidence.threat}, but keeps only {evidence.robust_images:,} of its "
+        f"{right_images:,} right answers under attack. Train for longer, with more attack steps, or against a "
+        "smaller threat."
     )
 
 

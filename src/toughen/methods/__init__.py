@@ -1,6 +1,7 @@
 """Training methods, as parts that combine. A user's own part or loop builds on the names here."""
 
 from toughen.methods.addons.faat_loss import FaatLoss
+from toughen.methods.adversaries.everyday import EVERYDAY_PGD
 from toughen.methods.adversaries.own_function import FunctionAdversary
 from toughen.methods.base import Addon, Adversary, Climb, Context, EpochEnd, Objective, Part, PartSettings
 from toughen.methods.compose import Method
@@ -14,6 +15,7 @@ from toughen.methods.step import Batch, Meter, Needs, Step
 from toughen.models import LAST_FEATURES
 
 __all__ = [
+    "EVERYDAY_PGD",
     "KINDS",
     "LAST_FEATURES",
     "PARTS",

@@ -43,8 +43,11 @@ def _number(number: float | None) -> str:
 
 
 def _escape(text: str) -> str:
-    """Return `text` on one line, after an apostrophe if a spreadsheet would run it as a formula."""
-    text = one_line(text)
-    if text.startswith(("=", "+", "-", "@")):
+    return as_text_cell(one_line(text))
+
+
+def as_text_cell(text: str) -> str:
+    """Return `text`, after an apostrophe if a spreadsheet would run it as a formula."""
+    if one_line(text).startswith(("=", "+", "-", "@")):
         return "'" + text
     return text
