@@ -87,7 +87,7 @@ def after_each_update(watch):
     return mock.patch.object(Trainer, "update", watched)
 
 
-def whole_state(method, model=None):
+def whole_state(method, model=None, data=None):
     """The live model and all that the parts hold in common, after the last update."""
     states = []
 
@@ -98,7 +98,7 @@ def whole_state(method, model=None):
     model = model or tiny_net(dropout=0.2)
     model[0].weight.data.add_(RANK)  # as in a script that sets no seed
     with after_each_update(note):
-        quick_train(model, blobs(40), method=method, validation=0.2, average=0.5, augment={"crop": 1})
+        quick_train(model, data or blobs(40), method=method, validation=0.2, average=0.5, augment={"crop": 1})
     return states[-1]
 
 
@@ -285,6 +285,7 @@ def second_attempt(folder):
         "parts": {name: whole_state(name) for name in PARTS},
         "deterministic": {method: deterministic(method) for method in DETERMINISTIC},
         "stochastic depth": whole_state("fast+awp", tiny_net().insert(8, SometimesSkipped(8, 8))),
+        "uneven classes": whole_state("atta", data=(blobs(40)[0], (torch.arange(40) < 5).long())),
         "own probe": whole_state(["fast", Sharpness]),
         "own evaluation": whole_state(["fast", Evaluating]),
         "unused": gradients_of_unused_weights(),

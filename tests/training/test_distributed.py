@@ -45,7 +45,7 @@ def test_weights_buffers_and_the_parts_state_are_equal_across_ranks(part, found)
     assert_equal(found[0]["parts"][part], found[1]["parts"][part])
 
 
-@pytest.mark.parametrize("case", ["stochastic depth", "own probe", "own evaluation"])
+@pytest.mark.parametrize("case", ["stochastic depth", "uneven classes", "own probe", "own evaluation"])
 def test_ranks_stay_equal_with_a_users_layer_or_part(case, found):
     assert_equal(found[0][case], found[1][case])
 
