@@ -8,13 +8,16 @@ from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import margin
 from toughen.attacks.patch.ascent import PATCH
 from toughen.attacks.patch.random_search import random_search
-from toughen.attacks.patch.trials import TrialRunner, Trials
+from toughen.attacks.patch.trials import PLACES_A_ROUND, TrialRunner, Trials
 from toughen.attacks.targets import likely_targets
 
 _MOST_TARGETS = 19
 _RESTARTED_TARGETS = 9
 _LEADERS = 3
-_RESTART_THRESHOLDS = (0.5, 0.3)  # the most that may remain of an image's clean margin for each round
+_PROMISING_PLACES = 5
+# The most that may remain of an image's clean margin for it to take part in each round.
+_PLACE_THRESHOLDS = (math.inf, 0.7, 0.6, 0.5, 0.4, 0.4, 0.3, 0.3, 0.3, 0.3)
+_RESTART_THRESHOLDS = (0.5, 0.3)
 _NEARLY_BROKEN = 0.15
 _TRIAL_QUERIES = 100
 _CLEAR_GAIN = 0.1  # of the trial queries, as a share of what the gradients gained
@@ -37,7 +40,7 @@ def patch_cascade(state: AttackState) -> None:
 
     def is_within(threshold: float, trials: Trials) -> Tensor:
         """Return whether each image has at most this share of its clean margin left."""
-        return trials.margins.amax(1) >= threshold * clean_margins
+        return ~(trials.margins.amax(1) < threshold * clean_margins)  # so that NaN, as from 0 * inf, is within
 
     state.stage = "patch-gradient"
     first = runner.run(runner.linear_optima(own_class), steps=10)
@@ -46,9 +49,12 @@ def patch_cascade(state: AttackState) -> None:
         return
 
     state.stage = "patch-places"
-    everywhere = runner.run(runner.lattice(), steps=4, step=1.0)
-    promising = runner.run(Trials.join(everywhere, linear).best(12), steps=10)
-    leaders = Trials.join(first, promising).best(_LEADERS)
+    leaders = Trials.join(first, runner.run(linear.best(_LEADERS), steps=10)).best(_LEADERS)
+    for number, threshold in enumerate(_PLACE_THRESHOLDS):
+        only = is_within(threshold, leaders)
+        screened = runner.run(runner.at_places(number * PLACES_A_ROUND), steps=3, step=1.0, only=only)
+        promising = runner.run(screened.best(_PROMISING_PLACES), steps=10, only=only)
+        leaders = Trials.join(leaders, promising).best(_LEADERS)
     distance = runner.stride
     while distance > 1:
         distance = math.ceil(distance / 2)

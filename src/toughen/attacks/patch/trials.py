@@ -11,6 +11,7 @@ from toughen.attacks.losses import log_odds, logit_difference, margin
 from toughen.attacks.patch.ascent import PATCH, ascend_content
 
 _MOST_PLACES_AN_AXIS = 10
+PLACES_A_ROUND = _MOST_PLACES_AN_AXIS**2
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class TrialRunner:
     def __init__(self, state: AttackState) -> None:
         self.state = state
         self.side = PATCH.side(state.threat.eps, state.x.shape)
-        self._rooms = [length - self.side for length in state.x.shape[2:]]
-        self.stride = max(math.ceil(self.side / 2), math.ceil(max(self._rooms) / (_MOST_PLACES_AN_AXIS - 1)))
+        rooms = [length - self.side for length in state.x.shape[2:]]
+        # An odd stride meets every phase of the model's own strides, between which a patch's effect differs widely.
+        self.stride = max(self.side // 2, math.ceil(max(rooms) / (_MOST_PLACES_AN_AXIS - 1))) | 1
+        self._places = self._order_places(*rooms)
 
     def random(self, places: Tensor, targets: Tensor) -> Trials:
         """Return trials with random content."""
@@ -50,12 +53,10 @@ class TrialRunner:
         content = x.new_empty(*places.shape, x.shape[1], self.side**2).uniform_(generator=self.state.generator)
         return Trials(places, content, targets, x.new_full(places.shape, -torch.inf))
 
-    def lattice(self) -> Trials:
-        """Return a trial at every `stride` pixels of the image, from edge to edge."""
-        x = self.state.x
-        tops, lefts = ([*range(0, room, self.stride), room] for room in self._rooms)
-        places = torch.tensor([top * x.shape[3] + left for top in tops for left in lefts], device=x.device)
-        return self.random(places.expand(len(x), -1), self.state.y[:, None].expand(-1, len(places)))
+    def at_places(self, start: int) -> Trials:
+        """Return trials at the places from number `start`. A lattice comes first, and then the others at random."""
+        places = self._places[start : start + PLACES_A_ROUND].expand(len(self.state.x), -1)
+        return self.random(places, self.state.y[:, None].expand_as(places))
 
     def linear_optima(self, targets: Tensor) -> Trials:
         """Return for each target the patch that would be best if the model were linear."""
@@ -132,6 +133,18 @@ class TrialRunner:
             content[rows, columns] = best.content
             margins[rows, columns] = self._margin(best.logits, pairs).to(margins.dtype)
         return replace(trials, content=content, margins=margins)
+
+    def _order_places(self, last_top: int, last_left: int) -> Tensor:
+        """Return all places: first those at every `stride` pixels from edge to edge, then the others."""
+        x = self.state.x
+        tops = torch.arange(last_top + 1, device=x.device)[:, None]
+        lefts = torch.arange(last_left + 1, device=x.device)
+        is_lattice_row = (tops % self.stride == 0) | (tops == last_top)
+        is_lattice_column = (lefts % self.stride == 0) | (lefts == last_left)
+        on_lattice = (is_lattice_row & is_lattice_column).flatten()
+        priorities = torch.rand(len(on_lattice), generator=self.state.generator, device=x.device) + on_lattice
+        places = (tops * x.shape[3] + lefts).flatten()
+        return places[priorities.argsort(descending=True)]
 
     def _loss(self, logits: Tensor, pairs: Tensor) -> Tensor:
         y, target = pairs.unbind(1)
