@@ -31,7 +31,7 @@ def art_rotation(classifier, x, y, threat):
     """Return whether each image is left. ART picks one angle for all that it is given, so it gets one at a time."""
     from art.attacks.evasion import SpatialTransformation
 
-    angles = len(threat.kind.settings(threat.eps)) + 1
+    angles = round(4 * threat.eps) + 1  # every half degree, as in toughen
     left = classifier.predict(x).argmax(1) == y
     for row in np.flatnonzero(left):
         attack = SpatialTransformation(classifier, max_rotation=threat.eps, num_rotations=angles, verbose=False)
@@ -40,7 +40,7 @@ def art_rotation(classifier, x, y, threat):
 
 
 def art_patch(classifier, x, y, threat):
-    """Return whether each image is left by a patch that ART has fitted to these images, in its default 500 epochs."""
+    """Return whether each image is left by a patch that ART fits to these images in its default 500 epochs."""
     from art.attacks.evasion import AdversarialPatchPyTorch
 
     scale = threat.kind.side(threat.eps, x.shape) / x.shape[-1]

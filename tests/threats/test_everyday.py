@@ -80,9 +80,10 @@ def by_pillow_jpeg(x, quality):
 def independent_forms(name, x):
     """Return a threat, and its stated grid as other libraries compute it."""
     if name == "rotation":
-        angles = [sign * angle for angle in (0.5, 1, 1.5, 2, 2.5, 2.8) for sign in (1, -1)]
-        options = {"axes": (3, 2), "reshape": False, "order": 1, "mode": "grid-constant"}
-        return Threat(name, 2.8), [ndimage.rotate(x.numpy(), angle, **options) for angle in angles]
+        angles = [sign * angle for angle in (*np.arange(0.5, 6, 0.5), 5.8) for sign in (1, -1)]
+        options = {"axes": (3, 2), "reshape": False, "mode": "grid-constant"}
+        forms = [ndimage.rotate(x.numpy(), angle, order=order, **options) for angle in angles for order in (0, 1)]
+        return Threat(name, 5.8), forms
     if name == "blur":
         sigmas = [tenths / 10 for tenths in range(1, 7)]
         options = {"axes": (2, 3), "mode": "mirror", "radius": 3}

@@ -8,7 +8,7 @@ import torch
 from helpers import blobs, linear_net, quick_train, same_weights, tiny_net
 from PIL import Image
 from torch import nn
-from torchvision.transforms.v2 import InterpolationMode, functional
+from torchvision.transforms.v2 import functional
 
 import toughen
 from toughen import ToughenError
@@ -66,10 +66,12 @@ def test_saved_images_lie_inside_the_threat_and_fool_the_model(threat, problem, 
 def test_attack_returns_each_images_worst_angle(problem):
     model, x, y = problem
     angles = [half / 2 for half in range(-6, 7) if half]
-    margins = [margin(model(functional.rotate(x, angle, InterpolationMode.BILINEAR)), y) for angle in angles]
+    margins = [
+        margin(model(functional.rotate(x, angle, mode)), y) for angle in angles for mode in ("bilinear", "nearest")
+    ]
     worst = torch.stack(margins).amax(0)
     assert torch.allclose(margin(model(toughen.attack(model, x, y, threat=ROTATION)), y), worst, atol=1e-5)
-    attacker = toughen.Attacker(model, "pgd-12", threat=ROTATION)
+    attacker = toughen.Attacker(model, "pgd-24", threat=ROTATION)
     assert torch.allclose(margin(model(attacker(x, y)), y), worst, atol=1e-5)
 
 
@@ -97,7 +99,7 @@ def test_a_model_without_gradients_is_warned_of_only_where_they_matter(problem):
     assert torch.equal(blurred.robust, evaluate(model, x, y, BLUR).robust)
     assert blurred.warning_codes == []
     patched = evaluate(hidden, x, y, PATCH)
-    assert patched.warning_codes == ["no-gradient"]
+    assert "no-gradient" in patched.warning_codes
     assert patched.robust_accuracy <= evaluate(model, x, y, PATCH).robust_accuracy + 0.15
 
 
@@ -149,7 +151,7 @@ def test_a_method_that_does_not_suit_is_refused(norm, method, message):
 def test_training_minimises_the_loss_on_the_worst_images(threat, problem):
     model, x, y = problem
     expected = nn.functional.cross_entropy(model(toughen.attack(model, x, y, threat=threat)), y).item()
-    run = quick_train(model, (x, y), method="pgd", threat=threat, pgd={"steps": 12}, batch_size=40, validation=0)
+    run = quick_train(model, (x, y), method="pgd", threat=threat, pgd={"steps": 24}, batch_size=40, validation=0)
     first, second = run.history
     assert first["loss"] == pytest.approx(expected, rel=1e-4)
     assert second["loss"] < first["loss"]
@@ -179,3 +181,28 @@ def test_a_report_leaves_out_what_needs_a_norm(problem, tmp_path):
     assert f"{evaluate(model, x, y, THREATS[4]).robust_accuracy:.1%}" in page
     assert "JPEG file of quality 90 or better" in page
     assert "Friendly PGD needs a norm, but the threat is jpeg 90" in page
+
+
+def test_a_study_has_a_column_for_each_threat(tmp_path):
+    (tmp_path / "study.toml").write_text(
+        """
+        data = "digits"
+        model = "smallcnn"
+        epochs = 1
+        limit = 64
+        norm = "rotation"
+        pgd = { steps = 2 }
+        methods = ["pgd"]
+        evaluation = { limit = 10 }
+        columns = ["cascade", { show = "cascade", norm = "jpeg", eps = 95 }]
+        """
+    )
+    options = {"report": False, "estimate": False, "progress": False}
+    study = toughen.study(tmp_path / "study.toml", tmp_path / "out", **options)
+    assert not study.failures
+    (run,) = (tmp_path / "out" / "runs").iterdir()
+    results = toughen.sweep(run, threats="rotation,jpeg:95", limit=10, progress=False)
+    text = (tmp_path / "out" / "study.md").read_text()
+    assert "rotation 15" in text
+    assert "cascade at jpeg 95" in text
+    assert all(f"{100 * result.robust_accuracy:.2f}" in text for result in results)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from toughen.data import AugmentSettings, ExtraSettings, HoldOutSettings, ResizeChoice, parse_classes
 from toughen.engine import EngineSettings
 from toughen.methods import PARTS, PartRegistry, part_names
-from toughen.threats import Threat, norm_name
+from toughen.threats import EVERYDAY, Threat, norm_name
 from toughen.utils.settings import NonNegative, Number, Positive, Settings, Share, nest, parse_numbers
 
 BelowOne = Annotated[Number, Field(ge=0, lt=1)]
@@ -104,7 +104,8 @@ def parse_config(settings: Mapping[str, Any], registry: PartRegistry = PARTS) ->
     for name, table in parts.items():
         registry[name].settings_type.parse(table, f"{name}.")
     config = Config.parse(tables | {"parts": parts})
-    if "eps" in tables:
-        Threat(config.norm, config.eps)  # refuses a radius such as 8
+    if "eps" not in tables and config.norm in EVERYDAY:
+        config = config.model_copy(update={"eps": float(EVERYDAY[config.norm].usual_radius)})
+    Threat(config.norm, config.eps)  # refuses a radius such as 8
     config.resize.require_valid()
     return config.model_copy(update={"method": "+".join(part_names(config.method, registry))})

@@ -8,7 +8,7 @@ from toughen.attacks.attack_state import AttackState
 from toughen.attacks.losses import margin
 from toughen.attacks.patch.ascent import PATCH
 from toughen.attacks.patch.random_search import random_search
-from toughen.attacks.patch.trials import PLACES_A_ROUND, TrialRunner, Trials
+from toughen.attacks.patch.trials import TrialRunner, Trials
 from toughen.attacks.targets import likely_targets
 
 _MOST_TARGETS = 19
@@ -52,8 +52,7 @@ def patch_cascade(state: AttackState) -> None:
     leaders = Trials.join(first, runner.run(linear.best(_LEADERS), steps=10)).best(_LEADERS)
     for number, threshold in enumerate(_PLACE_THRESHOLDS):
         only = is_within(threshold, leaders)
-        screened = runner.run(runner.at_places(number * PLACES_A_ROUND), steps=3, step=1.0, only=only)
-        promising = runner.run(screened.best(_PROMISING_PLACES), steps=10, only=only)
+        promising = runner.run(runner.screen_places(number, _PROMISING_PLACES, only), steps=10, only=only)
         leaders = Trials.join(leaders, promising).best(_LEADERS)
     distance = runner.stride
     while distance > 1:
@@ -95,3 +94,4 @@ def _search_without_gradients(state: AttackState, best: Trials, clean_margins: T
     misled = index[is_misled & ~state.broken[index]]
     if len(misled) > 0:
         random_search(state, misled, _FULL_QUERIES)
+        state.gradients_misled = bool(state.broken[misled].any())

@@ -11,7 +11,8 @@ from toughen.attacks.losses import log_odds, logit_difference, margin
 from toughen.attacks.patch.ascent import PATCH, ascend_content
 
 _MOST_PLACES_AN_AXIS = 10
-PLACES_A_ROUND = _MOST_PLACES_AN_AXIS**2
+_PLACES_A_ROUND = _MOST_PLACES_AN_AXIS**2
+_MOST_CONTENT_VALUES = 2**25  # of the trials that are screened at a time
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,22 @@ class TrialRunner:
         content = x.new_empty(*places.shape, x.shape[1], self.side**2).uniform_(generator=self.state.generator)
         return Trials(places, content, targets, x.new_full(places.shape, -torch.inf))
 
-    def at_places(self, start: int) -> Trials:
-        """Return trials at the places from number `start`. A lattice comes first, and then the others at random."""
-        places = self._places[start : start + PLACES_A_ROUND].expand(len(self.state.x), -1)
-        return self.random(places, self.state.y[:, None].expand_as(places))
+    def screen_places(self, round_number: int, kept: int, only: Tensor) -> Trials:
+        """Give each of one round's places a short run from random content, and return the best trials.
+
+        Args:
+            round_number: Round 0 has a lattice of places, and later ones have the others at random.
+            kept: How many trials to return for each image.
+            only: As in `run`.
+        """
+        x = self.state.x
+        places = self._places[round_number * _PLACES_A_ROUND :][:_PLACES_A_ROUND]
+        together = max(1, _MOST_CONTENT_VALUES // (len(x) * x.shape[1] * self.side**2))
+        best: list[Trials] = []
+        for some in places.split(together):
+            trials = self.random(some.expand(len(x), -1), self.state.y[:, None].expand(-1, len(some)))
+            best = [Trials.join(*best, self.run(trials, steps=3, step=1.0, only=only)).best(kept)]
+        return best[0]
 
     def linear_optima(self, targets: Tensor) -> Trials:
         """Return for each target the patch that would be best if the model were linear."""

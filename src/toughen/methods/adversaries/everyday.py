@@ -57,14 +57,14 @@ class WorstRotation(Adversary[RotationSettings]):
     def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
         x = batch.clean
         rotation = Rotation()
-        angles = rotation.settings(threat.eps)
+        settings = rotation.settings(threat.eps)
         loss, target = objective.climb(batch, engine)
-        order = torch.rand(len(angles), generator=self.context.generator, device=x.device).argsort()
+        order = torch.rand(len(settings), generator=self.context.generator, device=x.device).argsort()
         worst = x
         worst_losses = torch.full_like(x[:, 0, 0, 0], -torch.inf)
         with engine.pinned():
             for number in order[: self.settings.steps].tolist():
-                rotated = rotation.transform(x, angles[number])
+                rotated = rotation.transform(x, settings[number])
                 losses = loss(engine.logits(rotated), target)
                 is_worse = losses > worst_losses
                 worst = rotated.where(per_image(is_worse, x), worst)

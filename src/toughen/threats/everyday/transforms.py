@@ -15,6 +15,7 @@ from toughen.threats.pixels import per_image
 from toughen.utils.random import generator
 
 _ANGLE_STEP = 0.5
+_INTERPOLATIONS = ("bilinear", "nearest")
 _SIGMA_STEP = 0.1
 _MOST_SIGMA = 50
 _KERNEL_REACH = 4  # in sigmas
@@ -24,8 +25,11 @@ _NOISE_OFFSETS = 2**16
 _BEST_QUALITY = 100
 
 
-class Rotation(Grid[float]):
-    """A turn about the centre, with bilinear interpolation and black corners (Engstrom et al. 2019)."""
+class Rotation(Grid[tuple[float, str]]):
+    """A turn about the centre, with black corners (Engstrom et al. 2019).
+
+    A setting is an angle and an interpolation. Bilinear alone smooths the image, and leaves far more standing.
+    """
 
     usual_radius = 15
     sentence = "rotate the image by up to {} degrees either way"
@@ -36,13 +40,14 @@ class Rotation(Grid[float]):
             return "is more than half a turn either way; give 0 to 180 degrees."
         return None
 
-    def settings(self, size: float) -> list[float]:
-        return [sign * angle for angle in multiples(_ANGLE_STEP, size) for sign in (1, -1)]
+    def settings(self, size: float) -> list[tuple[float, str]]:
+        angles = [sign * angle for angle in multiples(_ANGLE_STEP, size) for sign in (1, -1)]
+        return [(angle, interpolation) for angle in angles for interpolation in _INTERPOLATIONS]
 
-    def transform(self, x: Tensor, setting: float) -> Tensor:
-        from torchvision.transforms.v2 import InterpolationMode, functional
+    def transform(self, x: Tensor, setting: tuple[float, str]) -> Tensor:
+        from torchvision.transforms.v2 import functional
 
-        rotated: Tensor = functional.rotate(x, setting, InterpolationMode.BILINEAR)
+        rotated: Tensor = functional.rotate(x, *setting)
         return rotated.clamp(0, 1)
 
 
