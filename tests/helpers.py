@@ -14,6 +14,7 @@ import toughen
 from toughen.attacks.cascade.scheduler import Scheduler
 from toughen.data import Sizing, SplitRecord, open_source, open_test
 from toughen.methods import Batch, Context, Meter, Method
+from toughen.threats import EVERYDAY
 
 THREAT = toughen.Threat("linf", 0.05)
 THREATS = [THREAT, toughen.Threat("l2", 0.4), toughen.Threat("l1", 2.0)]
@@ -50,6 +51,11 @@ def linear_net(shape=(3, 8, 8), classes=2):
 def quick_train(model=None, data=None, **settings):
     defaults = {"threat": THREAT, "epochs": 2, "batch_size": 16, "progress": False, "device": "cpu"}
     return toughen.train(tiny_net() if model is None else model, data or blobs(), **defaults | settings)
+
+
+def shorten_everyday(monkeypatch):
+    """Leave a report only the quickest of the everyday threats."""
+    monkeypatch.setattr("toughen.analysis.everyday.EVERYDAY", {"blur": EVERYDAY["blur"]})
 
 
 def shorten_square(monkeypatch):

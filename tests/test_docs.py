@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import shorten_cascade, use_few_digits, write_images
+from helpers import shorten_cascade, shorten_everyday, use_few_digits, write_images
 from PIL import Image
 from typer.main import get_command
 
@@ -29,6 +29,7 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     use_few_digits(monkeypatch)
     shorten_cascade(monkeypatch)
+    shorten_everyday(monkeypatch)
     write_images(tmp_path, ["photos/cat", "photos/dog", "new-photos"], 5)
     Image.open("new-photos/000.png").save("one.jpg")
     for language, code in blocks(page, "sh|python"):

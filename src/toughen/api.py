@@ -446,6 +446,7 @@ def report(
     norm: str | None = None,
     eps: float | str | None = None,
     limit: int | None = None,
+    minutes: float | None = None,
     seed: int = 0,
     device: str | None = None,
     model: nn.Module | str | None = None,
@@ -463,10 +464,12 @@ def report(
         data: The test images. By default, each run's own.
         image_column: As in `evaluate`, like `label_column` and `image_folder`.
         attacks: Those behind the robust accuracy, as in `evaluate`.
-        threat: By default, the one that each run was trained for.
+        threat: By default, the one that each run was trained for, or that one of two models was hardened against.
         norm: Changes only the threat's norm.
         eps: Changes only the threat's radius.
         limit: The most images to test.
+        minutes: Roughly the most time for each model, 10 by default. Fewer images are used to meet it, and the page
+            says how many.
         seed: Fixes the attacks' random draws.
         device: By default a GPU, if there is one.
         model: For the runs of your own module, as in `load`.
@@ -487,7 +490,9 @@ def report(
     data = with_choices(data, TableChoices(image_column, label_column, image_folder))
     protocol = TestProtocol(data, limit, seed, checkpoint)
     path = Path(out).expanduser()
-    write_report(runs, path, title, headline, protocol, {**options, "device": device, "model": model}, progress)
+    write_report(
+        runs, path, title, headline, protocol, {**options, "device": device, "model": model}, minutes, progress
+    )
     return path
 
 

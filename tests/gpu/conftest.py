@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from helpers import quick_train
+from helpers import quick_train, shorten_everyday
 
 from toughen.analysis import ANALYSES
 from toughen.attacks import ATTACKS
@@ -70,3 +70,5 @@ def short_analyses(monkeypatch):
     """Attack for a report's figures with two steps."""
     monkeypatch.setattr("toughen.analysis.model_under_test._STEPS", 2)
     monkeypatch.setattr(ANALYSES["radius"].compute, "__defaults__", ("apgd-ce-2", 6))
+    monkeypatch.setattr("toughen.analysis.photo._THOROUGH_ATTACK", "apgd-ce-2")
+    shorten_everyday(monkeypatch)

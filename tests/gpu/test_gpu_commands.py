@@ -88,7 +88,7 @@ def test_export(gpu, stored, tmp_path):
 
 @pytest.mark.usefixtures("short_analyses")
 def test_report(command, tmp_path):
-    command(f"report run --attacks fgsm --out {tmp_path}/report.html")
+    command(f"report run --attacks fgsm --eps 0.3 --out {tmp_path}/report.html")
     kept = " ".join(path.name for path in RunFolder("run").path.rglob("*.json"))
     assert [name for name in ANALYSES if name not in kept] == []
     assert "% robust" in (tmp_path / "report.html").read_text("utf-8")

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import blobs, quick_train, tiny_net, write_folder, write_parquet
+from helpers import blobs, quick_train, shorten_everyday, tiny_net, write_folder, write_parquet
 
 import toughen
 
@@ -33,7 +33,9 @@ def reported(tmp_path_factory):
     train(folder / "faat", folder / "data", method="faat", threat=toughen.Threat("linf", 0.12), validation=0.2)
     train(folder / "other", folder / "data", method="natural", threat=toughen.Threat("l2", 0.01))
     runs = {HOSTILE[0]: folder / "plain", HOSTILE[1]: folder / "faat", "other": folder / "other"}
-    return folder, toughen.report(runs, folder / "page" / "report.html", **QUICK)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        shorten_everyday(monkeypatch)
+        return folder, toughen.report(runs, folder / "page" / "report.html", **QUICK)
 
 
 @pytest.fixture
@@ -41,11 +43,11 @@ def without_figures(monkeypatch):
     monkeypatch.setattr("toughen.reports.page.DETAILED_RUNS", 0)
 
 
-def test_it_opens_with_what_an_evaluation_finds(reported):
+def test_it_shows_what_an_evaluation_finds(reported):
     folder, page = reported
     results = [toughen.evaluate(folder / name, **QUICK) for name in ("plain", "faat")]
     best = max(results, key=lambda result: (result.robust_accuracy, result.clean_accuracy))
-    opening = words(page).partition("Comparison")[0]
+    opening = words(page).partition("Exact settings")[0]
     low, high = best.interval
     assert (
         f"gets {best.clean_accuracy:.1%} of 12 clean test images right, and {best.robust_accuracy:.1%} "
@@ -95,6 +97,7 @@ def test_a_browser_shows_it_on_a_desktop_a_phone_and_paper(reported):
 
 def test_measurements_are_kept_until_weights_or_images_change(reported, tmp_path, monkeypatch):
     monkeypatch.setattr("toughen.reports.page.run_chart", lambda name, entries: None)  # drawing is slow
+    shorten_everyday(monkeypatch)
     run = tmp_path / "run"
     data = tmp_path / "data"
     x, y = write_folder(data)
@@ -136,7 +139,8 @@ def test_a_constant_model_does_not_lead(tmp_path, without_figures):
         toughen.report(runs, tmp_path / "report.html", data=(x, y), **QUICK)
     text = words(toughen.report(runs, tmp_path / "report.html", data=(x, y), model=constant, **QUICK))
     assert "The model “b/run” gets 100.0%" in text
-    assert re.search(r"b/run 0.0% robust .* a/run 50.0% robust .* The model is constant", text)
+    assert re.search(r"b/run 0.0% robust .* a/run 50.0% robust", text)
+    assert re.search(r"“b/run” ranks first.* a/run Does not work .* The model is constant", text)
     assert "No other model" not in text
 
 
@@ -166,6 +170,7 @@ def test_200_classes_stay_legible():
         ({"threat": toughen.Threat("linf", 0.1), "norm": "l1"}, "give an eps together with l1"),
         ({"eps": 8}, "8/255"),
         ({"checkpoint": "final"}, "best"),
+        ({"minutes": 0}, "leaves no time"),
         ({"runs": []}, "takes 1 to"),
     ],
 )

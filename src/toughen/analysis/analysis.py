@@ -25,7 +25,7 @@ class Analysis(ModelUnderTest):
         """
         chosen = parse_attacks(attacks, allow_code=True) if attacks else []
         with own_autograd():
-            return self.evaluator.evaluate(chosen, self.threat)
+            return self.limited_evaluator.evaluate(chosen, self.threat)
 
     def radius_curve(self, attacks: AttackSpecs | None = None, limit: int | None = CURVE_IMAGES) -> RadiusCurve:
         """Return the accuracy at eight radii up to twice the threat's.

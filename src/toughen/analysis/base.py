@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from toughen.analysis.model_under_test import ModelUnderTest
 from toughen.threats import Threat
 
 type Point = tuple[float, float]
@@ -36,14 +35,14 @@ class AnalysisKind:
 
     Attributes:
         result_type: What `compute` returns. A kept result is read back as this type.
-        compute: Runs the analysis with its default settings.
-        passes_per_image: Roughly how many forward and backward passes an image costs.
+        compute: Runs the analysis with its default settings. One of single images also takes their positions.
+        passes_per_image: Roughly how many passes, each forward and back, an image costs.
         most_images: The most images that it looks at, or None for all.
         columns: The figures that a table can show, by the name that a study's file gives them.
     """
 
     result_type: type[AnalysisResult]
-    compute: Callable[[ModelUnderTest], AnalysisResult]
+    compute: Callable[..., AnalysisResult]
     passes_per_image: float
     most_images: int | None = None
     columns: Mapping[str, AnalysisColumn] = field(default_factory=dict)

@@ -10,6 +10,8 @@ from toughen.analysis.base import AnalysisColumn, AnalysisKind, AnalysisResult
 from toughen.analysis.layers import feature_layer
 from toughen.analysis.model_under_test import ModelUnderTest
 
+_LEAST_IMAGES_A_CLASS = 5  # in a sample, which takes fewer classes for that; one image has no spread
+
 
 class CenterDistance(AnalysisResult):
     """The CCD of each class. It is NaN or infinite where two classes have the same center."""
@@ -28,8 +30,12 @@ class CenterDistance(AnalysisResult):
 def center_distance(model: ModelUnderTest, adversarial: bool = False, layer: str | None = None) -> CenterDistance:
     """Return each class's spread over its distance to the others."""
     layer = layer or feature_layer(model.engine.module)
-    labels = model.images.labels.cpu()
-    features = model.features(model.images, layer, "pgd" if adversarial else "clean")
+    images = model.images
+    if model.most_images is not None:
+        classes = max(2, model.most_images // _LEAST_IMAGES_A_CLASS)
+        images = model.sample(None, images.labels.unique()[:classes])
+    labels = images.labels.cpu()
+    features = model.features(images, layer, "pgd" if adversarial else "clean")
     return CenterDistance(
         n=len(labels),
         threat=model.threat,

@@ -1,6 +1,7 @@
 """The cross-over mixture of the FAT paper: how far attacks mix two classes in a middle layer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def cross_over(
     layer: str | None = None,
 ) -> CrossOver:
     """Return how far friendly and PGD images of two classes mix. By default they are the two most alike."""
-    pair = _most_alike(model) if classes is None else _labels_of(model, classes)
+    pair = _most_alike(replace(model, most_images=None)) if classes is None else _labels_of(model, classes)
     images = model.sample(limit, pair)
     layer = layer or middle_stage(model.engine.module)
     present, positions = images.labels.cpu().unique(return_inverse=True)

@@ -1,7 +1,7 @@
 """What the analyses work from: samples of the test images, their adversarial versions, and features."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from toughen.attacks import parse_attack, quick_attack
+from toughen.attacks import Attack, parse_attack, quick_attack
 from toughen.data import ImageSet, select_limited
 from toughen.engine import Engine
 from toughen.evaluation import BlockAttacker, Evaluator, blocks_of
@@ -27,10 +27,11 @@ type Variant = Literal["clean", "friendly", "pgd"]
 
 @dataclass(eq=False)
 class ModelUnderTest:
-    """A model with its test images and a threat."""
+    """A model with its test images and a threat. `most_images` caps every sample, for want of time."""
 
     evaluator: Evaluator = field(repr=False)
     threat: Threat
+    most_images: int | None = None
 
     @property
     def engine(self) -> Engine:
@@ -47,6 +48,18 @@ class ModelUnderTest:
         """The seed of every random draw."""
         return self.evaluator.seed
 
+    @property
+    def limited_evaluator(self) -> Evaluator:
+        """The evaluator, with only the test images that a limit of `most_images` keeps."""
+        if self.most_images is None:
+            return self.evaluator
+        test = self.evaluator.test
+        kept = select_limited(test.images.labels.cpu(), self.most_images)
+        names = [test.names[position] for position in kept.tolist()] if test.names else ()
+        return replace(
+            self.evaluator, test=replace(test, images=test.images[kept], rows=test.rows[kept], names=names)
+        )
+
     def class_name(self, label: int) -> str:
         """Return the name of a class, or else its number."""
         return self.images.class_names[label] if self.images.class_names else str(label)
@@ -59,6 +72,8 @@ class ModelUnderTest:
         """Return at most `limit` test images, of `classes` if those are given."""
         if limit is not None and limit < 1:
             raise ToughenError(f"A limit of {limit} leaves no image; use 1 or more.")
+        if self.most_images is not None:
+            limit = min(limit or self.most_images, self.most_images)
         images = self.images
         if classes is not None:
             images = images[torch.isin(images.labels.cpu(), classes.cpu())]
@@ -72,7 +87,7 @@ class ModelUnderTest:
             if variant == "clean":
                 yield x, y, x
             else:
-                yield x, y, self._attack(x, y, rows.start, stop_early=variant == "friendly")
+                yield x, y, self.attack(x, y, self.threat, first_row=rows.start, stop_early=variant == "friendly")
 
     def features(self, images: ImageSet, layer: str, variant: Variant, grid: int = 1) -> Tensor:
         """Return (n, dimensions) on the CPU, from the user's own module. A map is pooled to `grid` cells a side."""
@@ -89,10 +104,20 @@ class ModelUnderTest:
                     rows.append(pooled(output).cpu())
         return torch.cat(rows)
 
-    def _attack(self, x: Tensor, y: Tensor, first_row: int, stop_early: bool) -> Tensor:
+    def attack(
+        self,
+        x: Tensor,
+        y: Tensor,
+        threat: Threat,
+        attack: Attack | None = None,
+        *,
+        first_row: int = 0,
+        stop_early: bool = False,
+    ) -> Tensor:
+        """Return a block's adversarial images, by default PGD's. `threat` is of the same kind as the model's."""
         with own_autograd():
-            attacker = self._attacker
-            attack = parse_attack(quick_attack(self.threat, _STEPS))
+            attacker = replace(self._attacker, threat=threat)
+            attack = attack or parse_attack(quick_attack(threat, _STEPS))
             draws = generator(x.device, self.seed, attack.name, first_row)
             with attacker.engine.pinned(), seeded(x.device, self.seed, "analysis", first_row):
                 return attacker.run(attack, x, y, draws, stop_early=stop_early).found

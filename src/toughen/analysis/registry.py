@@ -12,11 +12,17 @@ from toughen.analysis.base import AnalysisKind
 from toughen.analysis.center_distance import ADVERSARIAL_CCD, CLEAN_CCD
 from toughen.analysis.cross_over import CROSS_OVER
 from toughen.analysis.embedding import EMBEDDING
+from toughen.analysis.everyday import EVERYDAY_THREATS
 from toughen.analysis.examples import GALLERY
+from toughen.analysis.photo import PHOTO
+from toughen.analysis.pictures import THUMBNAILS
 from toughen.analysis.radius_curve import RADIUS_CURVE
 from toughen.analysis.risk_bound import RISK_BOUND
 
 ANALYSES: dict[str, AnalysisKind] = {
+    "photo": PHOTO,
+    "thumbnails": THUMBNAILS,
+    "everyday": EVERYDAY_THREATS,
     "radius": RADIUS_CURVE,
     "gallery": GALLERY,
     "tsne": EMBEDDING,

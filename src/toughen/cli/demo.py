@@ -13,6 +13,9 @@ _MODEL = "compact-0-16"  # a tenth of smallcnn's operations, and enough for 8 x 
 _SETTINGS = {"eps": 0.15, "epochs": 6, "batch_size": 64, "optimizer.name": "muon", "lr": 0.02, "validation": 0}
 _ATTACKS = "pgd-20,cw-20"
 _REPORT = "report.html"
+_TITLE = "Natural training, FAT and FAAT on small digits"
+_REPORT_MINUTES = 0.3
+_ALL_DIGITS = 1797  # with a limit, a slow machine scores no fewer images
 
 
 def demo(
@@ -37,6 +40,6 @@ def demo(
             runs[method] = toughen.train(
                 _MODEL, "digits", method=method, settings=_SETTINGS, out=folder, progress=False
             )
-        toughen.report(runs, page, attacks=_ATTACKS, title="Natural training, FAT and FAAT on small digits")
+        toughen.report(runs, page, attacks=_ATTACKS, limit=_ALL_DIGITS, minutes=_REPORT_MINUTES, title=_TITLE)
     results = {method: toughen.evaluate(run, attacks=_ATTACKS, progress=False) for method, run in runs.items()}
     output.print_demo(runs, results, page)

@@ -50,8 +50,8 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
+    from toughen.audit import Advisor
     from toughen.cli import output
-    from toughen.cli.advice import Advisor
 
     result = toughen.evaluate(
         subject,

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from toughen import tables
 from toughen.api import Prediction, Result, Run
-from toughen.cli.advice import Advisor, plain_sentence
+from toughen.audit import Advisor, plain_sentence
 from toughen.cli.catalog import names_by_topic, sections_of
 from toughen.studies import StudyResult
 from toughen.utils.distributed import is_leader

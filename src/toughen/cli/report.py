@@ -18,6 +18,9 @@ def report(
     norm: options.Norm = None,
     eps: options.Eps = None,
     limit: options.Limit = None,
+    minutes: Annotated[
+        float | None, Option(metavar="N", help="Roughly the most for each model: 10 by default, or inf.")
+    ] = None,
     weights: options.Weights = None,
     classes: options.Classes = None,
     image_column: options.ImageColumn = None,
@@ -35,7 +38,7 @@ def report(
     checkpoint: options.Checkpoint = "best",
     title: str = "Robustness report",
 ) -> None:
-    """Write one HTML page: the finding, a comparison, figures and settings. What it measures is kept."""
+    """Write one HTML page: a plain verdict, pictures, before and after, and what to do next."""
     page = toughen.report(
         runs,
         out,
@@ -44,6 +47,7 @@ def report(
         norm=norm,
         eps=eps,
         limit=limit,
+        minutes=minutes,
         weights=weights,
         classes=classes,
         image_column=image_column,

@@ -149,7 +149,7 @@ def voids_figures(warning: ResultWarning) -> bool:
 
 def is_hardened(model: ModelInfo, threat: Threat) -> bool:
     """Return whether the model is from a run that was trained against attacks under this very threat."""
-    parts = model.config.get("method", "natural").split("+")
+    parts = model.config.get("method", model.exported_method or "natural").split("+")
     return "natural" not in parts and model.threat == threat
 
 

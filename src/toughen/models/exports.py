@@ -24,7 +24,13 @@ def with_export_metadata(info: ModelInfo, folder: Path | None) -> ModelInfo:
     with reading(folder / METADATA_FILE):
         exported = ModelInfo.of_export((folder / METADATA_FILE).read_bytes(), folder)
     run = recognise_key(exported.weights_key or "") or exported
-    return replace(info, exported_threat=exported.threat, record=run.record, history=exported.history)
+    return replace(
+        info,
+        exported_threat=exported.threat,
+        exported_method=exported.exported_method,
+        record=run.record,
+        history=exported.history,
+    )
 
 
 def library_of(module: nn.Module) -> LibraryNetwork | None:

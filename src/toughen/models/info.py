@@ -30,6 +30,7 @@ class ModelInfo:
     commits: Mapping[str, str] = field(default_factory=dict)  # of its training data on the Hub, by that set's name
     weights_key: str | None = None  # from an export, to recognise its run by
     exported_threat: Threat | None = None  # from the metadata of an export, which has no config
+    exported_method: str | None = None  # likewise
     notes: Mapping[str, str] = field(default_factory=dict)  # on choices made in loading it, by a warning's code
 
     @classmethod
@@ -68,6 +69,7 @@ class ModelInfo:
                 ],
                 weights_key=str(metadata.get("weights_key", "")),
                 exported_threat=Threat(metadata["threat"]["norm"], metadata["threat"]["eps"]),
+                exported_method=str(metadata["method"]) if "method" in metadata else None,
             )
         except ToughenError:
             raise

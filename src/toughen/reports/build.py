@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from toughen.data import cache_folder
+from toughen.audit import Advisor
+from toughen.data import cache_folder, source_name
 from toughen.evaluation import EvaluationOptions, ModelOptions
 from toughen.models import Model, StoredRun, TrainedModel, digest, parse_model
 from toughen.reports.figures import Entry
@@ -13,10 +15,11 @@ from toughen.reports.measured import Measured
 from toughen.reports.measured_model import MeasuredModel
 from toughen.reports.measured_run import MeasuredRun
 from toughen.reports.measurement import Measurement, TestProtocol
+from toughen.reports.measuring import measure_page
 from toughen.reports.page import Page
-from toughen.threats import Threat
+from toughen.threats import Threat, ThreatChoice
 from toughen.utils.errors import ToughenError
-from toughen.utils.progress import progress_bar, say
+from toughen.utils.settings import format_number
 
 _MOST_RUNS = 1000
 
@@ -30,29 +33,45 @@ def write_report(
     headline: Measurement,
     protocol: TestProtocol,
     options: EvaluationOptions,
+    minutes: float | None,
     progress: bool,
 ) -> None:
     """Measure what is not kept of the models, and write their page. `toughen.report` documents the arguments."""
-    entries = []
-    for name, measured in _open_all(runs, protocol, options, progress).items():
+    if minutes is not None and not minutes > 0:
+        raise ToughenError(f"--minutes {minutes:g} leaves no time; give a number above 0, or inf for no limit.")
+    opened = _open_all(runs, protocol, options, progress)
+    stored = [measured for _, measured in opened.values() if isinstance(measured, MeasuredRun)]
+    for _, measured in opened.values():
         measured.stated_threat(headline)  # refuses a wrong radius before any run is measured
-        entries.append(Entry(name, measured, headline))
-    trained = [
-        Threat(entry.run.config["norm"], entry.run.config["eps"])
-        for entry in entries
-        if isinstance(entry.run, MeasuredRun)
-    ]
+    trained = [Threat(run.config["norm"], run.config["eps"]) for run in stored]
     headline.threat.require_one_norm(trained, "The runs")
     _prepare_destination(out)
-    page = Page(title, entries)
-    for entry in entries:
-        _measure(page, entry, progress)
+    if len(opened) == 2 and headline.threat == ThreatChoice():
+        headline = replace(headline, threat=_threat_of_hardening([measured for _, measured in opened.values()]))
+
+    entries = [
+        Entry(name, measured, headline, advisor=_advisor(model, measured, headline.threat))
+        for name, (model, measured) in opened.items()
+    ]
+    page = Page(title, entries, has_opening=True)
+    measure_page(page, minutes, progress)
     page.write(out)
+
+
+def _threat_of_hardening(pair: Sequence[Measured]) -> ThreatChoice:
+    """Return the threat that one of two models was hardened against, if the other was not hardened at all."""
+    try:
+        for measured in pair:
+            measured.open()
+    except ToughenError:  # what it has kept is for its own threat
+        return ThreatChoice()
+    threats = [measured.hardened_against for measured in pair if measured.hardened_against is not None]
+    return ThreatChoice(threats[0].norm, threats[0].eps) if len(threats) == 1 else ThreatChoice()
 
 
 def _open_all(
     runs: Runs, protocol: TestProtocol, options: EvaluationOptions, progress: bool
-) -> dict[str, Measured]:
+) -> dict[str, tuple[Model, Measured]]:
     """Return each model under its name. Those that are not runs take the first run's test images and threat."""
     if isinstance(runs, str) or not isinstance(runs, Sequence | Mapping):
         runs = [runs]
@@ -76,12 +95,12 @@ def _open_all(
             opened.append(replace(stored[path]))
             names.append(_distinct_name(path, list(stored)))
     if isinstance(runs, Mapping):
-        return dict(zip(map(str, runs), opened, strict=True))
+        return dict(zip(map(str, runs), zip(models, opened, strict=True), strict=True))
 
-    named: dict[str, Measured] = {}
-    for number, (name, measured) in enumerate(zip(names, opened, strict=True), 1):
+    named: dict[str, tuple[Model, Measured]] = {}
+    for number, (name, model, measured) in enumerate(zip(names, models, opened, strict=True), 1):
         is_taken = name in named and isinstance(measured, MeasuredModel)
-        named[f"{name} ({number})" if is_taken else name] = measured
+        named[f"{name} ({number})" if is_taken else name] = (model, measured)
     return named
 
 
@@ -135,28 +154,26 @@ def _prepare_destination(out: Path) -> None:
         raise ToughenError(f"Cannot write to {out.parent} ({error.strerror}); choose another --out.") from None
 
 
-def _measure(page: Page, entry: Entry, progress: bool) -> None:
-    """Measure what the page shows of a run. If the run cannot be opened, fall back on what it has kept."""
-    run = entry.run
-    try:
-        run.open()
-    except ToughenError as error:
-        run.display_only = True
-        if run.kept(entry.headline) is None:
-            raise
-        page.notes.append(f"The figures of {entry.name} are kept ones, and were not checked again. {error}")
-        return
+def _advisor(model: Model, measured: Measured, threat: ThreatChoice) -> Advisor:
+    """Return an advisor whose commands name the model and its test as this report's caller did."""
+    protocol = measured.protocol
+    given: dict[str, Any] = {"norm": threat.norm, "eps": threat.eps and format_number(threat.eps)}
+    given |= {"limit": protocol.limit, "checkpoint": None if protocol.checkpoint == "best" else "last"}
+    given |= measured.options
+    if isinstance(measured, MeasuredRun) and not measured.needs_module:
+        given["model"] = None
+    if protocol.data is not None or measured.moved_data is not None:
+        given["data"] = source_name(measured.moved_data if protocol.data is None else protocol.data) or "IMAGES"
+    flags = {
+        "--" + key.replace("_", "-"): _as_word(key, value) for key, value in given.items() if value is not None
+    }
+    if isinstance(model, str | PathLike):
+        return Advisor(str(model), flags)
+    return Advisor(str(measured.path), flags) if isinstance(measured, MeasuredRun) else Advisor(options=flags)
 
-    missing = [measurement for measurement in page.measurements(entry) if run.kept(measurement) is None]
-    if missing:
-        say(f"Measuring {entry.name} ...", progress)
-    run.measure(entry.headline)
-    analyses = [measurement for measurement in missing if measurement != entry.headline]
-    with progress_bar(f"Analysing {entry.name}", len(analyses), progress and bool(analyses)) as advance:
-        for measurement in analyses:
-            try:
-                run.measure(measurement)
-            except ToughenError as error:
-                page.notes.append(f"{entry.name} has no {measurement.kind} figure. {error}")
-            advance(1)
-    run.close()
+
+def _as_word(key: str, value: object) -> str:
+    """Return an option's value as a command line has it, or a placeholder for what only Python can pass."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, str | float | int | PathLike) else key.upper()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toughen.analysis import ANALYSES, CenterDistance, CrossOver, Embedding, Examples, RadiusCurve, RiskBound
+from toughen.audit import Advisor
 from toughen.evaluation import Result
 from toughen.reports.charts.accuracy import bound_chart, center_distance_chart, class_chart, radius_chart
 from toughen.reports.charts.base import Chart
@@ -42,23 +43,31 @@ RUN_FIGURES = {  # in the order of the report
     "training": RunFigure(training_chart, Log),
     "discriminator": RunFigure(discriminator_chart, Log),
 }
+FIGURE_KINDS = tuple(kind for figure in RUN_FIGURES.values() for kind in figure.kinds if kind != SCORE)
 TABLE_FIGURES = {"radar": radar_chart, "bars": bars_chart, "lines": lines_chart}
 
 
 @dataclass
 class Entry:
-    """A model under a name, with the score that it is judged by."""
+    """A model under a name, with the score that it is judged by.
+
+    Attributes:
+        chosen: The measurements that a report has fitted to its time, or added for its opening, by kind.
+        advisor: Knows how a command would name the model and its test.
+    """
 
     name: str
     run: Measured
     headline: Measurement
     other_seeds: list[Measured] = field(default_factory=list)
+    chosen: dict[str, Measurement] = field(default_factory=dict)
+    advisor: Advisor = field(default_factory=Advisor)
 
     def measurement(self, kind: str) -> Measurement:
         """Return the measurement of that kind under the headline's threat."""
         if kind == SCORE:
             return self.headline
-        return replace(self.headline, kind=kind, attacks="")
+        return self.chosen.get(kind) or replace(self.headline, kind=kind, attacks="", images=None)
 
 
 def run_chart(name: str, entries: Sequence[Entry]) -> Chart | None:

@@ -20,12 +20,14 @@ from toughen.evaluation import (
     Result,
     ResultWarning,
     attack_code_digest,
+    is_hardened,
     is_run_warning,
     run_warnings,
 )
 from toughen.models import ModelInfo, digest
 from toughen.reports.measurement import SCORE, Measurement, MeasurementResult, TestProtocol
 from toughen.reports.migration import migrate_score
+from toughen.reports.outcomes import Outcomes
 from toughen.runs import MEASUREMENTS_FOLDER, read_kept, write_kept
 from toughen.threats import Threat
 
@@ -41,6 +43,7 @@ class _Kept(NamedTuple):
     images: str  # the fingerprint of the test images
     task: str  # the same for models that had the same pictures and labels, whatever their preprocessing
     verdicts: str | None  # of a score: "1" for each image that is right, else "0"; toughen 0.1 kept none
+    outcomes: Outcomes | None  # likewise
     doubts: Sequence[str] = ()  # why it may be out of date
 
 
@@ -64,6 +67,7 @@ class Measured(ABC):
     progress: bool = False
     display_only: bool = False
     _evaluator: Evaluator | None = field(default=None, init=False, repr=False)
+    _opened_info: ModelInfo | None = field(default=None, init=False, repr=False)
     _images: str | None = field(default=None, init=False, repr=False)  # their fingerprint, once they were opened
     _kept: dict[Measurement, _Kept] = field(default_factory=dict, init=False, repr=False)
     _sources: dict[str, MeasuredRun] = field(default_factory=dict, init=False, repr=False)
@@ -126,6 +130,12 @@ class Measured(ABC):
         return run_warnings(self._info)
 
     @property
+    def hardened_against(self) -> Threat | None:
+        """The threat whose attacks it was trained on, if any. An exported model says so once it has been opened."""
+        info = self._opened_info or self._info
+        return info.threat if info.threat is not None and is_hardened(info, info.threat) else None
+
+    @property
     def caveats(self) -> list[str]:
         """A sentence for each reason why the results that `kept` has returned so far may be out of date."""
         doubts = {doubt for kept in self._kept.values() for doubt in kept.doubts}
@@ -148,6 +158,7 @@ class Measured(ABC):
         """Load the model and the test images. From now on, a kept result must be of these very images."""
         if self._evaluator is None:
             self._evaluator = self._open_evaluator()
+            self._opened_info = self._evaluator.info
             self._images = self._evaluator.images.fingerprint()
             self._kept = {key: kept for key, kept in self._kept.items() if kept.images == self._images}
         return self._evaluator
@@ -186,6 +197,12 @@ class Measured(ABC):
             self._kept[measurement] = kept
         return self._kept[measurement].result
 
+    def outcomes(self, measurement: Measurement) -> Outcomes | None:
+        """Return what else is kept of a score's single images, if anything."""
+        if self.kept(measurement) is None:
+            return None
+        return self._kept[measurement].outcomes
+
     def images_of(self, measurement: Measurement) -> str | None:
         """Return what a kept result shares with those that were measured on the same pictures and labels."""
         if self.kept(measurement) is None:
@@ -215,12 +232,17 @@ class Measured(ABC):
             stamp["source"] = source.model_stamp
             evaluator = self._open_evaluator(source.as_source())
         evaluator.progress = self.progress
-        result = _compute(measurement, attacks, Analysis(evaluator, threat))
+        result = _compute(measurement, attacks, Analysis(evaluator, threat, measurement.images))
         content = {"asked": self._asked(measurement), **stamp, "answer": result.model_dump()}
-        verdicts = "".join(map(str, result.robust.int().tolist())) if isinstance(result, Result) else None
-        write_kept(self._file(measurement), content | {"verdicts": verdicts})
+        verdicts = None
+        outcomes = None
+        if isinstance(result, Result):
+            verdicts = "".join(map(str, result.robust.int().tolist()))
+            outcomes = Outcomes.of(result, len(evaluator.images))
+            content |= {"verdicts": verdicts, "outcomes": outcomes.model_dump()}
+        write_kept(self._file(measurement), content)
         assert self._images is not None, "the images are open"
-        self._kept[measurement] = _Kept(self._with_run_warnings(result), self._images, task, verdicts)
+        self._kept[measurement] = _Kept(self._with_run_warnings(result), self._images, task, verdicts, outcomes)
         return self._kept[measurement].result
 
     def _resolve_threat(self, measurement: Measurement, progress: bool) -> Threat:
@@ -240,6 +262,7 @@ class Measured(ABC):
         try:
             result = _parse(measurement, content["answer"])
             images = content["images"]
+            outcomes = Outcomes.model_validate(content["outcomes"]) if "outcomes" in content else None
         except ValueError, LookupError, TypeError:  # absent or damaged
             return None
 
@@ -262,7 +285,7 @@ class Measured(ABC):
         if doubts and can_measure:
             return None
         task = content.get("task", images)
-        return _Kept(self._with_run_warnings(result), images, task, content.get("verdicts"), doubts)
+        return _Kept(self._with_run_warnings(result), images, task, content.get("verdicts"), outcomes, doubts)
 
     def _with_run_warnings(self, result: MeasurementResult) -> MeasurementResult:
         """Put the run's present warnings in place of those that it had when it was measured."""
@@ -274,7 +297,7 @@ class Measured(ABC):
     def _asked(self, measurement: Measurement) -> dict[str, Any]:
         """Return what sets a measurement apart from the run's others. It names the file, so its keys must stay."""
         threat = self.stated_threat(measurement) or measurement.threat
-        return {
+        asked: dict[str, Any] = {
             "kind": measurement.kind,
             "attacks": measurement.attacks,
             "norm": threat.norm,
@@ -285,6 +308,11 @@ class Measured(ABC):
             "seed": self.protocol.seed,
             "checkpoint": self.protocol.checkpoint,
         }
+        if measurement.images is not None:
+            asked["images"] = measurement.images
+        if measurement.positions:
+            asked["positions"] = measurement.positions
+        return asked
 
     def _file(self, measurement: Measurement) -> Path:
         key = hashlib.sha256(json.dumps(self._asked(measurement), sort_keys=True).encode()).hexdigest()
@@ -304,7 +332,7 @@ def _own_code(attacks: Sequence[Attack]) -> list[str]:
 def _compute(measurement: Measurement, attacks: Sequence[Attack], analysis: Analysis) -> MeasurementResult:
     if measurement.kind == SCORE:
         return analysis.score(attacks)
-    return ANALYSES[measurement.kind].compute(analysis)
+    return ANALYSES[measurement.kind].compute(analysis, *measurement.positions)
 
 
 def _parse(measurement: Measurement, stored: Mapping[str, Any]) -> MeasurementResult:

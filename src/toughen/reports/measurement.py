@@ -25,6 +25,8 @@ class Measurement:
     threat: ThreatChoice = field(default_factory=ThreatChoice)  # what is left out is the run's own
     source: str | None = None  # the name of a run beside this one, on which the attacks are crafted
     given: tuple[Attack, ...] = field(default=(), compare=False)  # the attacks, as a function has only a label
+    images: int | None = None  # the most to use, if there is no time for the usual number
+    positions: tuple[int, ...] = ()  # of the images to show, among those of a score with the same `images`
 
     @classmethod
     def of_attacks(cls, attacks: Sequence[Attack], threat: ThreatChoice) -> Measurement:

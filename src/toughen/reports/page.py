@@ -9,14 +9,16 @@ from typing import Any
 
 from toughen.reports.charts.base import Chart
 from toughen.reports.charts.tables import radar_chart
-from toughen.reports.figures import RUN_FIGURES, Entry, run_chart
+from toughen.reports.figures import FIGURE_KINDS, RUN_FIGURES, Entry, run_chart
 from toughen.reports.measured_model import HELD_OUT_BY_PEER, MeasuredModel
 from toughen.reports.measurement import Measurement
-from toughen.reports.summary import Comparison, comparisons_of
+from toughen.reports.opening import Opening, whole_percent
+from toughen.reports.summary import Comparison, ScoredEntry, comparisons_of, why_apart
 from toughen.runs import FORMAT, versions
 from toughen.tables import Table, Value
+from toughen.threats import Threat
 from toughen.utils.atomic_io import write_text
-from toughen.utils.settings import flatten
+from toughen.utils.settings import flatten, format_number
 
 DETAILED_RUNS = 8  # more cannot be told apart in a figure, and each adds about 0.3 MB
 
@@ -38,29 +40,51 @@ class Page:
     entries: Sequence[Entry]
     scale: str = ""  # how a study was scaled down
     sections: Sequence[Section] = ()
-    notes: list[str] = field(default_factory=list)  # what is missing, and why
+    notes: list[str] = field(default_factory=list)  # what every reader must know of the figures
+    has_opening: bool = False  # a study's page starts with the ranking
+    left_out: list[str] = field(default_factory=list)  # the kinds of analysis that there was no time for
+    gaps: list[str] = field(default_factory=list)  # why an analysis is missing
+
+    @property
+    def detailed(self) -> Sequence[Entry]:
+        """The entries that have analyses."""
+        return self.entries[:DETAILED_RUNS]
 
     def measurements(self, entry: Entry) -> list[Measurement]:
         """Return what the page shows of this entry. The score comes first."""
-        measurements = [entry.headline]
-        if any(entry is detailed for detailed in self.entries[:DETAILED_RUNS]):
-            for figure in RUN_FIGURES.values():
-                measurements += [entry.measurement(kind) for kind in figure.kinds]
-        return list(dict.fromkeys(measurements))
+        kinds = [*entry.chosen]
+        if any(entry is detailed for detailed in self.detailed):
+            kinds += [kind for kind in FIGURE_KINDS if kind not in self.left_out]
+        return [entry.headline, *map(entry.measurement, dict.fromkeys(kinds))]
+
+    def openings(self, comparisons: Sequence[Comparison]) -> list[Opening]:
+        """Return the opening of each comparison."""
+        return [
+            Opening(number, comparison, self._detailed_members(comparison))
+            for number, comparison in enumerate(comparisons, 1)
+        ]
 
     def write(self, path: Path) -> None:
         """Write the HTML file."""
         import jinja2
 
         comparisons = comparisons_of(self.entries)
-        template = Path(__file__).with_name("page.html").read_text("utf-8")
-        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("toughen.reports"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+        )
+        environment.filters |= {"size": _short_size, "whole_percent": whole_percent}
         shared_settings, own_settings = _split_settings(self.entries)
-        text = environment.from_string(template).render(
+        text = environment.get_template("page.html").render(
             page=self,
             comparisons=comparisons,
+            why_apart=why_apart(comparisons) if len(comparisons) > 1 else "",
+            openings=self.openings(comparisons) if self.has_opening else [],
             details=[(comparison, self._charts(comparison)) for comparison in comparisons],
-            notes=self.notes + self._notes_on_held_out() + self._notes_on_gaps() + self._caveats(),
+            notes=self.notes + self._notes_on_held_out() + self._caveats(),
+            gaps=self.gaps + self._notes_on_gaps(),
             shared_settings=shared_settings,
             own_settings=own_settings,
             versions=versions(),
@@ -82,6 +106,8 @@ class Page:
             if any(entry.run.kept(measurement) is None for measurement in self.measurements(entry)):
                 incomplete.append(entry.name)
         notes = []
+        if self.left_out:
+            notes.append(f"There was no time for these analyses: {', '.join(self.left_out)}. Raise --minutes.")
         if incomplete:
             notes.append(f"Some measurements of {', '.join(incomplete)} are missing, so they are not shown.")
         if len(self.entries) > DETAILED_RUNS:
@@ -97,9 +123,12 @@ class Page:
                 names[caveat].append(entry.name)
         return [f"For {', '.join(affected)}: {caveat}" for caveat, affected in names.items()]
 
+    def _detailed_members(self, comparison: Comparison) -> list[ScoredEntry]:
+        detailed_runs = {id(entry.run) for entry in self.detailed}
+        return [member for member in comparison.members if id(member.entry.run) in detailed_runs]
+
     def _charts(self, comparison: Comparison) -> list[Chart]:
-        detailed_runs = {id(entry.run) for entry in self.entries[:DETAILED_RUNS]}
-        members = [member for member in comparison.members if id(member.entry.run) in detailed_runs]
+        members = self._detailed_members(comparison)
         if not members:
             return []
         entries = [member.entry for member in members]
@@ -108,6 +137,12 @@ class Page:
         if len(members) > 1 and "radar" not in shown_above:
             charts.insert(1, radar_chart(_radar_table(Comparison(members))))
         return [chart for chart in charts if chart and chart.panels]
+
+
+def _short_size(threat: Threat) -> str:
+    """Return a threat's size as in "8/255", or else to three digits."""
+    exact = format_number(threat.eps)
+    return exact if "/" in exact else f"{threat.eps:.3g}"
 
 
 def _radar_table(comparison: Comparison) -> Table:

@@ -10,6 +10,7 @@ from toughen.evaluation import Result, has_learned, wilson_interval
 from toughen.reports.figures import Entry
 from toughen.reports.measured import Measured
 from toughen.reports.measurement import data_label
+from toughen.reports.outcomes import Outcomes
 from toughen.tables import Heading, Row, Table, Value
 
 _MOST_NAMED_RIVALS = 4
@@ -28,6 +29,21 @@ class ScoredEntry:
     scores: list[Result]
 
     @property
+    def score(self) -> Result:
+        """The first seed's score."""
+        return self.scores[0]
+
+    @property
+    def verdicts(self) -> list[bool]:
+        """Whether each image is robust in the first seed's score. It is empty if that was not kept."""
+        return self.runs[0].verdicts(self.entry.headline) or []
+
+    @property
+    def outcomes(self) -> Outcomes | None:
+        """What else the first seed has kept of single images."""
+        return self.runs[0].outcomes(self.entry.headline)
+
+    @property
     def clean(self) -> float:
         """The mean clean accuracy."""
         return fmean(score.clean_accuracy for score in self.scores)
@@ -40,7 +56,7 @@ class ScoredEntry:
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the mean robust accuracy, for the sampling of the images."""
-        return wilson_interval(self.robust, self.scores[0].n)
+        return wilson_interval(self.robust, self.score.n)
 
     @property
     def widened_interval(self) -> tuple[float, float]:
@@ -68,7 +84,7 @@ class Comparison:
     @property
     def first_score(self) -> Result:
         """A score that stands for the conditions of all."""
-        return self.members[0].scores[0]
+        return self.members[0].score
 
     @property
     def title(self) -> str:
@@ -137,9 +153,26 @@ def comparisons_of(entries: Sequence[Entry]) -> list[Comparison]:
             if isinstance(score, Result) and run.images_of(entry.headline) == images:
                 member.runs.append(run)
                 member.scores.append(score)
-        first = member.scores[0]
-        groups[images, first.threat, *first.attacks].append(member)
+        first = member.score
+        groups[images, first.n, first.threat, *first.attacks].append(member)
     return [Comparison(members) for members in groups.values()]
+
+
+def why_apart(comparisons: Sequence[Comparison]) -> str:
+    """Return why there are several groups, and what would make them one."""
+    if len({comparison.members[0].entry.run.image_size for comparison in comparisons}) > 1:
+        cause = "at different image sizes"
+        remedy = "give them one size; --image-size sets that of a model that is not a run"
+    elif len({comparison.first_score.threat for comparison in comparisons}) > 1:
+        cause = "under different threats"
+        remedy = "give the report one --norm and --eps"
+    else:
+        cause = "on different images or classes, or with different attacks"
+        remedy = "give the report one --data, whose classes they all have"
+    return (
+        f"These models were tested {cause}. They stand in {len(comparisons)} groups, and figures compare only "
+        f"within one. To compare them all, {remedy}."
+    )
 
 
 def _describe_lead(best: ScoredEntry, others: Sequence[ScoredEntry]) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from toughen.analysis import ANALYSES
 from toughen.reports import (
     DETAILED_RUNS,
+    FIGURE_KINDS,
     RUN_FIGURES,
     TABLE_FIGURES,
     Chart,
@@ -35,7 +35,7 @@ def likely_tests(plan: StudyPlan) -> dict[RunSpec, Tests]:
     for position, (run, table) in enumerate(first_seeds.items()):
         measurements = [table.headline]
         if position < DETAILED_RUNS:
-            measurements += [Measurement(kind, threat=table.headline.threat) for kind in ANALYSES]
+            measurements += [Measurement(kind, threat=table.headline.threat) for kind in FIGURE_KINDS]
         tests[run] = [(table.protocol, measurement) for measurement in measurements]
     return tests
 

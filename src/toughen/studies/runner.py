@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from toughen.reports import MeasuredRun, data_label
-from toughen.studies.estimate import estimate_seconds, in_words
+from toughen.reports import MeasuredRun, data_label, in_words
+from toughen.studies.estimate import estimate_seconds
 from toughen.studies.figures import StudyReport, likely_tests
 from toughen.studies.folder import StudyFolder
 from toughen.studies.plan import StudyPlan
