@@ -4,22 +4,35 @@ import shlex
 
 import pytest
 from helpers import shorten_cascade
+from typer.main import get_command
+
+from toughen.audit import advice
+from toughen.cli import app
 
 
 def ending(out):
-    sentence, advice = out.splitlines()[-2:]
-    return sentence, shlex.split(advice.partition(": toughen ")[2])
+    sentence, step = out.splitlines()[-2:]
+    return sentence, shlex.split(step.partition(": toughen ")[2])
 
 
 def test_the_advice_leads_from_a_quick_test_to_the_report(run, monkeypatch):
     shorten_cascade(monkeypatch)
     sentence, command = ending(run("evaluate net.py:build --data images/test --eps 6/255 --attacks fgsm")[1])
     assert sentence == (
-        "The model is right on 100.0% of the images, and on 90.0% when an attacker may change every pixel by up to "
-        "6/255 of its range."
+        "The model is right on 100.0% of the images, and on at most 90.0% when an attacker may change every pixel "
+        "by up to 6/255 of its range."
     )
     assert command == ["evaluate", "net.py:build", "--data", "images/test", "--eps", "6/255"]
-    assert ending(run(*command)[1])[1] == ["report", *command[1:]]
+    sentence, next_command = ending(run(*command)[1])
+    assert "and on 90.0% when" in sentence
+    assert next_command == ["report", *command[1:]]
+
+
+def test_every_flag_that_is_passed_on_exists():
+    commands = get_command(app).commands
+    passed_on = {"report": advice._TEST, "train": advice._MODEL + advice._TABLE, "predict": advice._MODEL}
+    for name, flags in passed_on.items():
+        assert set(flags) <= {parameter.opts[0] for parameter in commands[name].params}, name
 
 
 def test_a_vulnerable_model_is_sent_to_training_and_a_failed_hardening_says_so(run, project, write_grey):
@@ -30,6 +43,8 @@ def test_a_vulnerable_model_is_sent_to_training_and_a_failed_hardening_says_so(r
     _, command = ending(run(f"{test} images")[1])
     assert command[:5] == ["train", "--model", "net.py:build", "--data", "images"]
     assert run(*command, "--epochs", "1")[0] == 0
+    seen = run("evaluate runs/hardened --model net.py:build --attacks fgsm --data images/train")[1]
+    assert ending(seen)[0] == "The model cannot be judged by this test, for the reason in the warning."
 
     out = run("evaluate runs/hardened --model net.py:build --attacks fgsm")[1]
     sentence, command = ending(out)
@@ -44,11 +59,14 @@ def test_a_run_that_ignores_a_rare_class_is_sent_to_balancing(run, project, writ
     for split, common, rare in (("train", 24, 2), ("test", 18, 2)):
         write_grey(project / f"uneven/{split}/dark", [100] * common)
         write_grey(project / f"uneven/{split}/light", [160] * rare)
-    run("train --model net.py:blind --data uneven --epochs 1 --set balance=false --out a")
+    run("train --model net.py:blind --data uneven --mean 0.1 --std 1 --epochs 1 --set balance=false --out a")
     out = run("evaluate a --model net.py:blind --attacks fgsm")[1]
     assert ending(out)[0].startswith("The model does not tell these classes apart")
     assert "with the classes balanced" in out
     assert "learning rate" not in out
+    command = ending(out)[1]
+    assert command[command.index("--mean") + 1] == "0.1"
+    assert "drawn more often" in run(*command, "--epochs", "1")[2]
 
 
 @pytest.mark.parametrize(("topic", "present", "absent"), [("attacks", "pgd-N", "faat"), ("Data", "digits", "pgd")])

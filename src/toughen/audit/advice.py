@@ -109,6 +109,9 @@ class Advisor:
             return Step("Check its weights and its preprocessing, and see what it answers", _joined(words))
         if is_vulnerable(result) and _can_be_trained_against(result.threat) and not self._is_hardened(result):
             return self._harden(result.threat)
+        if "no-gradient" in codes:
+            words = ["evaluate", _UNNAMED, *self._flags(("--data", *_TABLE, "--norm", "--eps"))]
+            return Step("Test the network itself, without what hides its gradients", _joined(words))
         if codes & PARTIAL_ATTACK_CODES:
             return Step("Confirm it with the full attack", self._command("evaluate"))
         return None
@@ -145,12 +148,14 @@ class Advisor:
         """Return the advice for a run that has learned nothing, or no robustness."""
         config = {"model": self.options.get("--model"), **self._info.config}
         model = []
-        for key in ("model", "weights", "image_size"):
-            if config.get(key) is not None:
-                model += [f"--{key.replace('_', '-')}", config[key]]
+        for flag in ("--model", "--weights", "--mean", "--std", *_SIZING):
+            value = config.get(flag.removeprefix("--").replace("-", "_"))
+            if value is not None:
+                model += [flag, ",".join(map(str, value)) if isinstance(value, list) else value]
         threat = self._info.threat or result.threat
         if result.has_uneven_classes and not config.get("balance"):
-            return Step("Train it again, with the classes balanced", self._train_command(model, threat))
+            command = self._train_command([*model, "--set", "balance=true"], threat)
+            return Step("Train it again, with the classes balanced", command)
         command = self._train_command(model, threat.scaled(0.5))
         return Step("Train it again, for the default length and against half the threat", command)
 

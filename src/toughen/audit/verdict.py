@@ -66,9 +66,14 @@ def plain_sentence(result: Result) -> str:
     """Return the result in words that need no knowledge of attacks."""
     if not has_learned(result.warnings):
         return "The model does not tell these classes apart, so its figures are no sign of robustness."
+    verdict = Verdict.of(result)
+    if verdict is Verdict.INVALID:
+        return f"The model {verdict.predicate}, for the reason in the warning."
     subject = "With each class counted equally, the model" if result.has_uneven_classes else "The model"
     clean, robust = plain_accuracies(result)
     attacked = f"{robust:.1%} when an attacker may {result.threat.describe()}"
     if "hardening-failed" in result.warning_codes:
         return f"{subject} is right on {clean:.1%} of the images, but only on {attacked}, so its hardening failed."
+    if verdict is Verdict.UNCONFIRMED:
+        attacked = f"at most {attacked}"
     return f"{subject} is right on {clean:.1%} of the images, and on {attacked}."
