@@ -60,6 +60,18 @@ def test_a_projection_gives_the_cpus_answer(norm, scale, gpu):
         torch.testing.assert_close(on_gpu.cpu(), exact.float(), atol=2e-5 * max(1, scale), rtol=0)
 
 
+def test_an_l1_budget_that_whole_pixels_use_up_is_spent_exactly(gpu):
+    """Beyond those pixels the sum is flat, and a GPU's running total of it wavers by rounding."""
+    room = 0.1 + 0.05 * torch.rand(256, 40)
+    room *= 5 / room.sum(1, keepdim=True)
+    x = torch.cat([1 - room, torch.zeros(256, 24)], 1).view(-1, 1, 8, 8)
+    moves = torch.cat([room + 0.1 + 0.2 * torch.rand(256, 40), 0.05 * torch.rand(256, 24)], 1)
+    target = x + moves.view_as(x)
+    threat = toughen.Threat("l1", 5)
+    exact = threat.project(x.double(), target.double())
+    torch.testing.assert_close(threat.project(x.to(gpu), target.to(gpu)).cpu(), exact.float(), atol=1e-3, rtol=0)
+
+
 class Root(nn.Module):
     def forward(self, x):
         return x.sqrt()
@@ -92,11 +104,14 @@ def test_muon_is_replayed_and_ends_where_it_does_on_a_cpu(gpu):
     assert torch.dist(moves(gpu), moves("cpu")) < 0.05 * moves("cpu").norm()
 
 
-def test_muon_and_awp_do_not_launch_for_each_layer(simulator, monkeypatch):
+@pytest.mark.parametrize(("method", "for_each_layer"), [("natural", 0), ("natural+awp", 1)])
+def test_muon_launches_nothing_for_each_layer_and_awp_one_product(method, for_each_layer, simulator, monkeypatch):
     def launches(depth):
         hidden = [nn.Linear(24, 24) for _ in range(depth)]
         model = nn.Sequential(nn.Flatten(), nn.Linear(192, 24), *hidden, nn.Linear(24, 3))
-        settings = {"model": model, "method": "natural+awp", "optimizer": "muon", "awp": {"warmup": 0}}
+        settings = {"model": model, "method": method, "optimizer": "muon"}
+        if "awp" in method:
+            settings["awp"] = {"warmup": 0}
         return launches_of_an_update(simulator, monkeypatch, **settings)
 
-    assert launches(depth=8) == launches(depth=1)
+    assert launches(depth=8) - launches(depth=1) == 7 * for_each_layer

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu.generators import check_generator
 from simulated_gpu.gpu import SilentFault
-from simulated_gpu.kernels import has_own_kernel, kernel_for
+from simulated_gpu.kernels import has_own_kernel, kernel_for, launches_of
 from simulated_gpu.memory import ANYWHERE, GPU, HOST, pin, pinned_of, plain_storage
 from simulated_gpu.rules import check_dtype, check_host_access, check_operation
 
@@ -165,7 +165,8 @@ class _Call:
         if is_recorded:
             gpu.capture.remember(self._tensors, self._kwargs.get("generator"))
         elif is_work:
-            gpu.launch()
+            for _ in range(launches_of(self._func, self._args)):
+                gpu.launch()
         result = map_tensors(self._put, kernel(*self._args, **self._kwargs))
         if is_recorded:
             gpu.capture.record(kernel, self._args, self._kwargs, result)

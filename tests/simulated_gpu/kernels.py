@@ -22,7 +22,7 @@ _BITS_THAT_TF32_DROPS = 13
 def has_own_kernel(func):
     """Return whether `kernel_for` may give another function than `func`."""
     is_product = func in _CONVOLUTIONS or func in _MATRIX_PRODUCTS
-    return is_product or func is aten.batch_norm_update_stats.default or _is_random(func)
+    return is_product or func in (aten.batch_norm_update_stats.default, aten.cumsum.default) or _is_random(func)
 
 
 def _is_random(func):
@@ -37,6 +37,8 @@ def kernel_for(gpu, func, args, kwargs):
         return _product(gpu, func, args, _MATRIX_PRODUCTS[func], torch.backends.cuda.matmul)
     if func is aten.batch_norm_update_stats.default:
         return _statistics_in_float32
+    if func is aten.cumsum.default and args[0].dtype == torch.float32 and not kwargs.get("dtype"):
+        return _parallel_cumsum
     if _is_random(func) and kwargs.get("generator") is None:
         return partial(drawing_from, gpu.default_generator, func)
     return func
@@ -69,6 +71,33 @@ def _half_product(func, dtype, *args, **kwargs):
     if isinstance(result, torch.Tensor):
         return result.to(dtype)
     return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _parallel_cumsum(x, dim, dtype=None):
+    """Sum as a tree and in float32. So, unlike on a CPU, adding a zero may change the total in either direction."""
+    total = x.movedim(dim, -1).clone()
+    distance = 1
+    while distance < total.shape[-1]:
+        total[..., distance:] = total[..., distance:] + total[..., :-distance]
+        distance *= 2
+    return total.movedim(-1, dim).contiguous()
+
+
+def launches_of(func, args):
+    """Return the number of launches of one call.
+
+    A `_foreach_` call takes one for each tensor unless its lists match (`check_fast_path_restrictions` in ATen).
+    """
+    if not func._opname.startswith("_foreach_"):
+        return 1
+    lists = [arg for arg in args if isinstance(arg, list | tuple) and isinstance(arg[0], torch.Tensor)]
+    has_one_dtype = len({tensor.dtype for tensor in lists[0]}) == 1
+    layouts = [[_layout(tensor) for tensor in tensors] for tensors in lists]
+    return 1 if has_one_dtype and all(layout == layouts[0] for layout in layouts) else len(lists[0])
+
+
+def _layout(tensor):
+    return tensor.shape, [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
 
 
 def _statistics_in_float32(x, *args):

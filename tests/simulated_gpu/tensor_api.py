@@ -183,6 +183,7 @@ def install(patch, gpu):
         "to": _to,
         "cpu": lambda self, **options: _to(self, _CPU, **options),
         "cuda": lambda self, device=None, **options: _to(self, device or "cuda", **options),
+        "type_as": lambda self, other: _to(self, other),
         "new_tensor": _new_tensor,
         "numpy": _numpy,
         "tolist": _tolist,
@@ -191,7 +192,7 @@ def install(patch, gpu):
         "record_stream": lambda self, stream: None,
         "__deepcopy__": _deepcopy_in_place,
     }
-    for name in ("to", "cuda", "new_tensor"):
+    for name in ("to", "cuda", "type_as", "new_tensor"):
         members[name] = _seen_by_modes(members[name], name)
     for name, member in members.items():
         patch.setattr(torch.Tensor, name, member)

@@ -57,7 +57,7 @@ def _capped_scale_by_newton(slope: Tensor, cap: Tensor, budget: Tensor) -> Tenso
 
 
 def solve_soft_threshold(size: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
-    """Return the least t >= 0 of each row with sum(clip(size - t, 0, cap)) <= budget.
+    """Return a t >= 0 for each row at which sum(clip(size - t, 0, cap)) is largest within the budget.
 
     Args:
         size: Shape (n, d), not negative.
@@ -75,8 +75,9 @@ def _soft_threshold_by_sorting(size: Tensor, cap: Tensor, budget: Tensor) -> Ten
     sum_at_next_kink = (kinks[:, :-1] - kinks[:, 1:]).mul_(growing[:, :-1]).cumsum(1)
     piece = torch.searchsorted(sum_at_next_kink, budget, right=True)
     missing = budget - pad(sum_at_next_kink, (1, 0)).gather(1, piece)
-    threshold = kinks.gather(1, piece).addcdiv_(missing, growing.gather(1, piece), value=-1)
-    return threshold.where(threshold > 0, 0)  # nothing grows past the last kink, which gives NaN or minus infinity
+    # The piece is flat past the last kink, or where a GPU's parallel sum has wavered. Any t on it will do.
+    slope = growing.gather(1, piece).clamp_(min=1)
+    return kinks.gather(1, piece).addcdiv_(missing, slope, value=-1).clamp_(min=0)
 
 
 def _soft_threshold_by_newton(size: Tensor, cap: Tensor, budget: Tensor) -> Tensor:
