@@ -56,6 +56,14 @@ def test_every_command_has_its_test():
     assert [name for name in names if f"test_{name}" not in globals()] == ["list"]
 
 
+def test_a_gpu_that_cannot_hold_the_model_is_one_sentence(simulator, stored, monkeypatch, capsys):
+    simulator.memory.used_by_others = simulator.total_memory - 100
+    monkeypatch.setattr(sys, "argv", ["toughen", "evaluate", str(stored / "run")])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "too little free memory" in capsys.readouterr().err
+
+
 def test_train(command, tmp_path):
     command(f"train --data data --model run --method fast --epochs 1 --out {tmp_path}")
     assert "CUDA graphs" in (tmp_path / "run.json").read_text()

@@ -60,7 +60,11 @@ CONSTANTS = {
     "new_tensor": lambda x: x / x.new_tensor(STD)[:, None, None],
     "to": lambda x: x - ON_HOST.to(x.device),
     "written to": lambda x: x * torch.tensor(STD, device=x.device).mul_(3).view(3, 1, 1),
+    "by name": lambda x: x - torch.tensor(data=MEAN, device=x.device, requires_grad=False).view(3, 1, 1),
+    "type_as": lambda x: x - ON_HOST.type_as(x),
     "BGR": lambda x: x[:, [2, 1, 0]],
+    "BGR by tuple": lambda x: x[:, (2, 1, 0)],
+    "BGR by tensor": lambda x: x[:, torch.tensor([2, 1, 0])],
 }
 
 

@@ -3,7 +3,7 @@
 import io
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from typer import Option
@@ -22,6 +22,7 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.process import take_over_process
 
 _EXIT_STATUS_OF_MISTAKES = 2
+_FULL_GPU = "The GPU has too little free memory for this model; free some, or use smaller images or --device cpu."
 
 app = typer.Typer(
     help="Train image classifiers that resist adversarial examples, and measure them honestly.",
@@ -64,9 +65,19 @@ def main() -> None:
     try:
         app(prog_name="toughen", obj=options)
     except ToughenError as error:
-        if options["debug"]:
-            error.__suppress_context__ = False
-            traceback.print_exception(error)
-        else:
-            print(error, file=sys.stderr)
-        sys.exit(_EXIT_STATUS_OF_MISTAKES)
+        _end_with(str(error), error, options["debug"])
+    except RuntimeError as error:
+        from toughen.utils.mps import is_out_of_memory  # it imports torch
+
+        if not is_out_of_memory(error):
+            raise
+        _end_with(_FULL_GPU, error, options["debug"])
+
+
+def _end_with(sentence: str, error: Exception, debug: bool) -> NoReturn:
+    if debug:
+        error.__suppress_context__ = False
+        traceback.print_exception(error)
+    else:
+        print(sentence, file=sys.stderr)
+    sys.exit(_EXIT_STATUS_OF_MISTAKES)

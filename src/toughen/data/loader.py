@@ -164,7 +164,7 @@ def _should_stream(image_sets: Sequence[ImageSet], device: torch.device) -> bool
     """Return whether to read each batch from where the sets are, instead of moving them to the device."""
     if device.type == "cpu":
         return any(images.mapped for images in image_sets)
-    needed = sum(len(images) * images.image_bytes for images in image_sets)
+    needed = sum(len(images) * images.image_bytes for images in image_sets if images.device != device)
     return needed > _SHARE_OF_DEVICE_MEMORY * device_memory(device)
 
 

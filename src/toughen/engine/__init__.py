@@ -7,6 +7,7 @@ from toughen.engine.bpda import Bypass
 from toughen.engine.devices import has_bfloat16, resolve_device
 from toughen.engine.engine import Engine, Gradient, Loss
 from toughen.engine.placement import device_for
+from toughen.engine.probe import weight_dtype
 from toughen.engine.runner import Passes
 from toughen.engine.throughput import forward_operations, peak_operations
 from toughen.engine.training_forward import TrainingForward
@@ -31,4 +32,5 @@ __all__ = [
     "recordable",
     "release_graphs",
     "resolve_device",
+    "weight_dtype",
 ]

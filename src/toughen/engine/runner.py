@@ -17,7 +17,7 @@ from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_co
 from toughen.engine.options import Options
 from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
 from toughen.models import OutputReader
-from toughen.utils.errors import ToughenError
+from toughen.utils.errors import DeviceFullError, brief
 from toughen.utils.modules import frozen, frozen_norms, full_precision, untracked
 from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import all_seeded
@@ -87,6 +87,8 @@ class Runner:
         if self._is_pinned:
             yield
             return
+        if any(options.batch_statistics for options in self._backends):  # a user's loop may freeze layers later
+            self._frozen_norms = frozen_norms(self.module)
         self._is_pinned = True
         try:
             with frozen(self.module):
@@ -171,7 +173,7 @@ class Runner:
                 plain = PlainBackend(self.module, backend.reader)
                 results = run(plain)
                 self._backends[options.of_backend()] = plain
-                report_fallback(error, plain)
+                report_fallback(brief(error), plain)
         if len(results) == 1:
             return list(results[0])
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
@@ -197,6 +199,7 @@ class Runner:
 
     def _retry_if_out_of_memory[T](self, work: Callable[[], T]) -> T:
         """Return `work()`, with no CUDA graphs and then ever smaller chunks if the device runs out of memory."""
+        first_chunk = self.chunk
         while True:
             try:
                 return work()
@@ -206,7 +209,6 @@ class Runner:
             if release_graphs():
                 continue
             if self.chunk == 1:
-                raise ToughenError(
-                    "The device runs out of memory even on one image; use a smaller model or image size."
-                )
+                self.chunk = first_chunk  # the caller may hold the memory, and try again with less
+                raise DeviceFullError
             self.chunk //= 2

@@ -13,6 +13,7 @@ from toughen.engine.backends.verify import report_fallback, verified_backend
 from toughen.engine.engine import Engine
 from toughen.engine.microbatch import micro_batches
 from toughen.models import Output, explain_shape_errors
+from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, untracked
 from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import seeded
@@ -63,6 +64,7 @@ class TrainingForward:
     def begin(self) -> None:
         """Declare that all earlier passes are done with, so that CUDA graphs can reuse their memory."""
         self._passes = 0
+        self._backend.invalidate_weights()
 
     def __call__(self, x: Tensor, track_statistics: bool = True) -> Output:
         """Return the logits of `x`, and its features if a layer was named.
@@ -104,5 +106,5 @@ class TrainingForward:
                 with explain_shape_errors(x, training=True):
                     output = plain(x)
                 self._backend = plain
-                report_fallback(error, plain)
+                report_fallback(brief(error), plain)
                 return output

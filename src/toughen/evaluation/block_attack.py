@@ -12,6 +12,7 @@ from torch import Tensor
 from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
 from toughen.data import ImageSet
 from toughen.engine import Engine
+from toughen.evaluation.full_device import in_parts_that_fit
 from toughen.evaluation.resume import ResumeCache
 from toughen.models import digest
 from toughen.threats import Threat
@@ -23,6 +24,8 @@ _BLOCK_VALUES = 512 * 3 * 32 * 32
 _LEAST_BLOCK_IMAGES = 64
 _MOST_BLOCK_IMAGES = 1024
 _GPU_BLOCK_FACTOR = 10  # the last few images of a block keep a GPU busy as long as many do
+_MOST_GPU_BLOCK_VALUES = 256 * 3 * 224 * 224  # 150 MB, of which an attack holds up to 35 copies
+_LEAST_GPU_BLOCK_IMAGES = 16
 
 
 class Block(NamedTuple):
@@ -34,9 +37,12 @@ class Block(NamedTuple):
 
 
 def block_size(images: ImageSet, device: torch.device) -> int:
-    """Return how many of these images make a block."""
-    size = min(max(_BLOCK_VALUES // math.prod(images.shape), _LEAST_BLOCK_IMAGES), _MOST_BLOCK_IMAGES)
-    return size if device.type == "cpu" else size * _GPU_BLOCK_FACTOR
+    """Return how many of these images make a block. Ranks must agree on it, whatever memory their GPUs have."""
+    values = math.prod(images.shape)
+    size = min(max(_BLOCK_VALUES // values, _LEAST_BLOCK_IMAGES), _MOST_BLOCK_IMAGES)
+    if device.type == "cpu":
+        return size
+    return min(size * _GPU_BLOCK_FACTOR, max(_MOST_GPU_BLOCK_VALUES // values, _LEAST_GPU_BLOCK_IMAGES))
 
 
 def blocks_of(images: ImageSet, device: torch.device, ranks: Ranks | None = None) -> Iterator[Block]:
@@ -144,10 +150,8 @@ class BlockAttacker:
         state.broken |= exempt
         if on_start is not None:
             on_start(attack, state)
-        if self.source is None and attack.ila is None:
-            self._attack_directly(attack, state)
-        else:
-            self._craft_then_judge(attack, state)
+        is_direct = self.source is None and attack.ila is None
+        in_parts_that_fit(partial(self._attack_directly if is_direct else self._craft_then_judge, attack), state)
         state.conclude(partial(self.scores, y=y))
         state.broken &= ~exempt
         return state

@@ -8,6 +8,13 @@ class ToughenError(ValueError):
     """One sentence that names the cause and the fix. The command line prints it and exits with 2."""
 
 
+class DeviceFullError(ToughenError):
+    """The device has no memory for the least piece of the work."""
+
+    def __str__(self) -> str:
+        return "The device runs out of memory even on one image; use a smaller model or image size."
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> ToughenError:
     """The error for a name that is not among `valid`, with the nearest ones."""
     choices = list(valid)

@@ -8,14 +8,30 @@ from threading import Condition
 import torch
 from psutil import virtual_memory
 
+_LEAST_AVAILABLE_SHARE = 0.7
+
 
 def device_memory(device: torch.device) -> int:
     """Return the bytes that tensors on `device` may take in all."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+        return _share_of_gpu(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return memory_limit()
+
+
+def _share_of_gpu(device: torch.device) -> int:
+    """Return the GPU's memory, halved until this process can have most of it.
+
+    Batch sizes follow from it, and results from those, so it must not move with each byte that others take.
+    """
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    available = min(free + torch.cuda.memory_reserved(device), allowed)
+    share = total
+    while share > 1 and available < _LEAST_AVAILABLE_SHARE * share:
+        share //= 2
+    return share
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from toughen.utils.compiler import uncompiled
 from toughen.utils.rebinding import Copier
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -73,11 +74,12 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Put `module` in eval mode, with no gradients for its weights."""
+    """Put `module` in eval mode, with no gradients for its weights and none of its parts compiled."""
     # cuDNN's recurrent layers have no backward pass in eval mode.
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     with (
         in_mode(module, training=False),
+        uncompiled(),
         _set_temporarily(module.parameters(), "requires_grad", False),
         _set_temporarily([torch.backends.cudnn], "enabled", False) if is_recurrent else nullcontext(),
     ):
@@ -90,13 +92,14 @@ def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module
 
     Args:
         module: The model.
-        switch: Whether to put it in train mode too.
+        switch: Whether to put it in train mode too, with none of its parts compiled.
         spared: Layers to hold in eval mode.
     """
     batch_norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
     instance_norms = (layer for layer in module.modules() if isinstance(layer, nn.InstanceNorm2d))
     with (
         in_mode(module, training=True) if switch else nullcontext(),
+        uncompiled() if switch else nullcontext(),
         _set_temporarily(spared, "training", False),
         _set_temporarily(batch_norms, "track_running_stats", False),
         _set_temporarily(instance_norms, "momentum", 0.0),

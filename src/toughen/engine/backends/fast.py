@@ -18,6 +18,7 @@ from toughen.engine.backends.cuda.fused_ops import FusedOps
 from toughen.engine.backends.ops import ChannelsLastOps
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import Output, OutputReader, Trace, find_head
+from toughen.utils.compiler import uncompiled
 from toughen.utils.errors import brief
 from toughen.utils.mps import is_out_of_memory
 
@@ -68,8 +69,7 @@ class FastBackend(Backend):
         if self._weights_are_stale:
             self._weights_are_stale = False
             self._ops.refresh()
-            if self.config.graphed:
-                self._graphs.clear_if_weights_moved()
+            self._graphs.expect_changes()
         forward = self._compiled(x, variant) if self.compiled else self._eager
         if self.config.graphed:
             return self._graphs(forward, x, slot, variant, self._check_replay)
@@ -87,7 +87,7 @@ class FastBackend(Backend):
 
     def _eager(self, x: Tensor) -> Output:
         try:
-            with nullcontext() if x.is_cpu else self._constants:
+            with uncompiled(), nullcontext() if x.is_cpu else self._constants:
                 return _run(self.module, self.reader, self._ops, x)
         finally:
             self._ops.lost_writes.clear()
@@ -128,7 +128,13 @@ def _compile(module: nn.Module, reader: OutputReader, ops: ChannelsLastOps) -> F
     # Isolated, because torch.compile otherwise allows `_run` only 8 variants in the whole process.
     # torch's type hints lack that argument.
     compiled = torch.compile(_run, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
-    return lambda x: compiled(module, reader, ops, x.contiguous())
+
+    def forward(x: Tensor) -> Output:
+        with torch.compiler.set_stance("default"):  # around it, the user's own compilations are switched off
+            output: Output = compiled(module, reader, ops, x.contiguous())
+        return output
+
+    return forward
 
 
 def _run(module: nn.Module, reader: OutputReader, ops: ChannelsLastOps, x: Tensor) -> Output:

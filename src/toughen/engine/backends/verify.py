@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from toughen.engine.backends.agreement import Tolerance, require_agreement
 from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.cuda.cuda_graphs import without_graphs_if_full
 from toughen.engine.backends.fast import FastBackend
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, copy_module, frozen, full_precision, own_autograd, untracked
+from toughen.utils.mps import is_out_of_memory
 from toughen.utils.random import generator, seeded
 
 log = logging.getLogger("toughen")
@@ -37,22 +40,21 @@ def verified_backend(
     backend: Backend = PlainBackend(module, reader)
     if config is None:
         return backend
-    first_error = None
+    reasons = []  # not the errors, whose tracebacks would hold each failed check's memory
     for candidate in config.with_fallbacks():
         try:
-            backend = _build_and_check(module, reader, candidate, probe, training)
+            backend = without_graphs_if_full(partial(_build_and_check, module, reader, candidate, probe, training))
             break
         except Exception as error:  # whatever a user's module raises on a fast backend, the plain one may work
-            if first_error is None:
-                first_error = error
-    if first_error is not None:
-        report_fallback(first_error, backend)
+            reasons.append("the device has no memory to check it" if is_out_of_memory(error) else brief(error))
+    if reasons:
+        report_fallback(reasons[0], backend)
     return backend
 
 
-def report_fallback(error: Exception, backend: Backend) -> None:
-    """Warn that the model runs on `backend`, because a faster one failed with `error`."""
-    log.warning("The fastest path does not suit this model (%s), so it runs as: %s.", brief(error), backend)
+def report_fallback(reason: str, backend: Backend) -> None:
+    """Warn that the model runs on `backend`, because a faster one has failed."""
+    log.warning("The fastest path does not suit this model (%s), so it runs as: %s.", reason, backend)
 
 
 def randomized_copy(module: nn.Module, device: torch.device) -> nn.Module:

@@ -36,12 +36,12 @@ def dense_weight(weight: Tensor, taps: Tensor) -> Tensor:
     """Turn an (out, in, k, k) weight into one of shape (output height, output width, out, positions * in)."""
     by_tap = weight.permute(0, 2, 3, 1).flatten(1, 2)
     matrices = [by_tap.index_select(1, seen).flatten(1) for seen in taps.flatten(0, 1)]
-    return torch.stack(matrices).unflatten(0, taps.shape[:2])
+    return torch.unflatten(torch.stack(matrices), 0, taps.shape[:2])
 
 
 def dense_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return the convolution of `x` with a weight from `dense_weight`. The result is channels-last."""
-    y = linear(x.permute(0, 2, 3, 1).flatten(1), weight.flatten(0, 2)).unflatten(1, weight.shape[:3])
+    y: Tensor = linear(x.permute(0, 2, 3, 1).flatten(1), weight.flatten(0, 2)).unflatten(1, weight.shape[:3])
     if bias is not None:
         y = y + bias
     return y.permute(0, 3, 1, 2)

@@ -63,10 +63,16 @@ class CachedConstants(TorchFunctionMode):
     def _with_device_lists(self, index: Any, device: torch.device) -> Any:
         """Return `index` with a tensor for each list of positions, as in `x[:, [2, 1, 0]]`."""
         if isinstance(index, tuple):
-            return tuple(self._with_device_lists(part, device) for part in index)
-        if isinstance(index, list) and index and all(type(position) is int for position in index):
-            return self._device_copy(torch.tensor(index), device)
-        return index
+            return tuple(self._device_positions(part, device) for part in index)
+        return self._device_positions(index, device)
+
+    def _device_positions(self, part: Any, device: torch.device) -> Any:
+        if isinstance(part, list | tuple) and part and all(type(position) is int for position in part):
+            part = torch.tensor(part)
+        is_on_host = isinstance(part, Tensor) and part.is_cpu and part.dtype == torch.long
+        if is_on_host and part.dim() > 0 and part.numel() <= _MAX_VALUES:
+            return self._device_copy(part, device)
+        return part
 
 
 def _is_number(value: object) -> bool:
@@ -78,6 +84,8 @@ def _as_upload(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[
     options = dict(kwargs)
     if name in _FACTORIES and len(args) == 1:
         data = args[0]
+    elif name in _FACTORIES and "data" in options:
+        data = options.pop("data")
     elif name == "new_tensor" and len(args) == 2:
         data = args[1]
         options = {"dtype": args[0].dtype, "device": args[0].device} | options
@@ -90,6 +98,8 @@ def _as_upload(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[
         return None
 
     options.pop("non_blocking", None)
+    if options.pop("requires_grad", False):
+        return None
     device = options.pop("device", None)
     if (
         device is None

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from toughen.engine.backends.agreement import Forward, differ
+from toughen.engine.backends.cuda.module_state import ModuleState
 from toughen.models import Output
 from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, has_gradient_hooks
@@ -28,6 +29,7 @@ from toughen.utils.random import generator, seeded
 log = logging.getLogger("toughen")
 
 _EAGER_PASSES = 2  # they warm the libraries up, and spare a rare shape the cost of recording
+_REPLAYS_THAT_REPAY_RECORDING = 100
 _REPLAY_TOLERANCE = 0.2  # cuDNN may sum in another order, and in 16 bits that flips ReLUs
 
 
@@ -81,17 +83,14 @@ def _record(work: Callable[[], list[Any]], pool: Any) -> tuple[Callable[[], None
     return graph.replay, results
 
 
-def _addresses(module: nn.Module) -> list[int]:
-    return [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
-
-
 def _host_state(module: nn.Module) -> bytes:
     """Return the state that a pass could change on the host, and that a replay would not."""
     numbers = []
     for layer in module.modules():
         numbers += [value for value in vars(layer).values() if isinstance(value, int | float)]
     generators = [random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()]
-    return pickle.dumps([numbers, generators, _addresses(module)])
+    addresses = [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
+    return pickle.dumps([numbers, generators, addresses])
 
 
 class _Recording:
@@ -107,6 +106,7 @@ class _Recording:
         if self.weights and has_gradient_hooks(module):  # they would run in the graph, and again after it
             raise RuntimeError("its parameters have gradient hooks")
         self.pending_pass: object = None  # the pass whose activations the pool holds
+        self.module_state = ModuleState(module)
         attached_outputs: list[Tensor] = []
 
         def forward() -> list[Tensor]:
@@ -129,6 +129,7 @@ class _Recording:
                 expected = [*outputs, *backward()]
             if _host_state(module) != before:
                 raise RuntimeError("a pass changes its Python state")
+            self.module_state.ignore_results()
 
         self.replay_forward, self.outputs = _record(forward, pool)
         self.replay_backward: Callable[[], None] | None = None
@@ -234,15 +235,27 @@ def release_graphs() -> bool:
     return had_graphs
 
 
+def without_graphs_if_full[T](work: Callable[[], T]) -> T:
+    """Return `work()`. If the GPU is full, give up the CUDA graphs and try once more."""
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        if not release_graphs():
+            raise
+    return work()  # only now is the failed attempt's memory free
+
+
 class GraphCache(GraphHolder):
     """Records and replays the passes of one module. A module that cannot be recorded runs as it did."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self._module = module
-        self._addresses = _addresses(module)
         self._recordings: dict[Hashable, _Recording] = {}
+        self._up_to_date: set[Hashable] = set()
         self._call_counts: Counter[Hashable] = Counter()
+        self._eager_passes = _EAGER_PASSES
+        self._early_drops = 0
         self._pools: dict[int, Any] = defaultdict(torch.cuda.graph_pool_handle)
 
     def drop_graphs(self) -> bool:
@@ -252,12 +265,9 @@ class GraphCache(GraphHolder):
         self._pools.clear()
         return had_graphs
 
-    def clear_if_weights_moved(self) -> None:
-        """Drop every graph if a weight was replaced, because a graph reads the weights by address."""
-        addresses = _addresses(self._module)
-        if addresses != self._addresses:
-            self._addresses = addresses
-            self.drop_graphs()
+    def expect_changes(self) -> None:
+        """Have each graph compared with the module before its next replay."""
+        self._up_to_date.clear()
 
     def __call__(
         self, run: Forward, x: Tensor, slot: int, variant: Hashable, check: Callable[[Forward, Tensor], None]
@@ -272,8 +282,9 @@ class GraphCache(GraphHolder):
             check: Is given each new graph's replay and `x`, and raises a RuntimeError to refuse it.
         """
         key = (x.shape, x.requires_grad, torch.is_grad_enabled(), slot, variant)
+        self._drop_if_outdated(key)
         self._call_counts[key] += 1
-        if self.can_record and key not in self._recordings and self._call_counts[key] > _EAGER_PASSES:
+        if self.can_record and key not in self._recordings and self._call_counts[key] > self._eager_passes:
             try:
                 with recordable(x.device):
                     recording = _Recording(run, self._module, x, self._pools[slot])
@@ -285,6 +296,18 @@ class GraphCache(GraphHolder):
                 self.can_record = False
                 self._report(error)
         return self._recordings.get(key, run)(x)
+
+    def _drop_if_outdated(self, key: Hashable) -> None:
+        """Drop the graphs if the module has changed. One that keeps changing is recorded ever more rarely."""
+        if key not in self._recordings or key in self._up_to_date:
+            return
+        self._up_to_date.add(key)
+        if self._recordings[key].module_state.has_changed():
+            if self._call_counts[key] - self._eager_passes >= _REPLAYS_THAT_REPAY_RECORDING:
+                self._early_drops = 0
+            self._eager_passes = _EAGER_PASSES * 8**self._early_drops
+            self._early_drops += 1
+            self.drop_graphs()
 
     def _report(self, error: RuntimeError) -> None:
         """Say once for each module why it has no graphs."""
