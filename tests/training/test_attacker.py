@@ -9,11 +9,11 @@ import pytest
 import torch
 from helpers import THREAT, THREATS, blobs, linear_net, quick_train, same_weights, tiny_net
 from torch import distributed, nn
-from torch.nn.functional import cross_entropy, kl_div, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, kl_div, one_hot
 
 import toughen
 from toughen import Attacker, ToughenError
-from toughen.methods import FaatLoss
+from toughen.methods import FaatLoss, alp_loss, ikl_loss, lbgat_loss, mart_loss, trades_loss
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FLOAT32 = {"precision": "float32"}
@@ -228,6 +228,104 @@ def test_faat_learns_nothing_in_eval_mode_and_takes_soft_labels_under_autocast()
             faat.train()(model, x, 1 - x, y)[1].backward()
     assert not same_weights(faat.discriminator, before)
     assert all(parameter.grad is None for parameter in faat.parameters())
+
+
+@pytest.mark.parametrize("shape", [(16,), (16, 1)])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_a_model_with_one_logit_takes_the_targets_of_binary_cross_entropy(shape, scale):
+    """At the larger scale the sigmoid rounds to 1, so the usual cross-entropy has no gradient."""
+    x, _ = blobs(16, dtype=torch.float64)
+    model = linear_net(classes=1).requires_grad_(False)
+    model[1].weight.mul_(scale)
+    y = (model(x) > 0).double()
+    towards_boundary = (1 - 2 * y) * model[1].weight.sign()
+    x_adv = Attacker(model, "fgsm", threat=THREAT)(x, y.view(shape))
+    torch.testing.assert_close(x_adv, (x + THREAT.eps * towards_boundary.view_as(x)).clamp(0, 1))
+    faat = FaatLoss(model, x).eval()
+    torch.testing.assert_close(faat(model, x, x_adv, y.view(shape))[1], faat(model, x, x_adv, y[:, 0].long())[1])
+
+
+LOSSES = {
+    "trades": trades_loss,
+    "mart": mart_loss,
+    "alp": alp_loss,
+    "ikl": lambda z, z_adv, y: ikl_loss(z, z_adv, y, torch.full((len(z), 2), 0.5)),
+    "lbgat": lambda z, z_adv, y: lbgat_loss(z, z_adv, 2 * z, y),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_takes_one_logit_in_half_precision(name):
+    z, z_adv = (20 * torch.randn(2, 16, 1)).bfloat16()
+    y = torch.arange(16) % 2
+    two_columns = [nn.functional.pad(logits.float(), (1, 0)) for logits in (z, z_adv)]
+    expected = LOSSES[name](*two_columns, y)
+    torch.testing.assert_close(LOSSES[name](z, z_adv, y.float()[:, None]), expected)
+    torch.testing.assert_close(LOSSES[name](z[:, 0], z_adv[:, 0], y), expected)
+
+
+def test_trades_without_its_divergence_is_binary_cross_entropy():
+    z = torch.randn(16, 1)
+    y = torch.rand(16, 1)
+    torch.testing.assert_close(trades_loss(z, -z, y, beta=0), binary_cross_entropy_with_logits(z, y))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_faat_follows_a_model_that_is_converted_with_it(dtype):
+    model = tiny_net()
+    faat = FaatLoss(model, (255 * blobs(1)[0]).byte())
+    faat_updates(model, faat, 1)
+    nn.ModuleList([model, faat]).to(dtype)
+    before = faat.discriminator.heads.weight.clone()
+    faat_updates(model, faat, 1)
+    assert 0 < (faat.discriminator.heads.weight - before).abs().max() < 1e-3
+
+
+def test_batch_statistics_spare_a_layer_that_is_frozen_later():
+    model = tiny_net()
+    x, y = blobs(16)
+    attacker = Attacker(model, "pgd-1:start=clean:batch_statistics=true", threat=THREAT, engine=FLOAT32)
+    attacker(x, y)
+    model[1].eval()
+    model[4].eval()
+    assert share_equal(attacker(x, y), fgsm_by_hand(model, x, y)) > 0.95
+
+
+@pytest.mark.parametrize("layer", ["auto", "0.5"])
+@pytest.mark.parametrize("compiled", ["model", "part", "step"])
+def test_a_users_compilation_changes_nothing_and_is_not_repeated(compiled, layer):
+    x, y = blobs(16)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    def gradient(part):
+        def maybe_compiled(name, target):
+            return torch.compile(target, backend=backend) if name == part else target
+
+        network = tiny_net()
+        if part == "part":
+            network.compile(backend=backend)
+        model = maybe_compiled("model", nn.Sequential(network))
+        model(x)
+        attacker = Attacker(model, "fgsm", threat=THREAT)
+        faat = FaatLoss(model, x, layer=layer)
+        maybe_compiled("step", lambda: faat(model, x, attacker(x, y), y)[1])().backward()
+        return network[0].weight.grad
+
+    torch.compiler.reset()
+    torch.testing.assert_close(gradient(compiled), gradient(None))
+    assert len(graphs) <= 2
+
+
+def test_faat_refuses_data_parallel_on_several_gpus():
+    model = nn.DataParallel(tiny_net())
+    faat = FaatLoss(model, blobs(2)[0])
+    model.device_ids = [0, 1]
+    with pytest.raises(ToughenError, match="use DistributedDataParallel"):
+        faat_updates(model, faat, 1)
 
 
 def test_the_plain_loop_example_hardens_its_model():

@@ -21,7 +21,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -254,6 +253,12 @@ def _cross_entropy_of_each(logits: Tensor, y: Tensor) -> Tensor:
     return softplus(log_odds(logits, y))
 
 
+def _soft_cross_entropy_of_each(logits: Tensor, probabilities: Tensor) -> Tensor:
+    """The shift changes no value. It keeps the likeliest class's gradient where its softmax rounds to 1."""
+    shift = logits.gather(1, probabilities.argmax(1, keepdim=True))
+    return cross_entropy(logits - shift, probabilities, reduction="none")
+
+
 class Climb(NamedTuple):
     """The loss that an adversary maximises.
 
@@ -273,7 +278,7 @@ class Climb(NamedTuple):
         Under batch statistics the images' gradients mix, so there their sizes matter too.
         """
         if batch.soft_labels is not None:
-            return cls(partial(cross_entropy, reduction="none"), batch.soft_labels)
+            return cls(_soft_cross_entropy_of_each, batch.soft_labels)
         if engine.batch_statistics:
             return cls(_cross_entropy_of_each, batch.y)
         return cls(log_odds, batch.y)

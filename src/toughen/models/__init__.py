@@ -8,6 +8,7 @@ from toughen.models.files import ModelPath, missing_gradients, parse_model_path,
 from toughen.models.fingerprint import Fingerprint, digest
 from toughen.models.info import METADATA_KEY, ModelInfo, preprocessing_record
 from toughen.models.loading import Channels, LoadedModel, WeightSource, load_model, stored_network
+from toughen.models.logits_and_labels import as_labels, as_logits, likeliest_classes
 from toughen.models.named_network import BuiltInNetwork, LibraryNetwork, ModelCard, NamedNetwork
 from toughen.models.output_names import write_names_to_config
 from toughen.models.outputs import LAST_FEATURES, Output, OutputReader
@@ -58,11 +59,14 @@ __all__ = [
     "Trace",
     "TrainedModel",
     "WeightSource",
+    "as_labels",
+    "as_logits",
     "build",
     "digest",
     "explain_shape_errors",
     "find_head",
     "library_of",
+    "likeliest_classes",
     "load_model",
     "load_weights",
     "missing_gradients",

@@ -13,8 +13,10 @@ from toughen.data import CropAndFlip, ImageSet, to_pixels
 from toughen.engine import Engine, EngineSettings, TrainingForward
 from toughen.evaluation import BlockAttacker, bypassing_engine, diagnose, outside_threat_warning
 from toughen.methods import Batch, Context, Meter, Method
+from toughen.models import as_labels, likeliest_classes
 from toughen.threats import Threat
 from toughen.training.attacker_spec import parse_attacker
+from toughen.utils.compiler import never_traced
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import buffers_kept, own_autograd, unwrapped
 from toughen.utils.random import derive_seed, fresh_seed, seeded
@@ -82,18 +84,21 @@ class Attacker:
         self._has_warned = False
         self._prepared: _Prepared | None = None
 
+    @never_traced
     def __call__(self, x: Tensor, y: Tensor, *, progress: float = 0.0, radius: float = 1.0) -> Tensor:
         """Return adversarial versions of `x`, detached, in at least float32.
 
         Args:
             x: Images in [0, 1], of shape (n, channels, height, width), on the model's device.
-            y: A class for each image, or a row of probabilities as mixup makes them.
+            y: A class for each image, or a row of probabilities as mixup makes them. A binary model also takes
+                the targets of binary cross-entropy.
             progress: The share of the training that is done. `fat` and `dat` have schedules that follow it.
             radius: The share of the threat's radius to use, for a warm-up.
         """
         with own_autograd(), torch.autocast(x.device.type, enabled=False):
             x, y = _as_batch(x, y)
             prepared = self._prepare(x, y)
+            y = as_labels(y, prepared.engine.classes)
             # Each rank has its own draws, also where all were given one seed.
             key = (self._seed, self._calls, distributed.get_rank() if distributed.is_initialized() else 0)
             prepared.generator.manual_seed(derive_seed(*key))
@@ -103,7 +108,7 @@ class Attacker:
             with prepared.engine.pinned(), seeded(x.device, *key, "model"):
                 if isinstance(search, Attack):
                     attacker = BlockAttacker(prepared.engine, None, threat, derive_seed(*key), prepared.tie_ranges)
-                    state = attacker.run(search, x, _classes(y), prepared.generator, stop_early=False)
+                    state = attacker.run(search, x, likeliest_classes(y), prepared.generator, stop_early=False)
                     self._warn_once(outside_threat_warning({search.name: state.outside_threat}))
                     return state.found
                 batch = _training_batch(x, y, progress)
@@ -134,9 +139,6 @@ class Attacker:
             self._prepared = self._inspect(x, y, parameters)
         elif x.is_cpu:  # on a GPU, the host would have to wait
             _require_pixels(x)
-        classes = self._prepared.engine.classes
-        if y.dim() == 2 and y.shape[1] != classes:
-            raise ToughenError(f"The soft labels have {y.shape[1]} columns, but the model has {classes} classes.")
         return self._prepared
 
     def _inspect(self, x: Tensor, y: Tensor, parameters: list[nn.Parameter]) -> _Prepared:
@@ -147,11 +149,13 @@ class Attacker:
         threat = self.threat
         search = parse_attacker(self._spec, threat)
         threat.require_smaller_than(x.shape[1:])
-        images = ImageSet(x, _classes(y))
         generator = torch.Generator(x.device)
         tie_ranges: tuple[tuple[float, float], ...] = ()
         with buffers_kept(module), seeded(x.device, "diagnose"):
             engine = Engine(module, x, self._settings)
+            y = as_labels(y, engine.classes)
+            _require_probabilities(y)
+            images = ImageSet(x, likeliest_classes(y))
             images.require_labels_below(engine.classes)
             if isinstance(search, Attack):
                 diagnosis = diagnose(engine, images, threat)
@@ -178,13 +182,9 @@ def _as_batch(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         raise ToughenError(f"The images have shape {tuple(x.shape)}; give (images, channels, height, width).")
     x = to_pixels(x.detach().clone(), torch.promote_types(x.dtype, torch.float32))
     y = torch.as_tensor(y).detach().to(x.device, copy=True)
-    is_soft = y.dim() == 2 and y.is_floating_point()
-    if not (is_soft or (y.dim() == 1 and not y.is_floating_point())) or len(y) != len(x):
-        raise ToughenError(
-            f"The labels are {y.dtype} of shape {tuple(y.shape)} for {len(x)} images; "
-            "give an integer for each image, or a row of probabilities."
-        )
-    return x, y.to(x.dtype if is_soft else torch.long)
+    if y.shape[:1] != x.shape[:1]:
+        raise ToughenError(f"The labels have shape {tuple(y.shape)} for {len(x)} images; give one for each image.")
+    return x, y.to(x.dtype) if y.is_floating_point() else y
 
 
 def _require_pixels(x: Tensor) -> None:
@@ -196,11 +196,14 @@ def _require_pixels(x: Tensor) -> None:
         )
 
 
-def _classes(y: Tensor) -> Tensor:
-    return y.argmax(1) if y.dim() == 2 else y
+def _require_probabilities(y: Tensor) -> None:
+    if y.is_floating_point() and not (y >= -_ROUNDING).all():
+        raise ToughenError("The labels are floats, but no probabilities; give each image's class as an integer.")
 
 
 def _training_batch(x: Tensor, y: Tensor, progress: float) -> Batch:
     rows = torch.arange(len(x), device=x.device)
     whole_image = CropAndFlip(0, rows.new_zeros(2, len(x)), None)
-    return Batch(rows, whole_image, x, _classes(y), progress, Meter(), soft_labels=y if y.dim() == 2 else None)
+    return Batch(
+        rows, whole_image, x, likeliest_classes(y), progress, Meter(), soft_labels=y if y.dim() == 2 else None
+    )

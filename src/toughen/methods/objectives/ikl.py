@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from toughen.methods.base import Context, EpochEnd, PartSettings
 from toughen.methods.objectives.divergence import DivergenceObjective
 from toughen.methods.step import Step
+from toughen.models import as_labels, as_logits
 from toughen.utils.settings import NonNegative, Positive
 
 
@@ -14,6 +15,9 @@ def ikl_loss(
     clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, s: Tensor, alpha: float = 20.0, beta: float = 4.0
 ) -> Tensor:
     """Return the batch mean of IKL's loss, which `Ikl` states. `s` is the mean prediction of each image's class."""
+    clean_logits = as_logits(clean_logits)
+    adversarial_logits = as_logits(adversarial_logits)
+    y = as_labels(y, clean_logits.shape[1])
     u = clean_logits - adversarial_logits
     # The variance of u under s is half of the double sum, without a table of class pairs for each image.
     variance: Tensor = (s * (u - (s * u).sum(1, keepdim=True)).square()).sum(1).mean()

@@ -9,7 +9,7 @@ from toughen.methods.base import Context
 from toughen.methods.objectives.divergence import DivergenceObjective, kl
 from toughen.methods.objectives.trades import TradesSettings
 from toughen.methods.step import Needs, Step
-from toughen.models import build
+from toughen.models import as_labels, as_logits, build
 from toughen.utils.modules import copy_module, start_training
 
 _COPY = "copy"
@@ -19,10 +19,13 @@ def lbgat_loss(
     clean_logits: Tensor | None, adversarial_logits: Tensor, teacher_logits: Tensor, y: Tensor, beta: float = 6.0
 ) -> Tensor:
     """Return the batch mean of LBGAT's loss, which `Lbgat` states. Without `clean_logits` it has no KL term."""
+    adversarial_logits = as_logits(adversarial_logits)
+    teacher_logits = as_logits(teacher_logits)
+    y = as_labels(y, teacher_logits.shape[1])
     loss = mse_loss(adversarial_logits, teacher_logits) + cross_entropy(teacher_logits, y)
     if clean_logits is None:
         return loss
-    return loss + beta * kl(clean_logits, adversarial_logits).mean()
+    return loss + beta * kl(as_logits(clean_logits), adversarial_logits).mean()
 
 
 class LbgatSettings(TradesSettings):

@@ -8,12 +8,17 @@ from toughen.methods.base import Climb
 from toughen.methods.objectives.divergence import DivergenceObjective, kl
 from toughen.methods.objectives.trades import TradesSettings
 from toughen.methods.step import Batch, Step
+from toughen.models import as_labels, as_logits, likeliest_classes
 
 
 def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, beta: float = 6.0) -> Tensor:
-    """Return the batch mean of MART's loss, which `Mart` states. `y` holds classes."""
-    best_wrong_probability = adversarial_logits.softmax(1).scatter(1, y[:, None], 0).amax(1)
-    doubt = 1 - clean_logits.softmax(1).gather(1, y[:, None])[:, 0]
+    """Return the batch mean of MART's loss, which `Mart` states. `y` holds classes or probabilities."""
+    clean_logits = as_logits(clean_logits)
+    adversarial_logits = as_logits(adversarial_logits)
+    y = as_labels(y, clean_logits.shape[1])
+    true_class = likeliest_classes(y)[:, None]
+    best_wrong_probability = adversarial_logits.softmax(1).scatter(1, true_class, 0).amax(1)
+    doubt = 1 - clean_logits.softmax(1).gather(1, true_class)[:, 0]
     adversarial_loss = cross_entropy(adversarial_logits, y)
     weighted_kl = beta * doubt * kl(clean_logits, adversarial_logits)
     margin_loss = -(1.0001 - best_wrong_probability).log()

@@ -6,11 +6,15 @@ from torch.nn.functional import cross_entropy
 from toughen.methods.base import PartSettings
 from toughen.methods.objectives.divergence import DivergenceObjective, kl
 from toughen.methods.step import Step
+from toughen.models import as_labels, as_logits
 from toughen.utils.settings import NonNegative
 
 
 def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, beta: float = 6.0) -> Tensor:
     """Return the batch mean of CE(z, y) + beta * KL(p || p'). `y` holds classes or probabilities."""
+    clean_logits = as_logits(clean_logits)
+    adversarial_logits = as_logits(adversarial_logits)
+    y = as_labels(y, clean_logits.shape[1])
     return cross_entropy(clean_logits, y) + beta * kl(clean_logits, adversarial_logits).mean()
 
 
