@@ -1,6 +1,6 @@
 """Grids of runs, and their tables."""
 
-from toughen.studies.plan import Overrides, plan_study
+from toughen.studies.planning import Overrides, plan_study
 from toughen.studies.runner import StudyResult, StudyRunner
 from toughen.studies.scales import scale_named
 from toughen.studies.spec import built_in_studies, parse_seeds, read_study

@@ -1,13 +1,10 @@
 """Find the row that each row of a table is compared with."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from toughen.reports import data_label
+from toughen.studies.plan import RowPlan
 from toughen.utils.errors import ToughenError, unknown
-
-if TYPE_CHECKING:
-    from toughen.studies.plan import RowPlan
 
 
 def assign_baselines(rows: Sequence[RowPlan], name: str, title: str) -> None:
