@@ -51,6 +51,18 @@ def test_a_function_breaks_exactly_the_images_that_can_be_broken(model):
     assert result.attacks["optimal"].outside_threat == 0
 
 
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1), ("l1", 5), ("patch", 0.2)])
+def test_the_threats_methods_take_images_that_require_a_gradient(model, norm, eps):
+    def long_step(model, x, y, threat):
+        (gradient,) = torch.autograd.grad(cross_entropy(model(x.requires_grad_()), y), x)
+        images = threat.project(x, threat.step(x, gradient, 3 * threat.eps))
+        assert threat.allows(x, images).all()
+        return images
+
+    result = toughen.evaluate(model, (X, Y), attacks=long_step, norm=norm, eps=eps, progress=False)
+    assert result.robust_accuracy < result.clean_accuracy
+
+
 def test_it_counts_in_the_worst_case_beside_other_attacks(model):
     result = evaluate(model, attacks=["square-1", idle, optimal])
     assert_exact(result)

@@ -140,8 +140,9 @@ class Threat:
         return 2 * (self.geometry.project(grey, grey + delta / 2, self.eps / 2) - grey)
 
     def project(self, x: Tensor, candidate: Tensor) -> Tensor:
-        """Return the allowed change of `x` that is nearest to `candidate`."""
-        return self.kind.project(x, candidate, self.eps)
+        """Return the allowed change of `x` that is nearest to `candidate`. It has no gradient."""
+        with torch.no_grad():  # the solvers work in place, and a user's attack passes images that require one
+            return self.kind.project(x, candidate, self.eps)
 
     def round_to_eight_bits(self, x: Tensor, candidate: Tensor) -> Tensor:
         """Return an 8-bit image near `candidate` that the threat allows, if there is one."""
