@@ -1,6 +1,7 @@
 """A user's own attack in commands, studies and reports, whose figures are kept."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from helpers import use_few_digits
 
 import toughen
 from toughen import ToughenError
+from toughen.attacks import parse_attack
 from toughen.cli import app
 
 ATTACKS = """
@@ -85,6 +87,28 @@ def test_a_column_is_measured_again_only_after_an_edit():
     Path("Mine.py").write_text(ATTACKS.replace("size=0", "size=1"))
     assert not study(allow_code=True, rebuild=True)[2]
     assert study(allow_code=True) == [clean, fgsm, fgsm]
+
+
+@pytest.mark.parametrize(
+    ("imports", "use"),
+    [
+        ("from knobs.values import STEPS", "STEPS"),
+        ("from knobs.values import STEPS as COUNT", "COUNT"),
+        ("from knobs import *", "STEPS"),
+        ("import knobs.values", "knobs.values.STEPS"),
+    ],
+)
+def test_a_constant_in_another_file_is_part_of_the_attack(imports, use):
+    def version(values):
+        Path("knobs/values.py").write_text(values)
+        attack = parse_attack("Mine.py:attack", allow_code=True)
+        del sys.modules["knobs"], sys.modules["knobs.values"]
+        return attack.own_version
+
+    Path("knobs").mkdir()
+    Path("knobs/__init__.py").write_text("from .values import STEPS")
+    Path("Mine.py").write_text(f"{imports}\ndef attack(model, x, y, threat):\n    return x * {use}")
+    assert version("STEPS = 1") == version("STEPS = 1\nUNUSED = 2") != version("STEPS = 10")
 
 
 def test_a_report_never_shows_a_figure_of_other_code(run, monkeypatch):

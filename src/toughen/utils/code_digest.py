@@ -11,7 +11,9 @@ import inspect
 import linecache
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -97,10 +99,15 @@ class _SourceCollector:
                 self._visit_value(name, closure[name], constant_types=(float, int))
                 continue
             self._visit_global(name, namespace)
-            module = namespace.get(name)
-            if isinstance(module, ModuleType) and self._is_own(module.__name__):
-                for attribute in attributes:
-                    self._visit_global(attribute, vars(module))
+            self._visit_members(namespace.get(name), attributes)
+
+    def _visit_members(self, module: object, names: set[str]) -> None:
+        """Follow these names in one of the user's modules, and on into its own, as in `package.helper.STEPS`."""
+        if not (isinstance(module, ModuleType) and self._is_own(module.__name__)):
+            return
+        for name in names:
+            self._visit_global(name, vars(module))
+            self._visit_members(vars(module).get(name), names - {name})
 
     def _visit_global(self, name: str, namespace: Mapping[str, Any]) -> None:
         if name not in namespace or (id(namespace), name) in self._visited:
@@ -109,9 +116,21 @@ class _SourceCollector:
         tree = self._tree(namespace.get("__file__"))
         is_state = any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(tree))
         self._visit_value(name, namespace[name], constant_types=() if is_state else (float,))
-        for statement in _module_level_assignments(tree):
-            if name in _assigned_names(statement):
+        for statement in _module_level_bindings(tree):
+            if isinstance(statement, ast.ImportFrom):
+                self._visit_import(statement, name, namespace)
+            elif name in _assigned_names(statement):
                 self._add(statement, namespace)
+
+    def _visit_import(self, statement: ast.ImportFrom, name: str, namespace: Mapping[str, Any]) -> None:
+        """Follow a name to the file that it is imported from, as a constant does not know where it is set."""
+        written = "." * statement.level + (statement.module or "")
+        for alias in statement.names:
+            if (alias.asname or alias.name) not in (name, "*"):
+                continue
+            with suppress(ImportError):  # a relative import outside a package, which some scripts try first
+                origin = resolve_name(written, namespace.get("__package__"))
+                self._visit_members(sys.modules.get(origin), {name if alias.name == "*" else alias.name})
 
     def _visit_value(self, name: str, value: object, constant_types: tuple[type, ...]) -> None:
         # Other values, such as flags and lists, may be state that a run changes.
@@ -164,13 +183,13 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _module_level_assignments(node: ast.AST) -> Iterator[ast.Assign | ast.AnnAssign | ast.AugAssign]:
-    """Yield the assignments outside any function or class, also those under an `if`."""
+def _module_level_bindings(node: ast.AST) -> Iterator[ast.Assign | ast.AnnAssign | ast.AugAssign | ast.ImportFrom]:
+    """Yield the assignments and imports of names outside any function or class, also those under an `if`."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        if isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.ImportFrom):
             yield child
         elif not isinstance(child, _DEFINITIONS):
-            yield from _module_level_assignments(child)
+            yield from _module_level_bindings(child)
 
 
 def _assigned_names(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> set[str]:
