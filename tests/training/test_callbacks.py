@@ -222,6 +222,11 @@ class ForLightning(Callback):
         pass
 
 
+class WithoutMetrics(Callback):
+    def on_epoch(self, training):
+        pass
+
+
 class WithArguments(Callback):
     def __init__(self, patience):
         pass
@@ -230,6 +235,7 @@ class WithArguments(Callback):
 @pytest.mark.parametrize(
     ("callback", "words"),
     [
+        (WithoutMetrics, r"on_epoch has the wrong arguments; give it \(self, training, metrics\)"),
         (WithArguments, "needs arguments"),
         (print, "print is not a callback"),
         ("wandb", "wandb is not a"),

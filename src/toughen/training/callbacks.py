@@ -126,7 +126,20 @@ def _read_callback(spec: object) -> Callback:
         # Such a method would never be called, as happens to those of a callback that was written for Lightning.
         if name.startswith("on_") and name not in EVENTS and callable(getattr(type(callback), name)):
             raise unknown(f"event in {type(callback).__name__}:", name, EVENTS)
+    for event in EVENTS:
+        _require_event_arguments(callback, event)
     return callback
+
+
+def _require_event_arguments(callback: Callback, event: str) -> None:
+    """Refuse a method with other arguments than its event's, which might otherwise fail only after hours."""
+    own, *arguments = inspect.signature(getattr(Callback, event)).parameters
+    try:
+        inspect.signature(getattr(callback, event)).bind(*arguments)
+    except TypeError:
+        raise ToughenError(
+            f"{type(callback).__name__}.{event} has the wrong arguments; give it ({own}, {', '.join(arguments)})."
+        ) from None
 
 
 def _instance_of(kind: type[Callback]) -> Callback:
