@@ -112,6 +112,21 @@ def test_resnet2b_has_its_published_figures(real_data):
     assert result.robust[:1000].sum() - by_cascade.robust.sum() <= 1
 
 
+def test_advice_leads_from_a_wrong_order_and_no_normalisation_to_the_true_figure(real_data):
+    model, file, data, normalization = FOREIGN["resnet20"]
+    images = read_split(real_data / data, "test", 64)
+    alphabetical = torch.tensor([7, 1, 0, 2, 3, 4, 5, 6, 8, 9])  # as folders called plane, car, bird and so on
+
+    def evaluate(**options):
+        weights = real_data / "checkpoints" / file
+        pair = (images.images, alphabetical[images.labels])
+        return toughen.evaluate(model(), pair, weights=weights, attacks="fgsm", progress=False, **options)
+
+    assert "missing-normalisation" in evaluate().warning_codes
+    (advice,) = [warning for warning in evaluate(**normalization).warnings if warning.code == "class-order"]
+    assert advice.endswith("--classes 7,1,0,2,3,4,5,6,8,9.")
+
+
 def test_a_wrong_normalisation_is_flagged(real_data):
     right, wrong = (
         score("resnet20", real_data, attacks="fgsm", limit=200, **change)

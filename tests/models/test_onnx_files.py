@@ -146,7 +146,11 @@ def test_a_graph_without_a_torch_copy_gets_square(write):
     graph = """(float[n, 3, 6, 5] x) => (float[n, 4] y) {
         flat = Flatten(x) product = com.microsoft.FusedMatMul <transB = 1> (flat, weight)
         y = Add(product, bias) }"""
-    for attacks in ("cascade", "pgd-3"):
+
+    def square_mask(model, x, y, threat):
+        return x
+
+    for attacks in ("cascade", "pgd-3", square_mask, "fgsm,square-1:target=0"):
         result = evaluate(write(graph), attacks=attacks, eps=0.2)
         (warning,) = (warning for warning in result.warnings if warning.code == "no-gradient")
         assert "FusedMatMul" in warning

@@ -87,7 +87,8 @@ class Evaluator:
         """A usual normalisation under which the model is clearly more accurate, unless its own is known."""
         if self.knows_normalisation or self.preprocessing is None:
             return None
-        return find_better_normalisation(self.engine, self.images, self.preprocessing)
+        knows_order = self.test.class_map is None or self.test.class_map.is_by_name
+        return find_better_normalisation(self.engine, self.images, self.preprocessing, knows_order)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -263,10 +264,11 @@ class Evaluator:
 
 def _with_square(attacks: Sequence[Attack]) -> Sequence[Attack]:
     """Return untargeted attacks with one among them that needs no gradient."""
-    has_square = any(attack.is_thorough or attack.name.startswith("square") for attack in attacks)
-    if has_square or all(attack.target for attack in attacks):
+    square = parse_attack("square")
+    untargeted = [attack for attack in attacks if not attack.target]
+    if not untargeted or any(attack.is_thorough or attack.definition is square.definition for attack in untargeted):
         return attacks
-    return [*attacks, parse_attack("square")]
+    return [*attacks, square]
 
 
 def _attack_block(

@@ -54,6 +54,18 @@ class BetterNormalisation(NamedTuple):
     normalisation: Normalisation
     accuracy: float
     normalised_accuracy: float
+    is_reordered: bool  # the second figure also needs another order of the classes
+
+
+class _Reading(NamedTuple):
+    """Which images are right, and whether that is in another order of the classes."""
+
+    is_right: Tensor
+    is_reordered: bool
+
+    @property
+    def accuracy(self) -> float:
+        return _share(self.is_right)
 
 
 class BetterOrder(NamedTuple):
@@ -114,33 +126,48 @@ def _better_labels(predicted: Tensor, labels: Tensor, outputs: int, are_numbers:
     return _best_order(predicted, labels, outputs)
 
 
-def find_better_normalisation(engine: Engine, images: ImageSet, used: Preprocessing) -> BetterNormalisation | None:
-    """Return a usual normalisation that makes the model clearly more accurate than the `used` one, if any does."""
-    order = torch.randperm(len(images), generator=generator("cpu", "normalisation"))
-    screened = images[order[:_SCREENED_IMAGES]]
-    accuracy = _share(_is_right(engine, screened, None, used))
+def find_better_normalisation(
+    engine: Engine, images: ImageSet, used: Preprocessing, knows_order: bool
+) -> BetterNormalisation | None:
+    """Return a usual normalisation that makes the model clearly more accurate than the `used` one, if any does.
+
+    Unless the model `knows_order` of its classes, each is read in its best one, as either mistake hides the other.
+    """
+
+    def read(sample: ImageSet, normalisation: Normalisation | None) -> _Reading:
+        predicted = _predicted(engine, sample, normalisation, used)
+        labels = sample.labels.cpu()
+        order = None if knows_order else _better_labels(predicted, labels, engine.classes, are_numbers=True)
+        if order is None:
+            return _Reading(predicted == labels, is_reordered=False)
+        return _Reading(order[predicted] == labels, is_reordered=True)
+
+    shuffled = torch.randperm(len(images), generator=generator("cpu", "normalisation"))
+    screened = images[shuffled[:_SCREENED_IMAGES]]
+    accuracy = read(screened, None).accuracy
     if accuracy >= _GOOD_ACCURACY:
         return None
     fitting = [usual for usual in _USUAL_NORMALISATIONS if _fits(usual, channels=images.shape[0])]
     if used.mean is not None:
         fitting.insert(0, _NO_NORMALISATION)
     try:
-        accuracies = {usual: _share(_is_right(engine, screened, usual, used)) for usual in fitting}
+        accuracies = {usual: read(screened, usual).accuracy for usual in fitting}
     except Exception:  # a model that refuses values outside [0, 1] expects no normalisation
         return None
     if max(accuracies.values()) < accuracy + _LEAST_GAIN:
         return None
 
-    sample = images[order[:_CONFIRMING_IMAGES]]
-    before = _is_right(engine, sample, None, used)
-    answers = {usual: _is_right(engine, sample, usual, used) for usual in fitting if accuracies[usual] > accuracy}
-    best = max(answers, key=lambda usual: _share(answers[usual]))
+    sample = images[shuffled[:_CONFIRMING_IMAGES]]
+    before = read(sample, None)
+    readings = {usual: read(sample, usual) for usual in fitting if accuracies[usual] > accuracy}
+    best = max(readings, key=lambda usual: readings[usual].accuracy)
+    after = readings[best]
     labels = sample.labels.cpu()
     # A model that has learned nothing may just come to favour the commonest class.
-    helps_classes = _mean_recall(answers[best], labels) >= _mean_recall(before, labels) + _LEAST_GAIN
-    if not (helps_classes and _is_clear_gain(before, answers[best])):
+    helps_classes = _mean_recall(after.is_right, labels) >= _mean_recall(before.is_right, labels) + _LEAST_GAIN
+    if not (helps_classes and _is_clear_gain(before.is_right, after.is_right)):
         return None
-    return BetterNormalisation(best, _share(before), _share(answers[best]))
+    return BetterNormalisation(best, before.accuracy, after.accuracy, after.is_reordered)
 
 
 def _fits(normalisation: Normalisation, channels: int) -> bool:
@@ -148,8 +175,10 @@ def _fits(normalisation: Normalisation, channels: int) -> bool:
     return channels == 1 if is_for_grey else len(normalisation.mean) in (1, channels)
 
 
-def _is_right(engine: Engine, images: ImageSet, normalisation: Normalisation | None, used: Preprocessing) -> Tensor:
-    """Return which images the model gets right with a normalisation in place of the `used` one."""
+def _predicted(
+    engine: Engine, images: ImageSet, normalisation: Normalisation | None, used: Preprocessing
+) -> Tensor:
+    """Return the model's output for each image, with a normalisation in place of the `used` one."""
     answers = []
     for start in range(0, len(images), _IMAGES_AT_ONCE):
         x = images[start : start + _IMAGES_AT_ONCE].to(engine.device).pixels()
@@ -159,7 +188,7 @@ def _is_right(engine: Engine, images: ImageSet, normalisation: Normalisation | N
                 x = x * _per_channel(used.std, x) + _per_channel(used.mean, x)
         with all_seeded(x.device, "normalisation", start):
             answers.append(engine.scores(x).argmax(1).cpu())
-    return torch.cat(answers) == images.labels.cpu()
+    return torch.cat(answers)
 
 
 def _per_channel(values: Sequence[float], like: Tensor) -> Tensor:

@@ -241,9 +241,10 @@ def _missing_normalisation(evidence: Evidence) -> str | None:
     better = evidence.better_normalisation
     if better is None:
         return None
+    order = " with the classes in another order" if better.is_reordered else ""
     return (
         f"With {better.normalisation.name}, clean accuracy on a sample rises from {better.accuracy:.1%} to "
-        f"{better.normalised_accuracy:.1%}. If the model expects that, these figures are wrong; add "
+        f"{better.normalised_accuracy:.1%}{order}. If the model expects that, these figures are wrong; add "
         f"{better.normalisation.flags}."
     )
 
