@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import png, quick_train
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from typer.testing import CliRunner
 
 import toughen
@@ -80,6 +80,11 @@ def test_the_advised_order_works_for_arrays_and_subsets():
     assert measured(model, (lit(labels), labels), **advised).clean_accuracy == 1
 
 
+def test_numbered_classes_are_the_outputs_that_the_user_names(tmp_path):
+    result = measured(perfect(range(3)), write_classes(tmp_path, ["0", "1"]), classes="dog,cat,fox")
+    assert result.clean_accuracy == 1
+
+
 def test_labels_that_count_from_one():
     labels = torch.arange(1, 30)  # one image of each class, so no confusion repeats
     data = (lit(labels - 1), labels)
@@ -132,6 +137,9 @@ def test_id2label_gives_the_order_in_evaluation_and_in_training(tmp_path):
     loader = DataLoader(datasets.ImageFolder(data, transforms.PILToTensor()), 3, shuffle=True)
     assert measured(model, loader).clean_accuracy == 1
     assert quick_train(model, loader, **STILL).class_names == names
+    assert measured(model, ConcatDataset([loader.dataset, loader.dataset])).clean_accuracy == 1
+    with pytest.raises(ToughenError, match="'ants', which is not one of the model's 3 classes"):
+        measured(model, loader, classes="bee,wasp,fly")
 
 
 def test_a_head_that_learns_other_classes_is_renamed(tmp_path):

@@ -1,5 +1,7 @@
 """Read the names that the user gives a model's outputs, with `--classes`."""
 
+import ast
+import csv
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from toughen.data.readers.columns import find_column
-from toughen.data.readers.table_files import MAX_TITLE_LINES, SEPARATORS, TABLE_SUFFIXES, read_rows
+from toughen.data.readers.table_files import MAX_TITLE_LINES, SEPARATORS, Row, read_rows
 from toughen.utils.errors import ToughenError, brief
 
 type Classes = str | PathLike[str] | Sequence[str | int] | Mapping[Any, Any]
@@ -16,11 +20,19 @@ type Classes = str | PathLike[str] | Sequence[str | int] | Mapping[Any, Any]
 MOST_CLASSES = 100_000
 _MAX_FILE_BYTES = 64 << 20
 _RANGE = re.compile(r"(\d{1,9})\.\.(\d{1,9})")
-_NUMBERED = re.compile(r"(\d{1,9})\s*[\s,;:|]\s*(\S.*)")
+_UNREAD_SUFFIXES = (".yaml", ".yml", ".toml", ".jsonl", ".xml", ".py")  # their lines would pass for names
+_PRINTED_BY_PYTHON = re.compile(r"""\{|\[\s*["']""")
+_NUMBERED_LINES = (
+    re.compile(r"(?P<number>\d{1,9})(?: ?:|[.)]? )\s*(?P<name>\S.*)"),
+    re.compile(r"(?P<name>.*[^\s:])(?: ?: *| +)(?P<number>\d{1,9})"),
+)
 _NUMBER = re.compile(r"\d{1,9}(?:\.0)?")
 _NAME_TITLES = ("name", "class_name", "label_name", "class", "label", "category")
-_HEADER = re.compile(r"(?:class|classes|labels?|category|names?)(?:[ _]?names?)?", re.IGNORECASE)
-_KEYS_OF_NAMES = ("id2label", "label_names", "class_names", "classes", "labels", "names", "class_to_idx")
+_HEADER = re.compile(r"(?:(?:id|index) +)?(?:class|classes|labels?|category|names?)(?:[ _]?names?)?", re.IGNORECASE)
+_KEYS_OF_NAMES = (
+    *("id2label", "label_names", "class_names", "classes", "labels", "names"),
+    *("class_to_idx", "idx_to_class", "label2id"),
+)
 
 
 def parse_classes(classes: Classes) -> tuple[str, ...]:
@@ -61,46 +73,92 @@ def _from_file(file: Path) -> list[str]:
         raise ToughenError(f"--classes {file} is not a file; name one, or join the names by commas, as in cat,dog.")
     if file.stat().st_size > _MAX_FILE_BYTES:
         raise ToughenError(f"{file} is past the limit of {_MAX_FILE_BYTES >> 20} MiB; name a list of classes.")
+    suffix = file.suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise ToughenError(f"--classes does not read {suffix} files; save {file.name} with one name on each line.")
     try:
-        text = file.read_text(encoding="utf-8-sig")
-        if file.suffix.lower() == ".json":
+        text = file.read_text(encoding="utf-8-sig").strip()
+        if suffix == ".json":
             return _from_data(json.loads(text))
+        if _PRINTED_BY_PYTHON.match(text):
+            return _from_data(ast.literal_eval(text))
+        return _from_lines(text, file)
     except ToughenError:
         raise
-    except (OSError, ValueError, RecursionError) as error:
-        form = "valid JSON" if file.suffix.lower() == ".json" else "one name on each line"
+    except (OSError, ValueError, TypeError, SyntaxError, RecursionError, csv.Error) as error:
+        form = "valid JSON" if suffix == ".json" else "one name on each line"
         raise ToughenError(f"{file} cannot be read ({brief(error)}); save it as {form}, in UTF-8.") from None
+
+
+def _from_lines(text: str, file: Path) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     if lines and _HEADER.fullmatch(lines[0]):
         del lines[0]
     if len(lines) == 1:
-        return _from_text(lines[0])
-    if file.suffix.lower() in TABLE_SUFFIXES:
-        for separator in SEPARATORS:
-            if names := _from_table([row.cells for row in read_rows(text, separator)], file):
-                return names
-    numbered = [_NUMBERED.fullmatch(line) for line in lines]
-    pairs = [(match[1], _unquoted(match[2])) for match in numbered if match]
-    return (_in_numbered_order(pairs) if all(numbered) else None) or list(map(_unquoted, lines))
-
-
-def _from_table(rows: Sequence[list[str]], file: Path) -> list[str] | None:
-    """Return the names in a table that has a column of the outputs' numbers, or None if it has none."""
-    for column in range(len(rows[-1]) if rows else 0):
-        has_number = [len(cells) > max(1, column) and bool(_NUMBER.fullmatch(cells[column])) for cells in rows]
-        first = has_number.index(True) if has_number[-1] else len(rows)
-        entries = rows[first:]
-        if not entries or first > MAX_TITLE_LINES + 1 or not all(has_number[first:]):
-            continue
-        name_column = 1 - column
-        if len(entries[0]) > 2:
-            titled = find_column(rows[first - 1], _NAME_TITLES, file) if first else None
-            if titled is None or any(len(cells) <= titled for cells in entries):
-                raise ToughenError(f"{file} has several columns beside the numbers; call one of them name.")
-            name_column = titled
-        if names := _in_numbered_order([(cells[column], cells[name_column]) for cells in entries]):
+        return _from_text(re.sub(f"[{SEPARATORS}]", ",", lines[0]))
+    for separator in SEPARATORS:
+        if names := _from_table(list(read_rows(text, separator)), file):
             return names
-    return None
+    for pattern in _NUMBERED_LINES:
+        pairs = [(match["number"], _unquoted(match["name"])) for match in map(pattern.fullmatch, lines) if match]
+        are_names = len({name for _, name in pairs}) > len(lines) / 2  # unlike "grade" in grade 0, grade 1
+        if len(pairs) == len(lines) and are_names and (names := _in_numbered_order(pairs)):
+            return names
+    return list(map(_unquoted, lines))
+
+
+def _from_table(rows: Sequence[Row], file: Path) -> list[str] | None:
+    """Return the names in a table that numbers them or has a title for them, or None if this is no such table."""
+    wide_rows = [row for row in rows if len(row.cells) > 1]
+    if not wide_rows:
+        return None
+    for row in rows:
+        if any("\n" in cell for cell in row.cells):
+            raise ToughenError(f"Line {row.line} of {file} ends a name of several lines; close its quotation mark.")
+
+    header = wide_rows[0].cells
+    starts = {column: _start_of_numbers(rows, column) for column in range(len(header))}
+    numbered = {column: start for column, start in starts.items() if start is not None}
+    for column, start in numbered.items():
+        titles = rows[start - 1].cells if start else []
+        if names := _numbered_names(titles, rows[start:], column, file):
+            return names
+    if numbered:
+        raise ToughenError(
+            f"The numbers in {file} do not count its rows from 0 or 1; give each output one row with its number, "
+            "or save just the names, one on each line."
+        )
+    titled = find_column(header, _NAME_TITLES, file)
+    if titled is None or len(wide_rows) < len(rows) / 2:
+        return None
+    return [_cell(row, titled) for row in rows if row.line > wide_rows[0].line]
+
+
+def _start_of_numbers(rows: Sequence[Row], column: int) -> int | None:
+    """Return the first row with a number in this column, if most from there on have one beside other cells."""
+    numbered = [at for at, row in enumerate(rows) if _NUMBER.fullmatch(_cell(row, column))]
+    if not numbered or numbered[0] > MAX_TITLE_LINES + 1:
+        return None
+    with_names = sum(len(rows[at].cells) > 1 for at in numbered)
+    return numbered[0] if with_names > max(1, (len(rows) - numbered[0]) / 2) else None
+
+
+def _numbered_names(titles: Sequence[str], entries: Sequence[Row], column: int, file: Path) -> list[str] | None:
+    """Return the names in the order of a column's numbers, or None unless those count the entries."""
+    titled = find_column(titles, _NAME_TITLES, file) if len(titles) > 2 else None
+    if titled is None and len(titles) > 2:
+        raise ToughenError(f"{file} has several columns beside the numbers; call one of them name.")
+    pairs = []
+    for row in entries:
+        if not _NUMBER.fullmatch(_cell(row, column)):
+            return None
+        synonyms = row.cells[:column] + row.cells[column + 1 :]
+        pairs.append((row.cells[column], ", ".join(synonyms) if titled is None else _cell(row, titled)))
+    return _in_numbered_order(pairs)
+
+
+def _cell(row: Row, column: int) -> str:
+    return row.cells[column] if column < len(row.cells) else ""
 
 
 def _in_numbered_order(pairs: Sequence[tuple[str, str]]) -> list[str] | None:
@@ -119,8 +177,10 @@ def _unquoted(name: str) -> str:
 
 
 def _from_data(classes: Any) -> list[str]:
+    if isinstance(classes, np.ndarray):  # such as a LabelEncoder's classes_
+        classes = classes.tolist()
     if not isinstance(classes, Mapping):
-        if not isinstance(classes, Sequence):
+        if isinstance(classes, str) or not isinstance(classes, Sequence):
             raise ToughenError(f"The classes are a {type(classes).__name__}; pass a list of names, or a file.")
         return list(map(_name_of, classes))
     for key in _KEYS_OF_NAMES:
@@ -138,6 +198,8 @@ def _from_data(classes: Any) -> list[str]:
 
 def _name_of(entry: Any) -> str:
     """Return an entry as one name. ImageNet's usual index has a WordNet id and a word in each."""
+    if isinstance(entry, Mapping):
+        raise ToughenError("--classes has a record in place of a name; give a plain list of names, in order.")
     if isinstance(entry, list | tuple):
         return ", ".join(map(str, entry))
     return "" if entry is None else str(entry).strip()

@@ -99,7 +99,7 @@ def match_classes(
         image_sets: The splits of the data.
         outputs: How many the model has.
         model_names: The names of those, if they are known.
-        dataset_names: What a `Dataset` calls its labels. They count only if the model knows them all.
+        dataset_names: What a `Dataset` calls its labels. Those that the model knows decide the order.
         are_chosen: Whether the user gave the `model_names`.
     """
     images = image_sets[0]
@@ -113,16 +113,19 @@ def match_classes(
         by_name = match_by_name(image_sets, model_names)
         if by_name is not None:
             return by_name
-        if are_chosen or any(map(is_number, model_names)) or not _are_outputs(present, outputs):
+        if any(map(is_number, model_names)) or not _are_outputs(present, outputs):
             raise _unmatched_error(present, model_names)
     if _are_outputs(present, outputs):
         return ClassMap({label: int(name) for label, name in present.items()}, model_names, names)
     if len(names) == outputs:
         return ClassMap.unchanged(images)
     by_imagenet = _match_imagenet(image_sets, outputs, names)
-    if by_imagenet is None:
-        raise _unnamed_outputs_error(names, outputs)
-    return by_imagenet
+    if by_imagenet is not None:
+        return by_imagenet
+    usual = imagenet_classes() if outputs == IMAGENET_CLASSES else None
+    if usual is not None and any(fitting_outputs(list(present.values()), usual)):
+        raise _unmatched_error(present, usual, whose="ImageNet's")
+    raise _unnamed_outputs_error(names, outputs)
 
 
 def names_of_outputs(names: tuple[str, ...] | None, outputs: int, are_chosen: bool) -> tuple[str, ...] | None:
@@ -131,7 +134,8 @@ def names_of_outputs(names: tuple[str, ...] | None, outputs: int, are_chosen: bo
         return names
     if are_chosen:
         raise ToughenError(
-            f"The model has {outputs:,} outputs, but --classes names {len(names):,}; name each, in order."
+            f"The model has {outputs:,} outputs, but --classes names {len(names):,} ({_listed(names)}); "
+            "name each, in order."
         )
     return None
 
@@ -191,6 +195,8 @@ def _match_unnamed(
     if dataset_names is not None:
         if model_names is not None:
             by_name = match_by_name(image_sets, model_names, dataset_names)
+            if by_name is None:
+                _require_in_place(_labels(image_sets), dataset_names, model_names)
         else:
             by_name = _match_imagenet(image_sets, outputs, dataset_names)
         if by_name is not None:
@@ -212,6 +218,16 @@ def _match_unnamed(
     for images in image_sets:
         images.require_labels_below(outputs)
     return ClassMap({}, model_names if are_chosen else None)
+
+
+def _require_in_place(labels: Sequence[int], dataset_names: Sequence[str], model_names: Sequence[str]) -> None:
+    """Refuse a `Dataset` with some unknown classes, if the known ones show that its labels are not outputs."""
+    if labels[-1] >= len(dataset_names):  # then its list is not of these labels
+        return
+    present = {label: dataset_names[label] for label in labels}
+    fitting = fitting_outputs(list(present.values()), model_names)
+    if any(found and label not in found for label, found in zip(labels, fitting, strict=True)):
+        raise _unmatched_error(present, model_names)
 
 
 def _match_imagenet(image_sets: Sequence[ImageSet], outputs: int, names: tuple[str, ...]) -> ClassMap | None:
@@ -260,14 +276,16 @@ def _listed(names: Sequence[str]) -> str:
     return shown + (", ..." if len(names) > _CLASSES_IN_MESSAGE else "")
 
 
-def _unmatched_error(present: Mapping[int, str], model_names: Sequence[str]) -> ToughenError:
+def _unmatched_error(
+    present: Mapping[int, str], model_names: Sequence[str], whose: str = "the model's"
+) -> ToughenError:
     fitting = fitting_outputs(list(present.values()), model_names)
     for name, found in zip(present.values(), fitting, strict=True):
         if needs_timm(name) and not found:
             return _no_timm_error(name)
         if not found:
             return ToughenError(
-                f"The data has the class {name!r}, which is not one of the model's {len(model_names):,} classes "
+                f"The data has the class {name!r}, which is not one of {whose} {len(model_names):,} classes "
                 f"({_listed(model_names)}); rename or remove it, or name the model's outputs with --classes."
             )
         if len(found) > 1:

@@ -12,6 +12,7 @@ from toughen.data.imageset import class_key
 IMAGENET_CLASSES = 1000
 _WORDNET_ID = re.compile(r"(n\d{8})(?:[\s_,-]+(.*))?")  # alone, or before the class's names
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
+_IMAGENET_NAMESAKES = {"crane": [134, 517], "maillot": [638, 639], "cardigan": [264, 474]}
 _LEAST_SHARE_OF_IMAGENET = 0.9  # published lists of its classes differ in a few names
 
 
@@ -40,6 +41,20 @@ def needs_timm(name: str) -> bool:
 
 def fitting_outputs(names: Sequence[str], model_names: Sequence[str]) -> list[list[int]]:
     """Return the outputs that each of the data's classes fits best. One is a match, and several are ambiguous."""
+    found = _closest_outputs(names, model_names)
+    if len(model_names) != IMAGENET_CLASSES:
+        return found
+    # Where two of ImageNet's classes have one name, a list of them may spell out one and leave the other bare.
+    for position, name in enumerate(names):
+        namesakes = _IMAGENET_NAMESAKES.get(_loose(name), [])
+        if namesakes and all(_loose(name) in _loose(model_names[output]) for output in namesakes):
+            others = found[:position] + found[position + 1 :]
+            found[position] = [output for output in namesakes if [output] not in others] or namesakes
+    return found
+
+
+def _closest_outputs(names: Sequence[str], model_names: Sequence[str]) -> list[list[int]]:
+    """Look each class up by its spelling, then by its WordNet id, by synonyms, and by its singular."""
     found: list[list[int]] = [[] for _ in names]
     for key in (str, class_key, _loose):
         _look_up(found, ([key(name)] for name in names), ([key(name)] for name in model_names))

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -46,6 +47,9 @@ def dataset_classes(data: object) -> tuple[str, ...] | None:
     dataset = data
     while isinstance(dataset, DataLoader | Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, ConcatDataset):
+        listed = set(map(dataset_classes, dataset.datasets))
+        return listed.pop() if len(listed) == 1 else None
     names = getattr(dataset, "classes", None) if isinstance(dataset, Dataset) else None
     if getattr(dataset, "target_transform", None) is not None or not isinstance(names, list | tuple):
         return None
