@@ -44,6 +44,7 @@ def assert_reads(source, images=X[:6], split="train"):
         ("train/{n}.png", "filename,label", "{n}.png,{label}"),
         ("train/{n}.png", "id,label", "{n},{label}"),
         ("images/{n}.png", "ImageId,URL,TrueLabel,TargetClass", "{n},http://x.invalid/a{n}.jpg,{label},cat"),
+        ("images/{n}.png", "id,target,true_label", "{n},cat,{label}"),
         ("images/{n}.png", "Meine Tiere\n\nnummer;tier", "{n};{label}"),
         ("images/{n}.png", "", "{n}\t{label}"),
         ("images/{n}.png", ",id_code,diagnosis", "1{n},{n},{label}"),
@@ -141,6 +142,8 @@ def test_a_column_for_each_class(tmp_path):
     rows = [",".join(map(str, [number + 1, *np.eye(3)[Y[number]]])) for number in range(6)]
     (tmp_path / "truth.csv").write_text("\n".join(["image,cat,dog,fox", *rows]))
     assert_reads(tmp_path)
+    (tmp_path / "truth.csv").write_text("\n".join(["image,MEL,NV,BCC", *rows]))
+    assert read_split(tmp_path, "train").class_names == ("MEL", "NV", "BCC")
     (tmp_path / "truth.csv").write_text("\n".join(["image,cat,dog,fox", *rows[1:], "1,1e+00,1.00e+00,0"]))
     with pytest.raises(ToughenError, match=r"Line 7 .* just one class"):
         open_source(tmp_path)
@@ -162,6 +165,50 @@ def test_the_hubs_image_folders(tmp_path, kind):
     assert_reads(tmp_path)
     assert_reads(tmp_path, X[6:], "test")
     assert_reads(file, X[6:])
+
+
+def test_the_hubs_metadata_wins_over_subfolders_that_are_no_classes(tmp_path):
+    put(tmp_path / "train", "000/{n}.png")
+    put(tmp_path / "train", "001/{n}.png", X[6:])
+    rows = [f"00{shard}/{number + 1}.png,{label}" for shard in (0, 1) for number, label in enumerate(NAMES)]
+    (tmp_path / "train/metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    found = read_split(tmp_path, "train")
+    assert [found.class_names[label] for label in found.labels] == 2 * NAMES
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_no_other_column_stands_in_for_lists_of_labels(tmp_path, kind):
+    put(tmp_path, "{n}.png")
+    records = [{"file_name": f"{n + 1}.png", "labels": ["pet", "tame"], "site": NAMES[n]} for n in range(6)]
+    file = tmp_path / f"metadata.{kind}"
+    if kind == "jsonl":
+        file.write_text("\n".join(map(json.dumps, records)))
+    else:
+        pq.write_table(pa.Table.from_pylist(records), file)
+    with pytest.raises(ToughenError, match=r"column labels .* holds lists"):
+        open_source(tmp_path)
+    assert_reads(f"{tmp_path}#label-column=site")
+
+
+@pytest.mark.parametrize(("header", "column"), [("Usage,id,label", "Usage"), ("note,path,label", "path")])
+def test_splits_that_are_not_used_are_pointed_out(tmp_path, notices, header, column):
+    put(tmp_path, "train/a{n}.png", X[:1])
+    put(tmp_path, "test/b{n}.png", X[1:2])
+    rows = ["-,train/a1.png,cat", "-,test/b1.png,dog"]
+    if column == "Usage":
+        put(tmp_path, "images/{n}.png")
+        rows = ["Training,1,cat", "PublicTest,2,dog"]
+    (tmp_path / "all.csv").write_text("\n".join([header, *rows]))
+    assert list(open_source(tmp_path / "all.csv").splits) == ["train"]
+    assert f"The column {column} of" in notices()[-1]
+
+
+def test_a_set_beside_unlabelled_test_images_is_no_class(tmp_path):
+    for split in ("train", "valid"):
+        write_images(tmp_path / "plants/plants" / split, ["healthy", "rust"], 2)
+    write_images(tmp_path / "test", ["test"], 2)
+    with pytest.raises(ToughenError, match=r"name .*plants.plants as the data"):
+        open_source(tmp_path)
 
 
 def test_parquet_with_other_columns_and_types(tmp_path):

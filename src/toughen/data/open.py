@@ -21,7 +21,7 @@ from toughen.data.readers.datasets import TorchData, to_arrays
 from toughen.data.readers.folders import extra_level, has_class_folders, only_stores_images, read_folders
 from toughen.data.readers.numpy_files import NUMPY_SUFFIXES, read_numpy_file, read_numpy_folder
 from toughen.data.readers.table_files import LIST_SUFFIX, TABLE_SUFFIXES
-from toughen.data.readers.tables import read_table_file, read_table_folder
+from toughen.data.readers.tables import overrules_folders, read_table_file, read_table_folder
 from toughen.data.table_choices import TableChoices, split_choices
 from toughen.utils.errors import ToughenError
 
@@ -178,26 +178,27 @@ def _open_tree(tree: FileTree, choices: TableChoices, known_classes: Collection[
     if not is_all_inside and (source := _open_data_files(tree, data_files, choices, known_classes)):
         return source
 
-    if inner is not None:
-        source = _open_benchmark(tree.root / inner, choices) or _open_tree(
-            tree.under(inner), choices, known_classes
-        )
-    else:
-        _require_no_choices(tree.root, choices)
-        source = read_folders(tree, known_classes)
-    if tables_beside and not choices.suffix:
+    if tables_beside and not choices.suffix:  # said first, as it is also the way out if the folders are refused
         log.warning(
             "The labels are not from %s. For those, name that file as the data.", tree.root / tables_beside[0]
         )
-    return source
+    if inner is not None:
+        return _open_benchmark(tree.root / inner, choices) or _open_tree(tree.under(inner), choices, known_classes)
+    _require_no_choices(tree.root, choices)
+    return read_folders(tree, known_classes)
 
 
 def _open_data_files(
     tree: FileTree, names: list[str], choices: TableChoices, known_classes: Collection[str]
 ) -> DataSource | None:
     """Return the data in a folder's tables or arrays, or None if there is none or class folders come first."""
+    tables = [
+        name for name in names if not name.lower().endswith(NUMPY_SUFFIXES) and _depth(name) <= _MAX_TABLE_DEPTH
+    ]
     # Tables of other things often lie beside class folders.
     may_be_classes = has_class_folders(tree) and not choices.suffix
+    if may_be_classes and any(overrules_folders(tree.root / name) for name in tables):
+        may_be_classes = False
     if may_be_classes and not only_stores_images(tree, known_classes):
         return None
     shards = [tree.root / name for name in names if name.lower().endswith(".parquet")]
@@ -205,9 +206,6 @@ def _open_data_files(
         return source
 
     arrays = [name for name in names if name.lower().endswith(NUMPY_SUFFIXES)]
-    tables = [
-        name for name in names if not name.lower().endswith(NUMPY_SUFFIXES) and _depth(name) <= _MAX_TABLE_DEPTH
-    ]
     for depth, of_depth in groupby(sorted(tables, key=_depth), key=_depth):
         files = list(of_depth)
         is_needed = not may_be_classes and not arrays and depth == 0 and files == tables

@@ -73,7 +73,7 @@ def _checked_range(images: Tensor) -> Tensor:
         raise ToughenError("The images hold NaN or infinite values; remove or repair those images.")
     low, high = (float(value) for value in images.aminmax())
     if low < -_ROUNDING_NOISE or high > 1 + _ROUNDING_NOISE:
-        fix = "they look normalised, so pass the raw pixels and normalise inside the model"
+        fix = "they look normalised, so drop that step, and give its figures as mean and std or put it in the model"
         if low >= 0 and high > 8:
             fix = "divide them by their full scale, such as 255"
         raise ToughenError(f"The images range from {low:.3g} to {high:.3g} but must lie in [0, 1]; {fix}.")

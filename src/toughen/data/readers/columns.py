@@ -11,8 +11,9 @@ from toughen.utils.errors import ToughenError
 PATH_TITLES = ("path", "file_path", "image_path", "img_path", "file", "file_name", "image", "img", "image_name")
 ID_TITLES = ("image_id", "img_id", "image_index", "file_id", "id", "id_code", "name")
 LABEL_TITLES = (
-    *("label", "labels", "fine_label", "class", "class_name", "category", "target"),
-    *("true_label", "true_class", "ground_truth", "gt", "label_name", "category_name"),
+    *("label", "labels", "fine_label", "class", "class_name", "category"),
+    *("true_label", "true_class", "ground_truth", "gt"),
+    *("target", "label_name", "category_name"),  # beside a true label, the target is an attack's
     *("label_id", "class_id", "class_index", "category_id"),
 )
 SPLIT_TITLES = ("split", "set", "subset")

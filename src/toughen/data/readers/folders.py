@@ -187,7 +187,21 @@ def _detect_layout(tree: FileTree, known_classes: Collection[str]) -> _Layout:
             f"The images in {tree.root / min(flat)} have no class; give each class a folder there, "
             "or list them in a CSV file."
         )
+    if "test" in flat_splits and _are_named_alike([name for name in flat if split_named(name)]):
+        _require_no_set_inside(tree.root, folders)
     return _Layout({})
+
+
+def _require_no_set_inside(root: Path, folders: Iterable[str]) -> None:
+    """Refuse a whole set beside a folder of unlabelled test images, as the two would be taken for classes."""
+    for folder in sorted(folders):
+        parts = folder.split("/")
+        for depth in range(1, len(parts) - 1):
+            if split_named(parts[depth]) == "train" and _are_named_alike([parts[depth]]):
+                raise ToughenError(
+                    f"{root} has test images without classes beside a set with splits of its own; name "
+                    f"{root.joinpath(*parts[:depth])} as the data."
+                )
 
 
 def _layout_with_split_names(

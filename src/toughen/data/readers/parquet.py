@@ -53,8 +53,8 @@ def holds_images(file: Path) -> bool:
         return any(_holds_bytes(field.type) for field in table.schema_arrow)
 
 
-def read_cells(file: Path) -> tuple[list[str], list[list[str]]]:
-    """Return the titles of a table's plain columns and its rows, as text, with classes by name."""
+def read_cells(file: Path) -> tuple[list[str], list[list[str]], list[str]]:
+    """Return the titles of a table's plain columns, their rows with classes by name, and its other titles."""
     with _open_file(file) as table:
         schema = table.schema_arrow
         titles = [field.name for field in schema if not pa.types.is_nested(field.type)]
@@ -63,7 +63,8 @@ def read_cells(file: Path) -> tuple[list[str], list[list[str]]]:
     for title in titles:
         names = dict(enumerate(_listed_classes(schema, title)))
         columns.append([names.get(value) or label_text(value) for value in content[title].to_pylist()])
-    return titles, [list(cells) for cells in zip(*columns, strict=True)]
+    rows = [list(cells) for cells in zip(*columns, strict=True)]
+    return titles, rows, [title for title in schema.names if title not in titles]
 
 
 def read_parquet(

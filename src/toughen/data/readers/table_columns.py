@@ -39,7 +39,7 @@ def names_images(table: Table, column: int, finder: ImageFinder) -> bool:
 
 def find_image_column(table: Table, finder: ImageFinder, choices: TableChoices) -> int:
     """Return the position of the column that names the images, by its title or else by its cells."""
-    file, titles, _ = table
+    file, titles = table.file, table.titles
     if choices.image_column is not None:
         return chosen_column(titles, choices.image_column, "--image-column", file)
     titled = find_column(titles, PATH_TITLES, file)
@@ -90,7 +90,7 @@ def read_labels(
     table: Table, image_column: int, choices: TableChoices, known_classes: Collection[str]
 ) -> list[str]:
     """Return each row's label, from the one column that can hold it, or from a column of 0 and 1 for each class."""
-    file, titles, rows = table
+    file, titles, rows, nested_titles = table
 
     def cells_of(column: int) -> list[str]:
         cells = [row.cells[column] for row in rows]
@@ -102,6 +102,12 @@ def read_labels(
     titled = find_column(titles, LABEL_TITLES, file)
     if titled is not None:
         return cells_of(titled)
+    nested = find_column(nested_titles, LABEL_TITLES, file)
+    if nested is not None:
+        raise ToughenError(
+            f"The column {nested_titles[nested]} of {file} holds lists or records; give each image a single label "
+            "there, or pick another column with --label-column."
+        )
 
     candidates = {titles[column]: cells_of(column) for column in _label_candidates(table, image_column)}
     if not candidates:

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,7 @@ class Table(NamedTuple):
     file: Path
     titles: list[str]  # "1", "2" and so on if there is no header
     rows: list[Row]
+    nested_titles: Sequence[str] = ()  # of the columns of lists and records, which are left out
 
     def where(self, row: Row) -> str:
         """Return the place of a row, to start a sentence with."""
@@ -55,8 +56,8 @@ def read_table(file: Path, names_image: Callable[[str], bool]) -> Table:
     if suffix == ".parquet":
         from toughen.data.readers.parquet import read_cells  # pyarrow is slow to import
 
-        titles, cells = read_cells(file)
-        return Table(file, titles, [Row(*numbered) for numbered in enumerate(cells)])
+        titles, cells, nested_titles = read_cells(file)
+        return Table(file, titles, [Row(*numbered) for numbered in enumerate(cells)], nested_titles)
     try:
         text = file.read_text(encoding="utf-8-sig")
         return _read_json_lines(text, file) if suffix == ".jsonl" else _read_csv(text, file, names_image)
@@ -80,7 +81,7 @@ def _read_json_lines(text: str, file: Path) -> Table:
             is_nested[key] = is_nested.get(key, False) or isinstance(value, list | dict)
     titles = [key for key in is_nested if not is_nested[key]]
     rows = [Row(line, [label_text(record.get(title)) for title in titles]) for line, record in records.items()]
-    return Table(file, titles, rows)
+    return Table(file, titles, rows, [key for key in is_nested if is_nested[key]])
 
 
 def _read_csv(text: str, file: Path, names_image: Callable[[str], bool]) -> Table:

@@ -7,7 +7,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from toughen.data.file_tree import FileTree
+from toughen.data.file_tree import FileTree, has_image_suffix
 from toughen.data.imageset import class_key
 from toughen.data.index import DataSource, LabelledImages, spaced_words, split_named, with_checked_labels
 from toughen.data.readers.columns import (
@@ -41,7 +41,24 @@ def read_table_file(file: Path, choices: TableChoices, known_classes: Collection
     listed = _list_images(table, named_split, finder, choices, known_classes)
     if named_split and find_column(table.titles, SPLIT_TITLES, file) is None:  # then it is a source without splits
         listed = [image._replace(split="train") for image in listed]
-    return _as_source(file, finder, listed, choices, known_classes)
+    return _as_source(file, finder, listed, choices, known_classes, table.titles)
+
+
+def overrules_folders(file: Path) -> bool:
+    """Return whether this is a metadata file of the Hub that gives the images of one subfolder different labels."""
+    if file.stem != "metadata":
+        return False
+    try:
+        table = read_table(file, has_image_suffix)
+    except ToughenError:  # beside class folders it need not be a table of images at all
+        return False
+    if not {"file_name", "label"} <= set(table.titles):
+        return False
+    name_column, label_column = table.titles.index("file_name"), table.titles.index("label")
+    labels_by_folder = defaultdict(set)
+    for row in table.rows:
+        labels_by_folder[row.cells[name_column].rpartition("/")[0]].add(class_key(row.cells[label_column]))
+    return any(folder and len(labels) > 1 for folder, labels in labels_by_folder.items())
 
 
 def read_table_folder(
@@ -81,7 +98,7 @@ def read_table_folder(
     listed = []
     for split, table in by_split.items():
         listed += _list_images(table, split, finder, choices, known_classes)
-    return _as_source(tree.root, finder, listed, choices, known_classes)
+    return _as_source(tree.root, finder, listed, choices, known_classes, (labelled or tables[0]).titles)
 
 
 def _finder(root: Path, choices: TableChoices, tree: FileTree | None = None) -> ImageFinder:
@@ -143,7 +160,27 @@ def _list_images(
         files = finder.find(of_split, split, table.file.parent)
         splits = _splits_by_folder(of_split, files) if split is None else repeat(split)
         listed += map(_Listed, of_split, files, splits, repeat(table.file))
+    if split_column is None and {image.split for image in listed} == {"train"}:
+        _warn_of_unused_splits(table, image_column, labels)
     return listed
+
+
+def _warn_of_unused_splits(table: Table, image_column: int, labels: Sequence[str]) -> None:
+    """Point to a column that tells splits by another title or by paths. Stored runs take such a table whole."""
+    for column, title in enumerate(table.titles):
+        cells = {row.cells[column] for row in table.rows}
+        if column == image_column:
+            cells = {cell.rpartition("/")[0] for cell in cells}
+        if not all(split_of_folder(spaced_words(cell)) for cell in cells):
+            continue
+        splits = {split_of_folder(spaced_words(cell)) for cell in cells}
+        if len(splits) > 1 and cells != set(labels):
+            log.warning(
+                "The column %s of %s seems to tell splits, but they are used only from a column called split.",
+                title,
+                table.file,
+            )
+            return
 
 
 def _stated_split(table: Table, row: Row, column: int) -> str:
@@ -191,7 +228,9 @@ def _as_source(
     listed: Sequence[_Listed],
     choices: TableChoices,
     known_classes: Collection[str],
+    titles: Sequence[str],
 ) -> DataSource:
+    """Return the listed images by split. Classes that each have a column keep the order of those `titles`."""
     _require_one_label_each(listed)
     by_split: dict[str, list[_Listed]] = defaultdict(list)
     classes = set(known_classes)
@@ -208,4 +247,6 @@ def _as_source(
     def locate(split: str, row: int) -> str:
         return by_split[split][row].entry.where
 
-    return DataSource.from_splits(path, with_checked_labels(splits, classes, locate))
+    labels = {image.entry.label for image in listed}
+    class_names = sorted(labels, key=titles.index) if labels <= set(titles) else []
+    return DataSource.from_splits(path, with_checked_labels(splits, classes, locate), class_names)
