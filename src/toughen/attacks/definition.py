@@ -12,7 +12,7 @@ from pydantic import create_model
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.loss_option import AttackLoss
 from toughen.attacks.own_code import OwnFunction
-from toughen.threats import AttackRules, Grid, Threat, ThreatKind
+from toughen.threats import AttackRules, Grid, Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.settings import Settings
 
@@ -30,7 +30,7 @@ class AttackDefinition:
         summary: One line for the list of attacks.
         needs: The rules that the attack asks of a norm.
         only_norm: The name of the one norm for which the attack is defined, if there is only one.
-        everyday: What runs in place of `run`, with the same options, under each type of threat that is no norm.
+        everyday: What runs in place of `run`, with the same options, under each `ThreatKind` that is no norm.
         takes_target: Whether a user can aim the attack at a class. Those in `everyday` can all be aimed.
         is_thorough: Whether the attack alone is strong enough to support a claim of robustness.
         passes: About how many passes, forward and backward, an image takes that does not break. That is for one
@@ -42,7 +42,7 @@ class AttackDefinition:
     _: KW_ONLY
     needs: tuple[type[AttackRules], ...] = ()
     only_norm: str | None = None
-    everyday: Mapping[type[ThreatKind], Callable[..., None]] = field(default_factory=dict)
+    everyday: Mapping[type, Callable[..., None]] = field(default_factory=dict)
     takes_target: bool = True
     is_thorough: bool = False
     passes: int = 2
