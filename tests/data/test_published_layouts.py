@@ -203,6 +203,17 @@ def test_splits_that_are_not_used_are_pointed_out(tmp_path, notices, header, col
     assert f"The column {column} of" in notices()[-1]
 
 
+def test_a_table_is_named_as_the_way_out_of_unclear_folders(tmp_path, notices):
+    for pattern in ("Train/{label}/{n}.png", "Test/{n}.png", "Meta/{label}.png"):  # as GTSRB is on Kaggle
+        put(tmp_path, pattern)
+    for name in ("Meta", "Test"):
+        table(tmp_path / f"{name}.csv", "Width,ClassId,Path", "8,{label}," + name + "/{n}.png")
+    with pytest.raises(ToughenError, match="may be a split or a class"):
+        open_source(tmp_path)
+    assert "Test.csv. For those, name that file" in notices()[-1]
+    assert_reads(tmp_path / "Test.csv")
+
+
 def test_a_set_beside_unlabelled_test_images_is_no_class(tmp_path):
     for split in ("train", "valid"):
         write_images(tmp_path / "plants/plants" / split, ["healthy", "rust"], 2)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from toughen.data.file_tree import FileTree
 from toughen.data.imageset import ImageSet
-from toughen.data.index import DataSource, SplitIndex
+from toughen.data.index import DataSource, SplitIndex, split_named
 from toughen.data.named_sets import open_named_set
 from toughen.data.own_outputs import without_own_outputs
 from toughen.data.readers.arrays import read_arrays
@@ -179,9 +179,8 @@ def _open_tree(tree: FileTree, choices: TableChoices, known_classes: Collection[
         return source
 
     if tables_beside and not choices.suffix:  # said first, as it is also the way out if the folders are refused
-        log.warning(
-            "The labels are not from %s. For those, name that file as the data.", tree.root / tables_beside[0]
-        )
+        table = next(filter(split_named, tables_beside), tables_beside[0])
+        log.warning("The labels are not from %s. For those, name that file as the data.", tree.root / table)
     if inner is not None:
         return _open_benchmark(tree.root / inner, choices) or _open_tree(tree.under(inner), choices, known_classes)
     _require_no_choices(tree.root, choices)
