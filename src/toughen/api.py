@@ -35,6 +35,7 @@ from toughen.reports import Measurement, Plottable, Runs, TestProtocol, chart_of
 from toughen.runs import CHECKPOINT_FILES
 from toughen.threats import Threat, ThreatChoice, parse_threats
 from toughen.training import Attacker, Callback, CallbackSpec, Run, TrainingState
+from toughen.utils.compiler import never_traced
 from toughen.utils.distributed import is_leader, joining, own_device, under_torchrun
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.modules import own_autograd
@@ -251,6 +252,7 @@ def export(
         return deploy.export(_open_run(run, model, checkpoint), Path(out).expanduser())
 
 
+@never_traced
 def evaluate(
     subject: Model,
     data: Data | None = None,
@@ -356,6 +358,7 @@ def sweep(
         return evaluator.sweep(chosen, listed)
 
 
+@never_traced
 def attack(
     model: nn.Module,
     x: Any,

@@ -1,5 +1,7 @@
 """`Attacker` and `FaatLoss` on a GPU, in a loop that changes the model between their calls."""
 
+import gc
+
 import pytest
 import torch
 from helpers import THREAT, blobs, quick_train, tiny_net
@@ -123,3 +125,14 @@ def test_a_faat_loop_follows_its_model_to_the_gpu_and_never_waits(hardware, simu
     assert simulator.waits.total() == waits
     assert losses[-1] < losses[0]
     assert not notices()
+
+
+def test_inspecting_a_model_leaves_no_activations_to_the_garbage_collector(simulator):
+    x, y = (tensor.cuda() for tensor in blobs(4, shape=(3, 32, 32)))
+    attacker = Attacker(tiny_net().cuda(), "fgsm", threat=THREAT)
+    gc.disable()
+    try:
+        attacker(x, y)
+    finally:
+        gc.enable()
+    assert simulator.memory.allocated < 3 * x.nbytes

@@ -320,6 +320,13 @@ def test_a_users_compilation_changes_nothing_and_is_not_repeated(compiled, layer
     assert len(graphs) <= 2
 
 
+def test_attack_runs_inside_a_compiled_function():
+    x, y = blobs(16)
+    model = tiny_net()
+    step = torch.compile(lambda: toughen.attack(model, x, y, "fgsm", threat=THREAT), backend="eager")
+    assert share_equal(step(), fgsm_by_hand(model, x, y)) > 0.9
+
+
 def test_faat_refuses_data_parallel_on_several_gpus():
     model = nn.DataParallel(tiny_net())
     faat = FaatLoss(model, blobs(2)[0])

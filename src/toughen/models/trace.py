@@ -49,6 +49,11 @@ class Trace(TorchFunctionMode):
         self._producers: dict[int, Call | None] = {id(x): None}
         self._alive = [x]  # a freed tensor's id could be given to another
 
+    def __del__(self) -> None:
+        """Unlink the calls. Their cycles would hold every activation until Python next collects garbage."""
+        for call in self.calls:
+            call.consumers.clear()
+
     def producer(self, tensor: Tensor) -> Call | None:
         """Return the call that made `tensor`, or None if it was not computed from the images."""
         return self._producers.get(id(tensor))
