@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import toughen
+from toughen.models import build
 from toughen.runs import RunFolder
 from toughen.studies import Overrides, built_in_studies, plan_study, read_study
 
@@ -107,6 +109,16 @@ def test_an_edit_trains_afresh_and_undoing_it_finds_the_old_run(rows, file, old,
     edit(file, new, old)
     assert run_study() == first_figures
     assert finished_weights() == both_weights
+
+
+def test_other_starting_weights_under_the_same_name_are_refused_in_any_row():
+    rows = 'rows = [{ name = "scratch" }, { name = "tuned", weights = "start.pth" }]'
+    Path("study.toml").write_text(f'{SHARED}model = "compact-1-2"\nepochs = 1\nmethod = "fast"\n{rows}')
+    torch.save(build("compact-1-2", (1, 8, 8), 10).state_dict(), "start.pth")
+    assert run_study() == run_study()
+    torch.save(build("compact-1-2", (1, 8, 8), 10).state_dict(), "start.pth")
+    with pytest.raises(toughen.ToughenError, match="other pretrained weights"):
+        run_study()
 
 
 def test_a_study_of_the_first_release_keeps_its_runs_until_the_code_is_edited():

@@ -88,7 +88,7 @@ class StudyRunner:
         pending = self._announce()
         with self._folder.claimed(), Workers(self._devices, self._progress) as workers:
             self._folder.record_code(self._plan.runs)
-            self._require_same_images()
+            self._require_same_inputs()
             if estimate and pending and self._progress:
                 self._say_estimate(pending)
             self._write_tables()
@@ -137,16 +137,16 @@ class StudyRunner:
         else:
             say(f"Roughly {in_words(seconds)}, judged from the time of a few passes.")
 
-    def _require_same_images(self) -> None:
-        """Refuse other images under the name of those that the folder's runs had, which is all their names hold."""
+    def _require_same_inputs(self) -> None:
+        """Refuse other images or starting weights than the folder's runs had. Their names cannot tell."""
         checked = set()
         for run, tests in self._table_tests().items():
             stored = self._results.finished(run)
             if not isinstance(stored, MeasuredRun) or not stored.has_weights:
                 continue
-            images = (run.data, stored.metadata.data_fingerprint)
-            if images not in checked:  # one run is enough for all that had the same images
-                checked.add(images)
+            inputs = (run.data, stored.metadata.data_fingerprint, run.config.model, run.config.weights)
+            if inputs not in checked:  # one run is enough for all that had the same
+                checked.add(inputs)
                 train_run(run, self._folder.run(run), self._devices[0], progress=False)
                 self._require_same_test_images(run, tests)
 
