@@ -59,12 +59,16 @@ def set_mode(module: nn.Module, training: bool) -> nn.Module:
 
 @contextmanager
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
-    """Put `module` in train or eval mode, and give each of its layers its own mode back afterwards."""
+    """Put `module` in train or eval mode, and give each of its layers its own mode back afterwards.
+
+    Meanwhile its compiled parts run as they are written, so that they can be inspected.
+    """
     module_was_training = module.training
     before = [(layer, layer.training) for layer in module.modules()]
     set_mode(module, training)
     try:
-        yield
+        with uncompiled():
+            yield
     finally:
         set_mode(module, module_was_training)  # a module may do more in train() than set its flag
         for layer, was_training in before:
@@ -74,12 +78,11 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Put `module` in eval mode, with no gradients for its weights and none of its parts compiled."""
+    """Put `module` in eval mode, with no gradients for its weights."""
     # cuDNN's recurrent layers have no backward pass in eval mode.
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     with (
         in_mode(module, training=False),
-        uncompiled(),
         _set_temporarily(module.parameters(), "requires_grad", False),
         _set_temporarily([torch.backends.cudnn], "enabled", False) if is_recurrent else nullcontext(),
     ):
@@ -92,14 +95,13 @@ def untracked(module: nn.Module, switch: bool = True, spared: Iterable[nn.Module
 
     Args:
         module: The model.
-        switch: Whether to put it in train mode too, with none of its parts compiled.
+        switch: Whether to put it in train mode too.
         spared: Layers to hold in eval mode.
     """
     batch_norms = (layer for layer in module.modules() if isinstance(layer, BATCH_NORMS))
     instance_norms = (layer for layer in module.modules() if isinstance(layer, nn.InstanceNorm2d))
     with (
         in_mode(module, training=True) if switch else nullcontext(),
-        uncompiled() if switch else nullcontext(),
         _set_temporarily(spared, "training", False),
         _set_temporarily(batch_norms, "track_running_stats", False),
         _set_temporarily(instance_norms, "momentum", 0.0),
