@@ -122,7 +122,7 @@ def test_the_weakest_classes_and_images_are_those_of_the_evaluation(pair, page, 
     weaknesses = section(page, "Where is it weakest")
     after = results[1]
     name = after.weakest_classes[0]
-    assert f"Class old new {name} 30 images 0% 100% without attack" in words(weaknesses)
+    assert f"Class Before hardening After hardening {name} 30 images 0% 100% without attack" in words(weaknesses)
     weakest = [image.source for image in after.per_image if not image.robust]
     assert [html.unescape(source) for source in re.findall("<small><bdi>(.*?)</bdi>", weaknesses)] == weakest
     [file] = (pair[0] / "photos").rglob(f"test/*/{Path(weakest[0]).name}")

@@ -6,6 +6,7 @@ from toughen.evaluation import Result, has_learned, voids_figures
 
 _VULNERABLE_SHARE = 1 / 3  # of the right answers, which is less than hardened models keep at the usual radii
 _RESISTANT_SHARE = 0.8
+_LEAST_IMAGES_TO_RESIST = 20
 MISLOADED_CODES = frozenset({"class-order", "missing-normalisation"})
 PARTIAL_ATTACK_CODES = frozenset({"weak-attacks", "targeted-attacks", "transfer-attack"})
 
@@ -16,7 +17,8 @@ class Verdict(Enum):
     USELESS = "Does not work", "does not tell these classes apart", "bad"
     INVALID = "Test not valid", "cannot be judged by this test", "unknown"
     VULNERABLE = "Vulnerable", "is vulnerable: an attacker can spoil most of its right answers", "bad"
-    UNCONFIRMED = "Not confirmed", "has resisted a weak attack, which proves little", "unknown"
+    UNCONFIRMED = "Not confirmed", "has only faced a weak attack", "unknown"
+    UNDECIDED = "Too few images", "was tested on too few images to call it resistant", "unknown"
     PARTLY_RESISTANT = "Partly resistant", "resists this attack on some images, but can still be fooled", "mixed"
     RESISTANT = "Mostly resistant", "resists this attack on most images that it gets right", "good"
 
@@ -41,6 +43,8 @@ class Verdict(Enum):
             return cls.VULNERABLE
         if not PARTIAL_ATTACK_CODES.isdisjoint(result.warning_codes):
             return cls.UNCONFIRMED
+        if result.n < _LEAST_IMAGES_TO_RESIST:
+            return cls.UNDECIDED
         return cls.RESISTANT if robust >= _RESISTANT_SHARE * clean else cls.PARTLY_RESISTANT
 
     @property

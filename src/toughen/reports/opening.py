@@ -77,6 +77,12 @@ class Opening:
         """The members that the tables show."""
         return self.detailed if self.has_ranking and self.detailed else self.featured
 
+    def column_title(self, member: ScoredEntry) -> str:
+        """Return what a table calls a member."""
+        if self.before_and_after is None:
+            return member.entry.name
+        return "After hardening" if member is self.subject else "Before hardening"
+
     @cached_property
     def cards(self) -> list[Card]:
         roles = ["Before hardening", "After hardening"] if self.before_and_after else ["", ""]
@@ -105,15 +111,13 @@ class Opening:
         count = len(self.comparison.members)
         if count == 1:
             return f"The model {name} {verdict.predicate}."
-        return f"Of these {count} models, {name} ranks first, and it {verdict.predicate}."
+        return f"Of these {count} models, {name} ranks first. It {verdict.predicate}."
 
     @property
     def lead(self) -> str:
         """The sentences under the heading."""
-        if len(self.comparison.members) == 1:
-            return plain_sentence(self.subject.score)
         if not self.before_and_after:
-            return self.comparison.statement()
+            return plain_sentence(self.subject.score) + self.comparison.describe_lead()
         before, after = self.cards
         if not (before.verdict.has_figures and after.verdict.has_figures):
             return "The warnings below say why."

@@ -110,7 +110,7 @@ class Comparison:
 
     def statement(self) -> str:
         """Return the finding in a few sentences."""
-        best, *others = self.ranked
+        best = self.ranked[0]
         score = self.first_score
         low, high = best.interval
         text = (
@@ -120,9 +120,12 @@ class Comparison:
         )
         if len(best.scores) > 1:
             text += f" These are means of {len(best.scores)} seeds."
-        if others and best.has_learned:
-            text += _describe_lead(best, others)
-        return text
+        return text + self.describe_lead()
+
+    def describe_lead(self) -> str:
+        """Return a sentence, after a space, on whether the most robust member is clearly so, or else nothing."""
+        best, *others = self.ranked
+        return _describe_lead(best, others) if others and best.has_learned else ""
 
     def table(self) -> Table:
         """Return a row of accuracies and costs for each member."""
