@@ -76,4 +76,4 @@ def _attack_at_each(model: ModelUnderTest, x: Tensor, y: Tensor, threats: list[T
     return forms
 
 
-PHOTO = AnalysisKind(Photo, photo, passes_per_image=1000, most_images=1)  # single images use a device poorly
+PHOTO = AnalysisKind(Photo, photo, passes_per_image=2500, most_images=1)  # single images use a device poorly

@@ -130,7 +130,7 @@ class Advisor:
         condition = f"If someone can {threat.describe()}"
         if _can_be_trained_against(threat):
             advice, command = self._harden(threat)
-            return Step(f"{condition}, {advice.lower()} against that", command)
+            return Step(f"{condition}, {advice.lower()} against that instead", command)
         sweep = ["sweep", self.subject, *self._flags(_SAME_IMAGES), "--threats", f"{threat.norm}:{threat.eps:g}"]
         return Step(f"{condition}, add such images to the training data, and measure that again", _joined(sweep))
 

@@ -12,6 +12,7 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.progress import progress_bar, say
 
 _MOST_OPEN_MODELS = 2
+_MODELS_WITH_A_PHOTO = 2
 
 
 def measure_page(page: Page, minutes: float | None, progress: bool) -> None:
@@ -67,6 +68,9 @@ class _Measurer:
         if page.detailed:
             page.left_out = budget.fit_analyses(page.detailed, ["everyday", *FIGURE_KINDS])
         seconds = sum(budget.seconds_left(entry, page.measurements(entry)) for entry in page.entries)
+        for entry in page.detailed[:_MODELS_WITH_A_PHOTO]:  # which photo is not known before the scores are
+            if budget.seconds_left(entry, [entry.headline]) > 0:
+                seconds += self._workload(entry).seconds(Measurement("photo"))
         if seconds > 0:
             say(f"This takes roughly {in_words(seconds)}, judged from the time of a few passes.", self.progress)
 

@@ -140,9 +140,9 @@ class Page:
 
 
 def _short_size(threat: Threat) -> str:
-    """Return a threat's size as in "8/255", or else to three digits."""
-    exact = format_number(threat.eps)
-    return exact if "/" in exact else f"{threat.eps:.3g}"
+    """Return a threat's size as in "8/255" or "0.5/255", or else to three digits."""
+    is_in_levels = "/" in format_number(threat.eps) or "/" in format_number(4 * threat.eps)
+    return f"{255 * threat.eps:g}/255" if is_in_levels else f"{threat.eps:.3g}"
 
 
 def _radar_table(comparison: Comparison) -> Table:
