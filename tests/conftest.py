@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+
+import toughen.utils.random
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,6 +29,7 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    toughen.utils.random._fresh_seeds = itertools.count()  # or unseeded attacks would depend on the tests' order
 
 
 @pytest.fixture(autouse=True, scope="session")

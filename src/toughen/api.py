@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -230,7 +230,7 @@ def predict(
     paths = [images] if isinstance(images, str | PathLike) else images
     place = resolve_device(device)
     with own_autograd():
-        loaded, sizing = open_model(run, {**options, "model": model, "checkpoint": checkpoint})
+        loaded, sizing = open_model(run, _completed(options, model=model, checkpoint=checkpoint))
         return deploy.predict(loaded, sizing, paths, place, progress, options.get("classes") is not None)
 
 
@@ -494,7 +494,14 @@ def report(
     protocol = TestProtocol(data, limit, seed, checkpoint)
     path = Path(out).expanduser()
     write_report(
-        runs, path, title, headline, protocol, {**options, "device": device, "model": model}, minutes, progress
+        runs,
+        path,
+        title,
+        headline,
+        protocol,
+        _completed(options, device=device, model=model),
+        minutes,
+        progress,
     )
     return path
 
@@ -582,3 +589,8 @@ def _evaluator(
         evaluator = open_evaluator(subject, data, options, seed, progress)
         with joining(evaluator.engine.device, is_shared) as ranks:
             yield replace(evaluator, ranks=ranks)
+
+
+def _completed(options: ModelOptions, **others: Unpack[EvaluationOptions]) -> EvaluationOptions:
+    """Return a model's options together with further ones of an evaluation."""
+    return cast(EvaluationOptions, {**options, **others})

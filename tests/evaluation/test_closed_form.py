@@ -316,7 +316,7 @@ def test_bfloat16_is_no_weaker_than_float32_at_a_tiny_radius(contrast, eps, atta
     model[0].bias -= model(x).mean(0)
     y = model(x).argmax(1)
     low, high = (
-        toughen.attack(model, x, y, attack, threat=Threat("linf", eps), engine={"precision": precision})
+        toughen.attack(model, x, y, attack, threat=Threat("linf", eps), seed=0, engine={"precision": precision})
         for precision in ("bfloat16", "float32")
     )
     assert torch.equal(low, high)

@@ -1,7 +1,7 @@
 """From attacks to a figure that can be trusted."""
 
 from toughen.evaluation.block_attack import BlockAttacker, blocks_of
-from toughen.evaluation.diagnose import diagnose
+from toughen.evaluation.diagnosis import diagnose
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
 from toughen.evaluation.masked_gradients import bypassing_engine

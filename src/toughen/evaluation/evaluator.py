@@ -17,7 +17,7 @@ from toughen.attacks import Attack, margin, misclassified, parse_attack
 from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
 from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of, wrong_answers
-from toughen.evaluation.diagnose import Diagnosis, diagnose
+from toughen.evaluation.diagnosis import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_normalisation
 from toughen.evaluation.preprocessing import Preprocessing

@@ -3,7 +3,7 @@
 from toughen.attacks import ascend, ascend_from_best_place, log_odds, step_size
 from toughen.data import ImageSet
 from toughen.engine import Engine, randomized_copy
-from toughen.evaluation.diagnose import diagnose
+from toughen.evaluation.diagnosis import diagnose
 from toughen.threats import Threat
 from toughen.utils.errors import ToughenError
 from toughen.utils.modules import buffers_kept

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from toughen.attacks import RANDOM_DRAWS, Attack
 from toughen.data import TestImages
-from toughen.evaluation.diagnose import Diagnosis
+from toughen.evaluation.diagnosis import Diagnosis
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_order
 from toughen.models import ModelInfo, missing_gradients
 from toughen.threats import Threat
@@ -353,6 +353,8 @@ def _weak_attacks(evidence: Evidence) -> str | None:
         return None
     if any(attack.is_thorough for attack in evidence.attacks):
         return None
+    if not evidence.threat.is_norm:
+        return "The cascade was not run. It usually leaves less, so this figure may be too high."
     return "Neither cascade nor autoattack was run. They usually leave less, so this figure may be too high."
 
 

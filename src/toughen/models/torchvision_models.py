@@ -1,6 +1,6 @@
 """torchvision's classifiers: `torchvision:resnet50`, or `torchvision:resnet50.IMAGENET1K_V1` for other weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -71,12 +71,10 @@ class TorchvisionModel(LibraryNetwork):
             options["image_size"] = height
         if self._architecture.startswith("maxvit"):
             options["input_size"] = (height, width)
-        get_model = self.import_library().models.get_model
-        network: nn.Module
+        get_model: Callable[..., nn.Module] = self.import_library().models.get_model
         try:
             if not pretrained:
-                network = get_model(self._architecture, **options)
-                return network
+                return get_model(self._architecture, **options)
             network = get_model(
                 self._architecture, weights=self._weights, **options | {"num_classes": self.card.classes}
             )
