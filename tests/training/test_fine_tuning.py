@@ -47,7 +47,7 @@ def test_a_timm_weight_file_is_fine_tuned_with_defaults_of_its_own(tmp_path, cap
     assert config.augment.crop < 160 // 8
     assert all(
         words in printed
-        for words in ("Fine-tuning", "cat, dog", "3x160x160", "2 held out", f"adamw at {config.lr}")
+        for words in ("Fine-tuning", "cat (4), dog (4)", "3x160x160", "2 held out", f"adamw at {config.lr}")
     )
     assert torch.allclose(run.model.network.conv1[0].weight, theirs.conv1[0].weight, atol=1.01 * config.lr)
     assert run.model.network.fc.out_features == 2
