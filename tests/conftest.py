@@ -9,12 +9,14 @@ import torch
 from hypothesis import settings
 
 import toughen.utils.random
+from toughen.utils.process import limit_hub_timeout
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 # The thread count changes the rounding, so the tests and the processes that they start all use one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+limit_hub_timeout()
 
 
 def pytest_collection_finish():

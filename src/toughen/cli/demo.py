@@ -1,7 +1,7 @@
 """`toughen demo`: natural training, FAT and FAAT on scikit-learn's digits, and their report."""
 
+import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Option
@@ -23,6 +23,7 @@ def demo(
 ) -> None:
     """Train natural, FAT and FAAT models on small digits, attack them and compare. Needs no network."""
     from toughen.cli import output
+    from toughen.data import cache_root
     from toughen.runs import RunFolder
     from toughen.utils.progress import say
 
@@ -32,14 +33,16 @@ def demo(
     if out is not None and not holds_only_a_demo:
         RunFolder(out).require_usable()
     page = out / _REPORT if out else Path(f"toughen-demo-{_REPORT}")
+    if out is None:  # the report's commands name the runs, so they stay until the next demo
+        out = cache_root() / "demo"
+        shutil.rmtree(out, ignore_errors=True)
     runs = {}
-    with TemporaryDirectory() as scratch:
-        for method in _METHODS:
-            say(f"Training {method} ...")
-            folder = (out or Path(scratch)) / method
-            runs[method] = toughen.train(
-                _MODEL, "digits", method=method, settings=_SETTINGS, out=folder, progress=False
-            )
-        toughen.report(runs, page, attacks=_ATTACKS, limit=_ALL_DIGITS, minutes=_REPORT_MINUTES, title=_TITLE)
+    for method in _METHODS:
+        say(f"Training {method} ...")
+        folder = out / method
+        runs[method] = toughen.train(
+            _MODEL, "digits", method=method, settings=_SETTINGS, out=folder, progress=False
+        )
+    toughen.report(runs, page, attacks=_ATTACKS, limit=_ALL_DIGITS, minutes=_REPORT_MINUTES, title=_TITLE)
     results = {method: toughen.evaluate(run, attacks=_ATTACKS, progress=False) for method, run in runs.items()}
     output.print_demo(runs, results, page)

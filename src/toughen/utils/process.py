@@ -11,6 +11,7 @@ from typing import Any
 
 _TOUGHEN_AND_PYTHON = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib") + os.sep)
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_DAY_SECONDS = 24 * 60 * 60
 
 
 def is_library_file(filename: str) -> bool:
@@ -39,8 +40,19 @@ class _QuietLogger(logging.Logger):
 
 def take_over_process(debug: bool = False) -> None:
     """Set up a process that toughen owns: the command line's, or a study's worker."""
+    limit_hub_timeout()
     if not debug:
         _hide_library_warnings()
+
+
+def limit_hub_timeout() -> None:
+    """Shorten a timeout of the Hub's client that stands for "never". Past 24 days, each new connection overflows.
+
+    Call it before huggingface_hub is imported, because that is when it reads the variable.
+    """
+    seconds = os.environ.get("HF_HUB_ETAG_TIMEOUT", "")
+    if seconds.isdecimal() and int(seconds) > _DAY_SECONDS:
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(_DAY_SECONDS)
 
 
 @cache
