@@ -175,7 +175,7 @@ def test_a_payload_is_not_run(file, zipped, tmp_path):
     [
         ("trades_mnist_smallcnn.pt", "classifier.fc3.weight", (10, 200)),
         ("resnet2b.pth", "linear1.weight", (100, 1024)),
-        ("resnet20-12fca82f.th", "module.linear.weight", (10, 64)),
+        ("resnet20-12fca82f.th", "linear.weight", (10, 64)),
     ],
 )
 def test_published_checkpoints_load(real_data, name, key, shape):
