@@ -62,7 +62,7 @@ def device(request):
 
 
 @pytest.fixture
-def simulator(request):
+def simulator(request, monkeypatch):
     """A simulated GPU. The arguments of the test's `simulated_gpu` mark are its hardware.
 
     The test fails if it leaves a broken rule in `errors`, as toughen's fallbacks catch most exceptions.
@@ -74,6 +74,7 @@ def simulator(request):
     with simulate(Gpu(**request.node.get_closest_marker("simulated_gpu").kwargs)) as simulated:
         torch.manual_seed(0)
         yield simulated
+        monkeypatch.undo()  # or undoing a patch of a simulated function would bring that function back
     assert not simulated.errors
 
 

@@ -27,7 +27,7 @@ def test_a_sweep_gives_the_cpus_verdicts(kind, gpu, monkeypatch):
     assert [result.broken_by for result in on_gpu] == [result.broken_by for result in on_cpu]
 
 
-@pytest.mark.parametrize("threat", THREATS[:2], ids=str)
+@pytest.mark.parametrize("threat", parse_threats("patch:4/64,rotation:30"), ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_and_its_attacker_stay_on_the_device(kind, threat, gpu):
     run = quick_train(tiny_net(), method="pgd", threat=threat, pgd={"steps": 2}, epochs=1, device=str(gpu))

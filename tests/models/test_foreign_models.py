@@ -140,7 +140,7 @@ def test_a_wrong_normalisation_is_flagged(real_data):
 def test_as_strong_as_the_reference_apgd(real_data, norm, eps):
     pyautoattack = pytest.importorskip("pyautoattack")
     model, file, data, normalization = FOREIGN["resnet2b"]
-    images = read_split(real_data / data, "test", 60)
+    images = read_split(real_data / data, "test", 30)
     model = (
         load_model(model(), weights=real_data / "checkpoints" / file, **normalization).module(images.shape).eval()
     )

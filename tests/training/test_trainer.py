@@ -33,9 +33,9 @@ def test_trains_a_copy_and_a_seed_fixes_the_result():
 
 
 def test_adversarial_training_beats_natural_on_digits():
-    settings = {"epochs": 5, "batch_size": 64, "lr": 0.004, "eps": 0.15, "progress": False}
+    settings = {"epochs": 5, "batch_size": 64, "eps": 0.15, "progress": False}
     natural, robust = (
-        toughen.evaluate(toughen.train("smallcnn", "digits", method=method, **settings), attacks="pgd-20")
+        toughen.evaluate(toughen.train("compact-0-8", "digits", method=method, **settings), attacks="pgd-20")
         for method in ("natural", "faat")
     )
     assert min(natural.clean_accuracy, robust.clean_accuracy) > 0.9
