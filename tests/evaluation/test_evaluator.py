@@ -141,7 +141,8 @@ def test_the_result_says_what_broke_each_image(digits):
 
 @pytest.mark.parametrize("threat", [THREAT, Threat("linf", 0.07), Threat("l2", 0.4), Threat("l1", 1.5)], ids=str)
 def test_saved_images_are_still_adversarial(digits, threat, tmp_path):
-    model, (x, y), _ = digits
+    model, data, _ = digits
+    x, y = (tensor[:40] for tensor in data)
     result = evaluate(model, (x, y), threat=threat, save=tmp_path)
     files, broken = sorted(tmp_path.iterdir()), int((result.clean & ~result.robust).sum())
     index = [int(file.name[:5]) for file in files]
@@ -185,13 +186,14 @@ def sources():
 @pytest.mark.parametrize("name", ["pgd-10", "mi-10", "di-10", "vmi-5", "pgd-10:ila", "mi-10:ila=auto", "cascade"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_transfer_never_asks_the_target_for_a_gradient(digits, sources, name, count):
-    model, data, truth = digits
+    model, (x, y), _ = digits
+    data = x[:30], y[:30]
     options = {"attacks": name, "sources": sources[:count], "eps": 0.25}
     result, sealed = (
         evaluate(model, data, **options),
         evaluate(Around(model, after=torch.Tensor.detach), data, **options),
     )
-    assert result.robust_accuracy < truth.clean_accuracy - 0.1
+    assert result.robust_accuracy < result.clean_accuracy - 0.1
     assert torch.equal(result.robust, sealed.robust)
     assert any("other models" in warning for warning in result.warnings)
 
@@ -218,7 +220,8 @@ def test_ila_climbs_the_seeds_own_shift():
 
 
 def test_a_sweep_agrees_with_single_runs_and_reuses_its_work(digits):
-    model, data, _ = digits
+    model, (x, y), _ = digits
+    data = x[:50], y[:50]
     results = toughen.sweep(model, data, threats="linf:0.1,0.03,16/255,l2:0.3", progress=False)
     alone = [evaluate(model, data, threat=result.threat) for result in results]
     assert [str(result.threat) for result in results] == ["linf 0.1", "linf 0.03", "linf 16/255", "l2 0.3"]

@@ -10,11 +10,11 @@ import toughen
 
 _METHODS = ("natural", "fat", "faat")
 _MODEL = "compact-0-16"  # a tenth of smallcnn's operations, and enough for 8 x 8 digits
-_SETTINGS = {"eps": 0.15, "epochs": 6, "batch_size": 64, "optimizer.name": "muon", "lr": 0.02, "validation": 0}
+_SETTINGS = {"eps": 0.15, "epochs": 4, "batch_size": 64, "optimizer.name": "muon", "lr": 0.02, "validation": 0}
 _ATTACKS = "pgd-20,cw-20"
 _REPORT = "report.html"
 _TITLE = "Natural training, FAT and FAAT on small digits"
-_REPORT_MINUTES = 0.3
+_REPORT_MINUTES = 0.2
 _ALL_DIGITS = 1797  # with a limit, a slow machine scores no fewer images
 
 
