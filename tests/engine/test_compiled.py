@@ -25,6 +25,7 @@ def graphs(monkeypatch, device):
     return captured
 
 
+@pytest.mark.slow
 def test_compiled_gradients_match_and_follow_updates(device, notices):
     model = tiny_net().to(device).eval()
     x, y = (tensor.to(device) for tensor in blobs(16))

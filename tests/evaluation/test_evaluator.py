@@ -81,6 +81,7 @@ DISGUISES = {
 
 
 @pytest.mark.parametrize("name", DISGUISES)
+@pytest.mark.slow
 def test_a_disguise_is_named_and_does_not_raise_the_figure(digits, name):
     (model, data, truth), (disguise, word) = digits, DISGUISES[name]
     result = evaluate(Around(model, **disguise), data)
@@ -140,6 +141,7 @@ def test_the_result_says_what_broke_each_image(digits):
 
 
 @pytest.mark.parametrize("threat", [THREAT, Threat("linf", 0.07), Threat("l2", 0.4), Threat("l1", 1.5)], ids=str)
+@pytest.mark.slow
 def test_saved_images_are_still_adversarial(digits, threat, tmp_path):
     model, data, _ = digits
     x, y = (tensor[:40] for tensor in data)
@@ -185,6 +187,7 @@ def sources():
 
 @pytest.mark.parametrize("name", ["pgd-10", "mi-10", "di-10", "vmi-5", "pgd-10:ila", "mi-10:ila=auto", "cascade"])
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.slow
 def test_transfer_never_asks_the_target_for_a_gradient(digits, sources, name, count):
     model, (x, y), _ = digits
     data = x[:30], y[:30]
@@ -219,6 +222,7 @@ def test_ila_climbs_the_seeds_own_shift():
     assert [middle_layer(build(name, (3, 32, 32), 10)) for name in ("wrn-28-1", "preactresnet18")] == ["layer2"] * 2
 
 
+@pytest.mark.slow
 def test_a_sweep_agrees_with_single_runs_and_reuses_its_work(digits):
     model, (x, y), _ = digits
     data = x[:50], y[:50]

@@ -31,6 +31,7 @@ PAIRS = [pair for pair in itertools.combinations(PARTS, 2) if can_combine(*pair)
 
 
 @pytest.mark.parametrize(("pair", "threat"), list(zip(PAIRS, itertools.cycle([*THREATS, THREATS[0]]))), ids=str)
+@pytest.mark.slow
 def test_every_pair_trains_or_is_refused(pair, threat, device):
     settings = {"method": pair, "threat": threat, "device": device, "augment": {"crop": 1, "flip": True}}
     if pair[0] == "natural" and pair[1] in NEED_AN_ATTACK:
@@ -103,6 +104,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkey
     assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
 
 
+@pytest.mark.slow
 def test_the_example_from_the_shell_and_from_python(tmp_path, capsys, monkeypatch):
     command = ["train", "--data", "digits", "--epochs", "6", "--set", "pull.weight=0.5", "--out", str(tmp_path)]
     app([*command, "--method", f"fat+{EXAMPLE}:Pull"], standalone_mode=False)

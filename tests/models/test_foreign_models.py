@@ -101,6 +101,7 @@ def score(name, real_data, **options):
     return toughen.evaluate(model(), real_data / data, weights=weights, progress=False, **normalization | options)
 
 
+@pytest.mark.slow
 def test_resnet2b_has_its_published_figures(real_data):
     result = score("resnet2b", real_data, eps="1/255", attacks="apgd-ce-5,cw-10")
     assert result.clean_accuracy == pytest.approx(0.6925, abs=0.0003)
@@ -137,6 +138,7 @@ def test_a_wrong_normalisation_is_flagged(real_data):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 2 / 255), ("l2", 0.25), ("l1", 2)])
+@pytest.mark.slow
 def test_as_strong_as_the_reference_apgd(real_data, norm, eps):
     pyautoattack = pytest.importorskip("pyautoattack")
     model, file, data, normalization = FOREIGN["resnet2b"]

@@ -95,6 +95,7 @@ def test_a_browser_shows_it_on_a_desktop_a_phone_and_paper(reported):
     assert errors == []
 
 
+@pytest.mark.slow
 def test_measurements_are_kept_until_weights_or_images_change(reported, tmp_path, monkeypatch):
     monkeypatch.setattr("toughen.reports.page.run_chart", lambda name, entries: None)  # drawing is slow
     shorten_everyday(monkeypatch)

@@ -98,6 +98,7 @@ def test_a_table_holds_what_direct_runs_give_and_is_rebuilt_without_weights(writ
     assert "are missing, so they are not shown" in (tmp_path / "copy/report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_workers_carry_on_past_a_failed_run_and_say_so(write, command, tmp_path):
     write(CENTER, "own.py")
     rows = 'rows = [{ name = "wild", method = "natural", lr = 1e30 }, "natural", "fast+own.py:Center"]'
@@ -274,6 +275,7 @@ def test_the_papers_studies_are_at_their_scale_and_share_runs():
     assert not any(row.published for row in tables["faat-fig8"].rows)
 
 
+@pytest.mark.slow
 def test_a_built_in_study_runs_whole_with_its_report(tmp_path):
     result = toughen.study("fat-bound", tmp_path, **TINY)
     assert result.failures == {}
@@ -287,6 +289,7 @@ def test_a_built_in_study_runs_whole_with_its_report(tmp_path):
     assert "are missing" not in page
 
 
+@pytest.mark.slow
 def test_the_last_rows_of_every_built_in_table_run_at_a_tiny_scale(tmp_path, monkeypatch):
     # The page is left to the test above, as it would take most of the time.
     monkeypatch.setattr(Page, "measurements", lambda page, entry: [])

@@ -95,6 +95,7 @@ def test_a_run_resumes_on_another_device(updates, tmp_path, device):
     assert len(quick_train(out=tmp_path, method="free+faat", optimizer="muon").history) == 2
 
 
+@pytest.mark.slow
 def test_real_kills(tmp_path):
     assert kills.survives(kills.MIXES[0], 3, 3, tmp_path, random.Random(0)).total() >= 1
 
