@@ -1,4 +1,4 @@
-"""The figures of docs/threats.md: patch and rotation beside ART, and what training against each gains.
+"""For docs/results.md: patch and rotation beside ART, and what training against each gains.
 
     python benchmarks/threats.py art [--model resnet2b] [--images 100] [THREAT ...]
     python benchmarks/threats.py training [--images 200] [THREAT ...]

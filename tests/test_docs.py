@@ -14,7 +14,7 @@ from toughen.config import make_request
 from toughen.studies import Overrides, plan_study, read_study
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 OFFLINE = "--set pretrained=false --epochs 1 --set pgd.steps=1 --image-size 32"
 
 
@@ -53,8 +53,8 @@ def test_the_other_commands_have_real_options():
 
 
 def test_the_toml_examples_are_valid(tmp_path):
-    for name in ("studies", "recipes"):
-        (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{name}.md", "toml")[0][1])
+    for name, page in [("studies", "reference/studies"), ("recipes", "guides/reproduce-papers")]:
+        (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{page}.md", "toml")[0][1])
     assert make_request(tmp_path / "recipes.toml").config.method == "fat+trades+faat"
     for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
         assert plan_study(read_study(file), Overrides()).tables[0].rows

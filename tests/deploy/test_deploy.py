@@ -97,7 +97,9 @@ def test_exports_work_without_toughen(folder, monkeypatch):
         "one.jpg", "PNG", exif=turned
     )
     (example,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/deploy.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```",
+        (Path(__file__).parents[2] / "docs/guides/harden-and-ship.md").read_text(),
+        re.DOTALL,
     )
     exec(example, names := {})
     confidence = torch.tensor(names["logits"]).softmax(1).max().item()

@@ -97,6 +97,6 @@ def test_an_export_carries_the_warnings_of_its_run(tmp_path, notices):
 @pytest.mark.parametrize("pattern", [r'@_check\("([\w-]+)"\)', r'ResultWarning\(.*"([\w-]+)"\)'])
 def test_the_manual_lists_every_code(pattern):
     codes = re.findall(pattern, (ROOT / "src/toughen/evaluation/warnings.py").read_text())
-    manual = (ROOT / "docs/evaluation.md").read_text()
+    manual = (ROOT / "docs/reference/warnings.md").read_text()
     assert codes
     assert [code for code in codes if f"`{code}`" not in manual] == []

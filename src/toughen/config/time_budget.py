@@ -1,4 +1,4 @@
-"""What to train when only the time is given. docs/budget.md explains this rule."""
+"""What to train when only the time is given. docs/explanations/time-budgets.md explains this rule."""
 
 import math
 from collections.abc import Mapping, Sequence

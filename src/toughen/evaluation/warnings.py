@@ -1,7 +1,7 @@
 """Can this figure be trusted? Every warning about a model or its figures is made here.
 
 The console, JSON, reports, studies and exports only display them. To add one, write a function with
-`@_check(code)`, and list it in docs/evaluation.md. A code never changes, so that programs can rely on it.
+`@_check(code)`, and list it in docs/reference/warnings.md. A code never changes, as programs rely on it.
 """
 
 from collections.abc import Callable, Mapping, Sequence

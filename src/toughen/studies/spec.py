@@ -219,5 +219,7 @@ def _parse_row(written: Any, allow_code: bool, is_shared: bool = False) -> RowSp
 
 def _as_dict(written: Any, what: str) -> dict[str, Any]:
     if not isinstance(written, dict):
-        raise ToughenError(f"{what} cannot be {written!r}; write it as a TOML table, as in docs/studies.md.")
+        raise ToughenError(
+            f"{what} cannot be {written!r}; write it as a TOML table; see docs/reference/studies.md."
+        )
     return dict(written)
