@@ -13,8 +13,10 @@ from toughen.utils.settings import Settings
 class AugmentSettings(Settings):
     """Which augmentations training uses."""
 
-    crop: NonNegativeInt = 0  # pixels of zero padding on each side, before a crop to the original size
+    crop: NonNegativeInt = 0
+    """The pixels of zero padding on each side, before a random crop to the original size."""
     flip: bool = False
+    """Whether to mirror half of the images. Turn it on unless a mirror changes the class, as of b and d."""
 
 
 class CropAndFlip(NamedTuple):

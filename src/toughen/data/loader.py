@@ -25,7 +25,9 @@ class ExtraSettings(Settings):
     """Extra training images, such as generated ones."""
 
     data: str | None = None
-    share: Annotated[Number, Field(gt=0, lt=1)] = 0.7  # of each batch
+    """A source of more training images, such as generated ones."""
+    share: Annotated[Number, Field(gt=0, lt=1)] = 0.7
+    """Their share of each batch."""
 
 
 class RawBatch(NamedTuple):

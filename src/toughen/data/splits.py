@@ -81,7 +81,9 @@ class HoldOutSettings(Settings):
     """How to make a test split for a source that has none."""
 
     share: Annotated[Number, Field(ge=0, lt=1)] = 0.2
-    seed: int = 0  # not the run's, so that runs with different seeds are tested alike
+    """The share of each class that becomes the test split, if the data has none."""
+    seed: int = 0
+    """Fixes that split. It is not the run's seed, so that runs with different seeds are tested alike."""
 
     def choose(self, images: ImageSet, is_barred: Tensor) -> Tensor:
         """Return the ascending positions of the images to hold out.

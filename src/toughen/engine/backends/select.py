@@ -18,12 +18,19 @@ class EngineSettings(Settings):
     """The optimisations that the user allows. Without `fast`, the module runs as it is."""
 
     fast: bool = True
+    """Whether to optimise at all. false runs the plain module."""
     precision: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The precision of attacks and weight updates. float16 serves attacks only. Verdicts never use 16 bits."""
     winograd: bool = True
+    """Whether a CPU may use Winograd convolutions."""
     fuse: bool = True
+    """Whether a GPU may use the fused Triton kernels."""
     graphs: bool = True
+    """Whether a GPU may use CUDA graphs."""
     compile: bool | Literal["auto"] = "auto"
-    split: PositiveInt | None = None  # micro-batches in each training batch; by default as few as fit
+    """Whether to use `torch.compile`. `auto` does so for long jobs on a GPU."""
+    split: PositiveInt | None = None
+    """The number of micro-batches for gradient accumulation. By default it is as few as fit in memory."""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,11 @@ from toughen.utils.settings import NonNegative, Positive
 
 class AfdSettings(FeatureSettings):
     weight: NonNegative = 0.1
+    """The weight of the critic's term in the model's loss."""
     width: PositiveInt = 512
+    """The width of the critic."""
     lr: Positive = 0.1
+    """The critic's learning rate, for SGD."""
 
 
 class Critic(nn.Module):

@@ -13,7 +13,9 @@ from toughen.utils.settings import NonNegative, Share
 
 class AwpSettings(PartSettings):
     gamma: NonNegative = 0.005
-    warmup: Share = 0.05  # the share of the run before it starts
+    """The size of the weight perturbation, as a share of each weight tensor's norm."""
+    warmup: Share = 0.05
+    """The share of the run before the perturbation starts."""
 
 
 class Awp(Addon[AwpSettings]):

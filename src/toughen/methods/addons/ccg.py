@@ -14,9 +14,15 @@ from toughen.utils.settings import NonNegative, Positive, Share
 
 class CcgSettings(PartSettings):
     weight: NonNegative = 1.0
+    """The weight of the consistency loss."""
     temperature: Positive = 0.5
+    """The temperature of its softmax."""
     augment: Literal["auto", "autoaugment", "colour", "none"] = "auto"
-    start: Share | None = None  # the share of the run with only crop and mirror: half for autoaugment, else none
+    """`autoaugment` is CIFAR-10's policy with Cutout, and `colour` is jitter and grey. `auto` takes the first for
+    colour images, and otherwise the second.
+    """
+    start: Share | None = None
+    """The share of the run before that augmentation starts. By default 0.5 for `autoaugment`, and otherwise 0."""
 
 
 class Ccg(Addon[CcgSettings]):

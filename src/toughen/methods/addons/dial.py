@@ -19,6 +19,7 @@ _ADVERSARIAL = 1
 
 class DialSettings(FeatureSettings):
     weight: NonNegative = 6.0
+    """The weight of the domain head's loss."""
 
 
 class Dial(Addon[DialSettings]):

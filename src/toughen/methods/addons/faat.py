@@ -18,12 +18,18 @@ _ADVERSARIAL = 1
 
 
 class FaatSettings(FeatureSettings):
-    weight: NonNegative = 0.0015  # the paper's lambda
-    conditional: bool = True  # false is the binary ablation
-    confidence: Share = 0.9  # the true class's share of the soft label; 1 minus the paper's alpha
+    weight: NonNegative = 0.0015
+    """The weight of the alignment loss, which the paper calls lambda."""
+    conditional: bool = True
+    """Whether the discriminator knows the classes. false is the paper's binary ablation."""
+    confidence: Share = 0.9
+    """The true class's share of the soft label, which is 1 minus the paper's alpha."""
     width: PositiveInt | None = None
+    """The width of the discriminator's first layer. By default half the feature width, from 64 to 256."""
     optimizer: Literal["adam", "sgd"] = "adam"
+    """The discriminator's optimiser. SGD has a momentum of 0.9."""
     lr: Positive = 1e-4
+    """The discriminator's learning rate."""
 
 
 class FaatDiscriminator(Discriminator):

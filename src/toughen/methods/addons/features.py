@@ -7,4 +7,5 @@ from toughen.models import LAST_FEATURES
 
 
 class FeatureSettings(PartSettings):
-    layer: str = Field(default=LAST_FEATURES, min_length=1)  # the submodule whose output is taken
+    layer: str = Field(default=LAST_FEATURES, min_length=1)
+    """The submodule whose output is the features. `auto` takes the map or vector that feeds the last layer."""

@@ -19,9 +19,13 @@ NEAR_CLEAN_STD = 0.001  # the noise of a start just beside the clean image, as i
 
 class AscentSettings(PartSettings):
     steps: PositiveInt = 10
-    step: NonNegative | None = None  # in pixel units, at the full radius
+    """The number of attack steps."""
+    step: NonNegative | None = None
+    """The step size in pixel units. By default 2.5 radii over the steps, from a quarter to the whole radius."""
     climb: Literal["objective", "ce"] = "objective"
-    batch_statistics: bool = False  # attack in train mode
+    """The loss that the attack maximises: the one that the objective names, or the cross-entropy."""
+    batch_statistics: bool = False
+    """Whether to attack in train mode. BatchNorm's running statistics are left alone."""
 
     def default_step(self, threat: Threat) -> float | None:
         """Return the step size for `threat` when the user gives none, or None for PGD's usual rule."""

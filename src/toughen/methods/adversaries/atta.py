@@ -10,12 +10,16 @@ from toughen.methods.adversaries.ascent import NEAR_CLEAN_STD, AscentSettings, G
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import Threat
+from toughen.utils.settings import NonNegative
 
 
 class AttaSettings(AscentSettings):
     steps: PositiveInt = 1
+    step: NonNegative | None = None
+    """The step size in pixel units. By default half the radius for one step, and a quarter for more."""
     climb: Literal["objective", "ce"] = "ce"
-    reset: NonNegativeInt | None = None  # epochs between fresh starts; 0 is never
+    reset: NonNegativeInt | None = None
+    """The epochs between fresh starts, or 0 for none. By default 10, and 0 at a radius as large as MNIST's."""
 
     def completed(self, threat: Threat) -> Self:
         reset = self.reset

@@ -16,10 +16,16 @@ from toughen.utils.settings import Share
 
 
 class CatSettings(PartSettings):
-    levels: PositiveInt = 7  # the highest level
-    ramp: Share = 0.25  # the share of the run over which the level rises
-    patience: NonNegativeInt = 0  # if set, the paper's rule: the level rises after this many stalled epochs
-    fitted: Share = 0.9  # under that rule, the level rises only above this training accuracy
+    levels: PositiveInt = 7
+    """The highest level, which is the most attack steps."""
+    ramp: Share = 0.25
+    """The share of the run over which the level rises."""
+    patience: NonNegativeInt = 0
+    """Above 0, the paper's rule replaces `ramp`: once validation accuracy under attack has stalled for this many
+    epochs, the level's best weights return and the level rises.
+    """
+    fitted: Share = 0.9
+    """With `patience`, the training accuracy that must be passed before the level rises."""
 
 
 class Cat(Adversary[CatSettings]):

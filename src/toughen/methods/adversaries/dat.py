@@ -15,9 +15,12 @@ from toughen.utils.settings import NonNegative, Share
 
 
 class DatSettings(PgdSettings):
-    start: Start = "uniform"  # beside the clean image, a divergence would look converged
+    start: Start = "uniform"
+    """As `pgd.start`. Beside the clean image, an attack on a divergence would look converged at once."""
     threshold: NonNegative | None = None
-    until: Share = 100 / 120  # the share of the run over which the threshold falls to 0
+    """The first value of the convergence threshold. By default 0.5, and less at small radii."""
+    until: Share = 100 / 120
+    """The share of the run over which the threshold falls to 0."""
 
     def completed(self, threat: Threat) -> Self:
         threshold = self.threshold

@@ -4,10 +4,13 @@ from pydantic import PositiveInt
 
 from toughen.methods.adversaries.pgd import Pgd, PgdSettings, Start
 from toughen.threats import Threat
+from toughen.utils.settings import NonNegative
 
 
 class FastSettings(PgdSettings):
     steps: PositiveInt = 1
+    step: NonNegative | None = None
+    """The step size in pixel units. By default 1.25 radii."""
     start: Start = "uniform"
     batch_statistics: bool = True
 

@@ -18,10 +18,14 @@ _PAPER_RISES = [50 / 120, 90 / 120]
 
 
 class FatSettings(PgdSettings):
-    tau: NonNegativeInt = 0  # further misclassified rounds before an image stops
-    tau_rises: list[Share] | None = None  # tau grows by 1 at each of these shares of the run
-    rho: NonNegative = 0.0  # a round counts as misclassified only past this margin of logits
-    noise: NonNegative = 0.001  # the deviation of the noise in each step; the authors' omega
+    tau: NonNegativeInt = 0
+    """The further steps that an image takes once it is misclassified."""
+    tau_rises: list[Share] | None = None
+    """The shares of the run at which tau grows by 1. By default 50/120 and 90/120, or none if you set `tau`."""
+    rho: NonNegative = 0.0
+    """The margin of logits by which an image must be wrong to count as misclassified."""
+    noise: NonNegative = 0.001
+    """The standard deviation of the noise in each step, which the authors call omega. With TRADES they use 0."""
 
     def completed(self, threat: Threat) -> Self:
         rises = self.tau_rises

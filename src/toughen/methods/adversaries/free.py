@@ -14,7 +14,8 @@ from toughen.threats import Threat
 
 
 class FreeSettings(PartSettings):
-    replays: PositiveInt = 8  # the paper's m
+    replays: PositiveInt = 8
+    """The updates that each batch serves. An epoch is still one pass, so divide a paper's epochs by this."""
 
 
 class Free(Adversary[FreeSettings]):

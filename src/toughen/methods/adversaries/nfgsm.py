@@ -14,7 +14,8 @@ from toughen.utils.settings import NonNegative
 
 class NfgsmSettings(AscentSettings):
     steps: PositiveInt = 1
-    noise: NonNegative = 2.0  # in radii
+    noise: NonNegative = 2.0
+    """The size of the starting noise, in radii."""
     batch_statistics: bool = True
 
 

@@ -17,6 +17,9 @@ Start = Literal["auto", "uniform", "gaussian", "clean"]
 
 class PgdSettings(AscentSettings):
     start: Start = "auto"
+    """Where the attack starts: anywhere in the ball (`uniform`), just beside the image (`gaussian`) or on it
+    (`clean`). `auto` is `uniform` for the objectives `ce` and `alp`, and otherwise `gaussian`.
+    """
 
     def completed(self, threat: Threat) -> Self:
         settings = super().completed(threat)

@@ -20,6 +20,7 @@ def alp_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, weight
 
 class AlpSettings(PartSettings):
     weight: NonNegative = 0.5
+    """The weight of the distance between clean and adversarial logits."""
 
 
 class Alp(Objective[AlpSettings]):

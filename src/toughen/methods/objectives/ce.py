@@ -10,8 +10,11 @@ from toughen.utils.settings import NonNegative, Share
 
 class CrossEntropySettings(PartSettings):
     adversarial: NonNegative = 1.0
+    """The weight of the cross-entropy on adversarial images."""
     clean: NonNegative = 0.0
-    smoothing: Share = 0.0  # label smoothing: the share of each label that is spread over all classes
+    """The weight of the cross-entropy on clean images."""
+    smoothing: Share = 0.0
+    """Label smoothing: the share of each label that is spread over all classes."""
 
 
 class CrossEntropy(Objective[CrossEntropySettings]):

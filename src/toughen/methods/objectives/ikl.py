@@ -27,8 +27,11 @@ def ikl_loss(
 
 class IklSettings(PartSettings):
     alpha: NonNegative = 20.0
+    """The weight of the squared differences of logits."""
     beta: NonNegative = 4.0
+    """The weight of the cross-entropy between the clean and the adversarial prediction."""
     temperature: Positive = 4.0
+    """The temperature of the mean prediction of each class."""
 
 
 class Ikl(DivergenceObjective[IklSettings]):

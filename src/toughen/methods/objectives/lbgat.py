@@ -29,7 +29,8 @@ def lbgat_loss(
 
 
 class LbgatSettings(TradesSettings):
-    teacher: str = _COPY  # a copy of the model as it starts, or an architecture's name
+    teacher: str = _COPY
+    """The teacher: `copy` for a copy of the model as it starts, or an architecture's name."""
 
 
 class Lbgat(DivergenceObjective[LbgatSettings]):

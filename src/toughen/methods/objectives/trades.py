@@ -20,6 +20,7 @@ def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, y: Tensor, bet
 
 class TradesSettings(PartSettings):
     beta: NonNegative = 6.0
+    """The weight of the KL divergence. More of it trades clean accuracy for robustness."""
 
 
 class Trades(DivergenceObjective[TradesSettings]):
