@@ -1,9 +1,10 @@
-"""The manual's examples run."""
+"""The manual's examples run, its links lead somewhere, and its reference says what the code does."""
 
 import re
 import shlex
 from pathlib import Path
 
+import make_reference
 import pytest
 from helpers import shorten_cascade, shorten_everyday, use_few_digits, write_images
 from PIL import Image
@@ -58,6 +59,12 @@ def test_the_toml_examples_are_valid(tmp_path):
     assert make_request(tmp_path / "recipes.toml").config.method == "fat+trades+faat"
     for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
         assert plan_study(read_study(file), Overrides()).tables[0].rows
+
+
+@pytest.mark.parametrize("page", make_reference.PAGES)
+def test_the_reference_is_up_to_date(page):
+    is_current = (make_reference.REFERENCE / page).read_text("utf-8") == make_reference.current_text(page)
+    assert is_current, f"docs/reference/{page} is stale; run: python scripts/make_reference.py"
 
 
 def test_links_lead_somewhere():

@@ -104,22 +104,26 @@ def train(
     """Train a robust model. Whatever is left out comes from the recipe, or else from a preset that suits the data.
 
     Args:
-        model: A network's name, "file.py:factory", an earlier run, or a module, of which a copy is trained.
-        data: A folder, a CSV, Parquet or .npz file, a named set, a pair (images, labels) or a `Dataset`.
+        model: A module, of which a copy is trained. Or a name such as "wrn-34-10", "timm:resnet18" or
+            "hf:OWNER/NAME", a saved folder, "file.py:factory" or an earlier run. By default toughen chooses one.
+        data: A folder of class folders, a CSV, Parquet or NumPy file, a named set such as "cifar10", a pair
+            (images, labels), a `Dataset` or a `DataLoader`.
         method: Parts joined by "+", such as "fat+trades+faat", or a list of names and of your own parts' classes.
             An attack function `f(model, x, y, threat)` in that list is the adversary.
         threat: The norm and radius to train against. The keywords `norm` and `eps` set them one by one.
         epochs: The length of the run.
         minutes: In place of `epochs`: end after this long, with a model and a method that suit the time.
-        batch_size: Over all processes.
+        batch_size: The images in one update, over all processes.
         lr: The highest learning rate.
         validation: The share of the training images that choose the best epoch. 0 keeps the last one.
         seed: Fixes every random draw.
-        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default a GPU, if there is one.
         out: A folder to store the run in. The same call resumes it.
         weights: A run or a weight file to start from.
         classes: The name of each output, in order, as in `evaluate`. A named network gets a head for those.
-        image_column: As in `evaluate`, like `label_column` and `image_folder`.
+        image_column: If `data` is a table: its column of images, where that is ambiguous.
+        label_column: Likewise, its column of labels.
+        image_folder: Likewise, the folder that holds its images.
         extra: More images to mix into each batch, or a mapping with their `data` and `share`.
         recipe: A built-in recipe's name, or a TOML file of settings.
         preset: "photos", "handwriting" or "finetune", or two joined by "+", in place of toughen's own choice.
@@ -274,7 +278,8 @@ def evaluate(
 
     Args:
         subject: A module, a `Run`, a run's folder, a model's name, folder or file, or "file.py:factory".
-        data: Its test split is used, or all of it if it has none. A run brings its own.
+        data: Anything that `train` takes. Its test split is used, or all of it if it has none. A run brings its
+            own.
         attacks: Their names, in a list or joined by commas. An image is robust if it withstands them all. One of
             your own is a function `f(model, x, y, threat)` that returns images, or "file.py:name".
         threat: By default the one that the model was trained for, or else a preset's.
@@ -284,7 +289,7 @@ def evaluate(
         save: A folder for the adversarial images, as PNG files.
         per_image: A CSV file for each image's source, label and answers, weakest image first.
         min_robust: The least robust accuracy that passes the gate, such as 0.4 or "40%". See `Result.gate`.
-        min_clean: Likewise for clean accuracy.
+        min_clean: The least clean accuracy that passes the gate.
         baseline: An earlier result on the same images, or its JSON file. Being clearly worse fails the gate.
         progress: Whether to print.
 
@@ -304,9 +309,9 @@ def evaluate(
         model: For a run of your own module, as in `load`.
         checkpoint: "best" or "last", for a run.
         weights: A file to load into a module or a named network.
-        mean: With `std`, the normalisation that the model expects: one value, or one for each channel.
-        std: See `mean`.
-        sources: One model or a list. The attacks are crafted on those, and only scored on the subject.
+        mean: The mean that the model expects subtracted: one value, or one for each channel.
+        std: The standard deviation that the pixels are then divided by.
+        sources: For a transfer attack: one model or a list, on which the images are crafted.
         engine: The `engine.*` settings, without that prefix.
         distributed: Whether the processes of torchrun share the images. Each must then make the same call.
     """
@@ -339,8 +344,13 @@ def sweep(
     """Run `evaluate` for each threat. An image that is broken at one radius is not attacked at larger ones.
 
     Args:
-        subject: As in `evaluate`, like `data`, `attacks`, `seed`, `progress` and the other keywords.
+        subject: The model, as in `evaluate`.
+        data: The test images, as in `evaluate`.
         threats: A list, or text such as "linf:4/255,16/255,l2:0.5". By default, eight radii up to twice its own.
+        attacks: As in `evaluate`.
+        seed: Fixes the attacks' random draws.
+        progress: Whether to print.
+        **options: The further keywords of `evaluate`, such as `limit` and `weights`.
 
     Returns:
         A result for each threat, in the order given.
@@ -416,7 +426,12 @@ def analyze(
     """Open a model and its test images, and return an object whose methods are the analyses.
 
     Args:
-        subject: As in `evaluate`, like `data`, `threat`, `seed`, `progress` and the other keywords but `sources`.
+        subject: The model, as in `evaluate`.
+        data: The test images, as in `evaluate`.
+        threat: By default the one that the model was trained for, or else a preset's.
+        seed: Fixes the attacks' random draws.
+        progress: Whether to print.
+        **options: The further keywords of `evaluate`, except `sources`.
     """
     if options.get("sources"):
         raise ToughenError("The analyses attack the model itself; drop sources.")
@@ -465,7 +480,9 @@ def report(
             that is not a run is tested on the first run's images, and under its threat.
         out: The HTML file.
         data: The test images. By default, each run's own.
-        image_column: As in `evaluate`, like `label_column` and `image_folder`.
+        image_column: If `data` is a table: its column of images, where that is ambiguous.
+        label_column: Likewise, its column of labels.
+        image_folder: Likewise, the folder that holds its images.
         attacks: Those behind the robust accuracy, as in `evaluate`.
         threat: By default, the one that each run was trained for, or that one of two models was hardened against.
         norm: Changes only the threat's norm.

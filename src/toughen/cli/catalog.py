@@ -40,7 +40,11 @@ def _settings() -> Sections:
     for setting in setting_names():
         group, dot, name = setting.rpartition(".")
         settings_by_prefix[group + dot].append(name)
-    return {"Settings": {prefix: ", ".join(names) for prefix, names in settings_by_prefix.items()}}
+    return {
+        "Settings, which docs/reference/settings.md explains": {
+            prefix: ", ".join(names) for prefix, names in settings_by_prefix.items()
+        }
+    }
 
 
 TOPICS: dict[str, Callable[[], Sections]] = {

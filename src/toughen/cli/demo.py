@@ -21,7 +21,11 @@ _ALL_DIGITS = 1797  # with a limit, a slow machine scores no fewer images
 def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="Keep the three runs and the report here.")] = None,
 ) -> None:
-    """Train natural, FAT and FAAT models on small digits, attack them and compare. Needs no network."""
+    """See toughen at work, with no data or download.
+
+    It trains three small models on handwritten digits: an ordinary one, and two that are hardened with FAT and
+    FAAT. It then attacks them, and writes a report.
+    """
     from toughen.cli import output
     from toughen.data import cache_root
     from toughen.runs import RunFolder

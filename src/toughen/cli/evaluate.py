@@ -38,18 +38,27 @@ def evaluate(
     min_robust: Annotated[
         str | None, Option(metavar="SHARE", help="Exit with 1 below this robust accuracy, such as 0.4 or 40%.")
     ] = None,
-    min_clean: Annotated[str | None, Option(metavar="SHARE", help="Likewise for clean accuracy.")] = None,
+    min_clean: Annotated[str | None, Option(metavar="SHARE", help="Exit with 1 below this clean accuracy.")] = None,
     baseline: Annotated[
-        Path | None, Option(metavar="FILE.json", help="Exit with 1 if clearly worse than this output of --json.")
+        Path | None,
+        Option(metavar="FILE.json", help="Exit with 1 if clearly worse than this earlier output of --json."),
     ] = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     device: options.Device = None,
     model: options.OwnModel = None,
     checkpoint: options.Checkpoint = "best",
-    assignments: options.Assignments = None,
+    assignments: options.EngineAssignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure clean and robust accuracy on the test split. A run brings its own data and threat."""
+    """Measure a model's accuracy under attack.
+
+    It prints the clean and the robust accuracy on the test images, and the weakest classes. A run brings its own
+    data and threat. The exit status is 1 if a minimum or a baseline is not met, and 2 after a mistake.
+
+    \b
+    toughen evaluate hf:microsoft/resnet-50 --data photos --eps 2/255
+    toughen evaluate runs/hardened --min-robust 40% --per-image rows.csv
+    """
     from toughen.audit import Advisor
     from toughen.cli import output
 

@@ -12,52 +12,92 @@ Run = Annotated[str, Argument(metavar="RUN", help="The --out folder of a train c
 Subject = Annotated[
     str,
     Argument(
-        metavar="RUN|MODEL",
-        help="A run, hf:OWNER/NAME, timm:NAME, torchvision:NAME, a saved model, .onnx, .pt2, or file.py:factory.",
+        metavar="MODEL",
+        help="The folder of a run, hf:OWNER/NAME, timm:NAME, torchvision:NAME, a save_pretrained folder, "
+        "an .onnx or .pt2 file, or file.py:factory for a function that returns your module.",
     ),
 ]
 Data = Annotated[
     str | None,
     Option(
-        metavar="SOURCE", help="A folder for each class, a CSV, Parquet or .npz file, or a name such as cifar10."
+        metavar="SOURCE",
+        help="The images: a folder with a subfolder for each class, a CSV, Parquet or NumPy file, hf:OWNER/NAME, "
+        "or a name such as cifar10.",
     ),
 ]
 Classes = Annotated[
-    str | None, Option(metavar="A,B,C|FILE", help="The name of each of the model's outputs, in their order.")
+    str | None, Option(metavar="A,B,C|FILE", help="The class name of each of the model's outputs, in their order.")
 ]
-ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that names the images.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds the labels.")]
-ImageFolder = Annotated[str | None, Option(metavar="FOLDER", help="Where the images of a table are.")]
-Norm = Annotated[str | None, Option(help="linf, l2, l1, or patch, rotation, blur, noise, jpeg or brightness.")]
+ImageColumn = Annotated[str | None, Option(metavar="NAME", help="If --data is a table: its column of images.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="If --data is a table: its column of labels.")]
+ImageFolder = Annotated[
+    str | None, Option(metavar="FOLDER", help="If --data is a table: the folder that holds its images.")
+]
+Norm = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The kind of threat: the norms linf, l2 and l1, or patch, rotation, blur, noise, jpeg or brightness.",
+    ),
+]
 Eps = Annotated[
     str | None,
-    Option(metavar="RADIUS", help="In pixel units of [0, 1], such as 8/255, or the size of another threat."),
+    Option(
+        metavar="SIZE",
+        help="The size of the threat (epsilon). For a norm it is the radius, with pixels in [0, 1], such as 8/255.",
+    ),
 ]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default a GPU, if there is one.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default a GPU, if there is one.")
+]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N images.")]
-ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N.")]
+ImageSize = Annotated[int | None, Option(metavar="N", help="Resize the images to N x N pixels.")]
 CropPct = Annotated[
     float | None, Option(metavar="SHARE", help="What the center crop keeps of the resized image, such as 0.875.")
 ]
 CropMode = Annotated[
-    str | None, Option(help="Which side is fitted: center (shorter), squash (both) or border (longer).")
+    str | None,
+    Option(metavar="NAME", help="Resize by the shorter side (center), both (squash) or the longer one (border)."),
 ]
-Interpolation = Annotated[str | None, Option(help="bilinear, bicubic, lanczos or nearest.")]
+Interpolation = Annotated[
+    str | None, Option(metavar="NAME", help="The filter for resizing: bilinear, bicubic, lanczos or nearest.")
+]
 Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `toughen list settings` names them.")
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Any setting that `toughen list settings` names. It may repeat."),
 ]
-Attacks = Annotated[str, Option(help="Names from `toughen list`, or file.py:name, joined by commas.")]
+EngineAssignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting of the engine, such as engine.fast=false. It may repeat."),
+]
+Attacks = Annotated[
+    str,
+    Option(
+        metavar="NAMES",
+        help="Attacks from `toughen list attacks`, joined by commas. One of your own is file.py:function.",
+    ),
+]
 Weights = Annotated[
-    Path | None, Option(metavar="FILE[:KEY]", help="The weights of a MODEL. KEY chooses among several.")
+    Path | None,
+    Option(metavar="FILE[:KEY]", help="A checkpoint to load into MODEL. KEY picks one of several, such as ema."),
 ]
-Mean = Annotated[str | None, Option(help="The normalisation that a MODEL expects, such as 0.49,0.48,0.45.")]
-Std = Annotated[str | None, Option(help="Like --mean.")]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="The mean that the model expects subtracted, such as 0.49,0.48,0.45.")
+]
+Std = Annotated[
+    str | None, Option(metavar="R,G,B", help="The standard deviation that the pixels are then divided by.")
+]
 Sources = Annotated[
-    list[str] | None, Option("--source", metavar="RUN", help="Craft on this run or file.py:factory. May repeat.")
+    list[str] | None,
+    Option("--source", metavar="MODEL", help="For a transfer attack: craft on this model. It may repeat."),
 ]
-OwnModel = Annotated[str | None, Option(help="file.py:factory, for a run of your own module.")]
-Checkpoint = Annotated[str, Option(help="best or last.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+OwnModel = Annotated[
+    str | None,
+    Option(metavar="FILE.py:FACTORY", help="For a run of your own module: the function that builds it."),
+]
+Checkpoint = Annotated[str, Option(metavar="NAME", help="Which epoch of a run to use: best or last.")]
+Seed = Annotated[int, Option(metavar="N", help="Fixes the attacks' random draws.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the text.")]
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:

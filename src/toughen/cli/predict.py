@@ -11,7 +11,7 @@ from toughen.cli import options
 
 def predict(
     run: options.Subject,
-    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE", help="Image files, and folders to search for them.")],
     weights: options.Weights = None,
     classes: options.Classes = None,
     image_size: options.ImageSize = None,
@@ -25,7 +25,13 @@ def predict(
     checkpoint: options.Checkpoint = "best",
     as_json: options.Json = False,
 ) -> None:
-    """Name the class of each image, which gets the model's own preprocessing."""
+    """Classify image files.
+
+    It prints each image's path, class and confidence. Images get the model's own preprocessing.
+
+    \b
+    toughen predict runs/hardened new-photos one.jpg
+    """
     from toughen.cli import output
 
     predictions = toughen.predict(

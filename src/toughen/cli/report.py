@@ -11,7 +11,7 @@ from toughen.cli import options
 
 
 def report(
-    runs: Annotated[list[str], Argument(metavar="RUN|MODEL...", help="Runs, and any models that evaluate takes.")],
+    runs: Annotated[list[str], Argument(metavar="MODEL", help="Runs, and any models that evaluate takes.")],
     out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
     data: options.Data = None,
     attacks: options.Attacks = "cascade",
@@ -19,7 +19,8 @@ def report(
     eps: options.Eps = None,
     limit: options.Limit = None,
     minutes: Annotated[
-        float | None, Option(metavar="N", help="Roughly the most for each model: 10 by default, or inf.")
+        float | None,
+        Option(metavar="N", help="Roughly the most time for each model: 10 by default, or inf for no limit."),
     ] = None,
     weights: options.Weights = None,
     classes: options.Classes = None,
@@ -32,13 +33,20 @@ def report(
     interpolation: options.Interpolation = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     device: options.Device = None,
     model: options.OwnModel = None,
     checkpoint: options.Checkpoint = "best",
-    title: str = "Robustness report",
+    title: Annotated[str, Option(metavar="TEXT", help="The page's heading.")] = "Robustness report",
 ) -> None:
-    """Write one HTML page: a plain verdict, pictures, before and after, and what to do next."""
+    """Write an HTML report on one model or several.
+
+    The page has a plain verdict, attacked pictures, the weakest classes and what to do next. Given a production
+    model and a hardened one, it shows before and after.
+
+    \b
+    toughen report hf:microsoft/resnet-50 runs/hardened --out report.html
+    """
     page = toughen.report(
         runs,
         out,

@@ -13,25 +13,54 @@ from toughen.utils.errors import ToughenError
 
 def study(
     name: Annotated[
-        str | None, Argument(metavar="NAME|FILE.toml", help="Without one, the built-in studies are listed.")
+        str | None,
+        Argument(
+            metavar="NAME|FILE.toml",
+            help="A built-in study, or your own. Without one, the built-in ones are listed.",
+        ),
     ] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Studies in one folder share their runs.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The folder for the runs and tables. Studies in one folder share their runs."),
+    ] = None,
     data: Annotated[
-        list[str] | None, Option(metavar="SOURCE", help="Other data; or NAME=SOURCE for one set, which may repeat.")
+        list[str] | None,
+        Option(
+            metavar="SOURCE", help="Other data for every row. NAME=SOURCE replaces only that set, and may repeat."
+        ),
     ] = None,
-    scale: Annotated[str, Option(help="full (the paper's), small or tiny.")] = "full",
-    seeds: Annotated[str | None, Option(help="A count, or a list such as 0,1,2.")] = None,
+    scale: Annotated[
+        str, Option(metavar="NAME", help="full runs the study as written. small and tiny shrink it, for a trial.")
+    ] = "full",
+    seeds: Annotated[
+        str | None, Option(metavar="N|LIST", help="A count of seeds, or a list such as 0,1,2.")
+    ] = None,
     devices: Annotated[
-        str, Option("--devices", "--device", help="A worker for each entry, such as cuda:0,cuda:0,cuda:1.")
+        str,
+        Option(
+            "--devices",
+            "--device",
+            metavar="LIST",
+            help="One worker process for each entry, such as cuda:0,cuda:0,cuda:1.",
+        ),
     ] = "auto",
     assignments: options.Assignments = None,
     report: Annotated[bool, Option(help="After the tables, make the figures and the report.")] = True,
     estimate: Annotated[bool, Option(help="First time a few passes, and say how long it will take.")] = True,
     dry_run: Annotated[bool, Option("--dry-run", help="Count the runs, estimate the time, and stop.")] = False,
     rebuild: Annotated[bool, Option("--rebuild", help="Only write the files again, from what is kept.")] = False,
-    allow_code: Annotated[bool, Option("--allow-code", help="Let the study name file.py:name.")] = False,
+    allow_code: Annotated[
+        bool, Option("--allow-code", help="Let the study run the Python files that it names.")
+    ] = False,
 ) -> None:
-    """Train and score a grid of runs, and write its tables, figures and report. The same command resumes it."""
+    """Compare methods, or make a paper's table.
+
+    It trains and scores a grid of runs, and writes tables in Markdown, CSV and LaTeX, figures and a report. If
+    the study is interrupted, the same command resumes it.
+
+    \b
+    toughen study comparison.toml --seeds 3 --out comparison
+    """
     from toughen.cli import output
 
     if name is None:

@@ -11,7 +11,11 @@ from toughen.cli import options
 def sweep(
     subject: options.Subject,
     threats: Annotated[
-        str | None, Option(help="Such as linf:4/255,8/255,jpeg:30. By default, eight radii up to twice the run's.")
+        str | None,
+        Option(
+            metavar="KIND:SIZE,...",
+            help="The threats. By default, eight radii up to twice the model's own or the usual one.",
+        ),
     ] = None,
     data: options.Data = None,
     attacks: options.Attacks = "cascade",
@@ -28,14 +32,20 @@ def sweep(
     mean: options.Mean = None,
     std: options.Std = None,
     sources: options.Sources = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     device: options.Device = None,
     model: options.OwnModel = None,
     checkpoint: options.Checkpoint = "best",
-    assignments: options.Assignments = None,
+    assignments: options.EngineAssignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure robust accuracy under several threats and sizes."""
+    """Measure a model under several threats.
+
+    It prints one robust accuracy for each threat.
+
+    \b
+    toughen sweep runs/hardened --threats linf:2/255,4/255,patch:0.03,jpeg:30
+    """
     from toughen.cli import output
 
     results = toughen.sweep(

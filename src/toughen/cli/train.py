@@ -11,24 +11,38 @@ from toughen.cli import options
 
 
 def train(
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
+    out: Annotated[Path, Option(metavar="RUN", help="The folder to store the run in.")],
     data: options.Data = None,
     model: Annotated[
         str | None,
-        Option(help="Such as wrn-34-10, timm:NAME, hf:OWNER/NAME, a saved model, file.py:factory, or a run."),
+        Option(
+            metavar="NAME",
+            help="A network such as wrn-34-10, timm:NAME, torchvision:NAME, hf:OWNER/NAME, a save_pretrained "
+            "folder, an earlier run, or file.py:factory.",
+        ),
     ] = None,
     method: Annotated[
-        str | None, Option(help="Parts joined by +, such as fat+trades+faat. Your own is file.py:Class.")
+        str | None,
+        Option(
+            metavar="PARTS",
+            help="Parts from `toughen list methods`, joined by +, such as trades+awp. One of your own is "
+            "file.py:Class.",
+        ),
     ] = None,
-    norm: options.Norm = None,
+    norm: Annotated[
+        str | None, Option(metavar="NAME", help="The kind of threat: linf, l2, l1, patch or rotation.")
+    ] = None,
     eps: options.Eps = None,
-    epochs: int | None = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="The passes over the training images.")] = None,
     minutes: Annotated[
-        float | None, Option(help="In place of epochs: end after this long, with a model and method to suit.")
+        float | None,
+        Option(metavar="N", help="In place of --epochs: end after this long, with a model and a method to suit."),
     ] = None,
-    batch_size: int | None = None,
-    lr: Annotated[float | None, Option(help="The highest learning rate.")] = None,
-    seed: int | None = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="The images in one update, over all processes.")
+    ] = None,
+    lr: Annotated[float | None, Option(metavar="RATE", help="The highest learning rate.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Fixes every random draw. By default 0.")] = None,
     device: options.Device = None,
     limit: options.Limit = None,
     classes: options.Classes = None,
@@ -43,7 +57,10 @@ def train(
     std: options.Std = None,
     weights: Annotated[Path | None, Option(metavar="RUN|FILE", help="Start from these weights.")] = None,
     extra: Annotated[str | None, Option(metavar="SOURCE", help="More images to mix into each batch.")] = None,
-    recipe: Annotated[str | None, Option(help="A recipe's name, or a TOML file of settings.")] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="A name from `toughen list recipes`, or a TOML file of settings."),
+    ] = None,
     preset: Annotated[
         str | None,
         Option(metavar="NAME", help="The defaults to use: photos, handwriting, finetune, or two joined by +."),
@@ -53,7 +70,15 @@ def train(
     ] = None,
     assignments: options.Assignments = None,
 ) -> None:
-    """Train a robust model. Whatever is left out comes from the recipe, or else from a preset."""
+    """Train or fine-tune a model that resists attacks.
+
+    toughen chooses whatever you leave out, and prints its choices. If the run is interrupted, the same command
+    resumes it.
+
+    \b
+    toughen train --data cifar10 --minutes 10 --out runs/ten
+    toughen train --data photos --model timm:resnet18 --eps 2/255 --out runs/a
+    """
     started = time.monotonic()  # before torch is imported
     from toughen.cli import output
 

@@ -20,12 +20,19 @@ log = logging.getLogger("toughen")
 
 @dataclass(frozen=True)
 class Prediction:
-    """The model's answer for one image file."""
+    """The model's answer for one image file.
+
+    Attributes:
+        path: The file.
+        class_name: The class, or its number as text if the classes have no names.
+        label: The number of the model's output.
+        confidence: The class's softmax probability. It does not tell whether the image was attacked.
+    """
 
     path: str
-    class_name: str  # the label as text, if the classes have no names
+    class_name: str
     label: int
-    confidence: float  # the class's softmax probability
+    confidence: float
 
 
 def predict(

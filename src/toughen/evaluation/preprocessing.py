@@ -13,18 +13,30 @@ _DIGITS = 6
 
 
 class Preprocessing(BaseModel):
-    """The size that images were attacked at, how they got it, and the normalisation that followed the attack."""
+    """The size that images were attacked at, how they got it, and the normalisation that followed the attack.
+
+    Attributes:
+        channels: The input's channels.
+        height: Its height in pixels.
+        width: Its width in pixels.
+        resized: False if every image was the model's input as it came.
+        crop_mode: Which side was fitted: "center", "squash" or "border".
+        crop_pct: The share of the resized image that the center crop kept.
+        interpolation: The filter for resizing.
+        mean: The mean that toughen subtracts, or None. The model may still normalise inside.
+        std: The standard deviation that toughen divides by, or None.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     channels: int
     height: int
     width: int
-    resized: bool  # False if every image was the model's input as it came
+    resized: bool
     crop_mode: str
     crop_pct: float
     interpolation: str
-    mean: list[float] | None  # None if toughen adds no normalisation; the model may still have one inside
+    mean: list[float] | None
     std: list[float] | None
 
     @classmethod

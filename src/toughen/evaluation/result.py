@@ -29,7 +29,16 @@ def share_of(verdicts: Tensor) -> float:
 
 
 class AttackResult(BaseModel):
-    """One attack on its own. Passes are totals over the images."""
+    """The figures of one attack on its own.
+
+    Attributes:
+        robust_accuracy: The share of the images that are right when clean and under this attack.
+        seconds: The time that it took.
+        forward_passes: The model's forward passes of one image, in all.
+        backward_passes: Its backward passes of one image, in all.
+        outside_threat: The images of your own attack that did not count, as the threat does not allow them.
+        robust: A bool for each image.
+    """
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
 
@@ -37,8 +46,8 @@ class AttackResult(BaseModel):
     seconds: float = 0.0
     forward_passes: int = 0
     backward_passes: int = 0
-    outside_threat: int = 0  # images of a user's own attack that did not count, as the threat does not allow them
-    robust: Tensor | None = Field(default=None, exclude=True, repr=False)  # a bool for each image
+    outside_threat: int = 0
+    robust: Tensor | None = Field(default=None, exclude=True, repr=False)
 
 
 class GateCheck(BaseModel):
@@ -54,7 +63,11 @@ class GateCheck(BaseModel):
 
 
 class GateResult(BaseModel):
-    """The conditions of a gate. It is true if all are met."""
+    """The verdict of a gate. It is true if every condition is met, and prints as its reasons.
+
+    Attributes:
+        checks: Each condition, with `passed` and its `reason`.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -84,6 +97,21 @@ class Result(BaseModel):
 
     `model_dump()` gives the figures as plain data, and `model_validate` reads them back. The verdicts on single
     images are not part of that, so a result that a report has kept does not have them.
+
+    Attributes:
+        n: The number of test images.
+        threat: The threat that they were attacked under.
+        clean_accuracy: The share of the images that are right without an attack.
+        robust_accuracy: The share that are right when clean and under every attack.
+        attacks: The figures of each attack on its own, by its name.
+        per_class: The figures of each class, by its name.
+        warnings: Why the figures may mislead. Each is a string with a stable `.code`.
+        seed: The seed of the attacks' random draws.
+        seconds: The time that the evaluation took.
+        path: How the engine searched, such as "bfloat16, channels-last".
+        versions: Those of toughen and its libraries.
+        preprocessing: How the images reached the model. Results that toughen 0.1 kept have none.
+        gate: The gate's verdict, if a minimum or a baseline was given.
     """
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
@@ -91,16 +119,16 @@ class Result(BaseModel):
     n: int
     threat: Threat
     clean_accuracy: float
-    robust_accuracy: float  # right when clean and under every attack
+    robust_accuracy: float
     attacks: dict[str, AttackResult]
     per_class: dict[str, ClassResult] = Field(repr=False)
-    warnings: list[Annotated[ResultWarning, PlainSerializer(str)]]  # why the figures may mislead
+    warnings: list[Annotated[ResultWarning, PlainSerializer(str)]]
     seed: int
     seconds: float
-    path: str  # how the engine searched, such as "bfloat16, channels-last"
+    path: str
     versions: dict[str, str]
-    preprocessing: Preprocessing | None = None  # results that were kept by toughen 0.1 have none
-    gate: GateResult | None = None  # if a minimum or a baseline was given
+    preprocessing: Preprocessing | None = None
+    gate: GateResult | None = None
     verdicts: ImageVerdicts | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")

@@ -13,7 +13,13 @@ CLEAN = "clean"  # in `broken_by`, for an image that is misclassified without an
 
 
 class ClassResult(BaseModel):
-    """The test images of one class."""
+    """The figures of one class.
+
+    Attributes:
+        n: The number of its test images.
+        clean_accuracy: The share of those that are right without an attack.
+        robust_accuracy: The share that are right when clean and under every attack.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -23,18 +29,29 @@ class ClassResult(BaseModel):
 
 
 class ImageResult(BaseModel):
-    """One test image. Its classes are given by name, or by number where they have none."""
+    """What happened to one test image. Classes are given by name, or by number where they have none.
+
+    Attributes:
+        source: Its file within the data, or its row.
+        label: Its true class.
+        predicted: The model's answer for the clean image.
+        attacked_prediction: The answer for the adversarial image that broke it, or else `predicted`.
+        robust: Whether it is right when clean and under every attack.
+        broken_by: The first attack or stage that broke it, "clean", or None if it is robust.
+        position: Its place among the tested images, as in `Result.robust`.
+        digest: A hash of its pixels, whatever its file is called.
+    """
 
     model_config = ConfigDict(frozen=True)
 
-    source: str  # its file, or its row
+    source: str
     label: str
-    predicted: str  # when clean
-    attacked_prediction: str  # for the adversarial image that broke it, or else `predicted`
+    predicted: str
+    attacked_prediction: str
     robust: bool
-    broken_by: str | None  # the first attack or stage that broke it, `CLEAN`, or None if it is robust
-    position: int  # among the tested images, as in `Result.robust`
-    digest: str  # of its pixels, whatever its file is called
+    broken_by: str | None
+    position: int
+    digest: str
 
 
 def image_digests(test: TestImages) -> list[str]:
