@@ -12,6 +12,8 @@ METHODS = {
     "cat": {"cat": {"levels": 2}},
     "dat": {"dat": {"steps": 3}},
     "fast": {},
+    "nuat": {},
+    "pgi": {},
 }
 
 for_every_part = pytest.mark.parametrize(

@@ -40,6 +40,8 @@ def waits_of_each_update(monkeypatch, **settings):
         ("free+lbgat+dial", L2, 0),
         ("cat+mart+afd", L2, 0),
         ("nfgsm+alp", L1, 0),
+        ("nuat", LINF, 0),
+        ("pgi+awp", L2, 0),
         ("fat", LINF, 10),
         ("dat", LINF, 10),
     ],

@@ -1,6 +1,7 @@
 """Each adversary, against a loop written from its paper."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch.nn import functional
 from toughen import ToughenError
 from toughen.data import AugmentSettings, CropAndFlip
 from toughen.engine import Engine
-from toughen.methods import Addon, EpochEnd
+from toughen.methods import PARTS, Addon, EpochEnd
+from toughen.methods.adversaries.nuat import nuclear_gradient
+from toughen.models import Output
 
 X, Y = blobs(dtype=torch.float64)
 EPS = THREAT.eps
@@ -127,6 +130,79 @@ def test_atta_carries_a_perturbation_through_crops_and_mirrors(model):
         assert atta.canvases.abs().max().item() == pytest.approx(largest, abs=0.006)
 
 
+@pytest.mark.parametrize("shape", [(64, 10), (8, 100), (5, 1)])
+def test_the_nuclear_norms_gradient_is_that_of_the_svd(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -2, shape[1])
+    (expected,) = torch.autograd.grad(torch.linalg.matrix_norm(matrix.requires_grad_(), "nuc"), matrix)
+    torch.testing.assert_close(nuclear_gradient(matrix), expected, atol=1e-4, rtol=0)
+    assert not nuclear_gradient(torch.zeros(shape)).any()
+
+
+@pytest.mark.parametrize("updates", [0, 1])
+def test_nuat_steps_and_learns_as_its_formula_says(model, updates):
+    method, batch = set_up("nuat", {}, y=Y, clean=X, progress=0.5)
+    nuat = method.adversary
+    nuat.load_state_dict({"updates": updates})
+    ours = nuat.perturb(batch, Engine(model, X), method.objective, THREAT)
+
+    def nuclear_term(images):
+        return 2 * torch.linalg.matrix_norm(model(images) - model(X), "nuc") / len(X)
+
+    start = (X + EPS / 2 * noise().sign()).clamp(0, 1).requires_grad_()
+    climbed = functional.cross_entropy(model(start), Y) + updates * nuclear_term(start)
+    torch.testing.assert_close(ours, inside(start + EPS * torch.autograd.grad(climbed, start)[0].sign(), X))
+
+    step = SimpleNamespace(batch=batch, clean=Output(model(X), None), adversarial=Output(model(ours), None))
+    loss = nuat.loss(step) + method.objective.loss(step)
+    expected = functional.cross_entropy(model(X), Y) + nuclear_term(ours)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, model[0].weight) for each in (loss, expected)))
+
+
+def test_pgi_matches_a_loop_written_from_the_paper():
+    x, y = X[:16], Y[:16]
+    corner = noise()[0].sign()
+
+    def reset(pgi):
+        pgi.perturbations.copy_(corner)
+
+    model = tiny_net().double()
+    constant = {"name": "step", "warmup": 0, "drops": []}
+    with mock.patch.object(PARTS["pgi"], "_reset", reset):
+        run = quick_train(model, (x, y), method="pgi", epochs=3, schedule=constant)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
+    delta = EPS * corner
+    momentum = 0
+    for _ in range(3):
+        start = inside(x + delta, x)
+        g = gradient(model, start, y)
+        momentum = g / g.abs().sum((1, 2, 3), keepdim=True) + 0.3 * momentum
+        delta = (inside(start + EPS * momentum.sign(), x) - x).half()
+        logits = model(inside(start + EPS * g.sign(), x))
+        distance = (logits - model(start)).square().mean()
+        loss = functional.cross_entropy(logits, y, label_smoothing=0.4) + 10 * distance
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(list(run.model.parameters()), list(model.parameters()))
+
+
+def test_pgi_starts_afresh_at_random_corners():
+    pgi = set_up("pgi", {"pgi": {"reset": 2}})[0].adversary
+    pgi.perturbations.zero_()
+    pgi.momenta.fill_(1)
+    pgi.end_epoch(EpochEnd(1, {}, None))
+    assert not pgi.perturbations.any()
+    pgi.end_epoch(EpochEnd(2, {}, None))
+    assert pgi.perturbations.unique().tolist() == [-1, 1]
+    assert not pgi.momenta.any()
+
+
+def test_the_user_overrides_what_an_adversarys_paper_sets():
+    assert set_up("pgi", {"ce": {"smoothing": 0}})[0].objective.settings.smoothing == 0
+
+
 def test_free_training():
     x, y = X[:16], Y[:16]
     model = tiny_net().double()
@@ -145,7 +221,7 @@ def test_free_training():
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
 @pytest.mark.parametrize("objective", ["ce", "trades"])
-@pytest.mark.parametrize("name", ["pgd", "fat", "atta", "free", "fast", "nfgsm", "cat", "dat"])
+@pytest.mark.parametrize("name", ["pgd", "fat", "atta", "free", "fast", "nfgsm", "nuat", "pgi", "cat", "dat"])
 def test_every_adversary_uses_its_ball_and_stays_in_it(name, objective, threat):
     reached = []
 

@@ -80,7 +80,17 @@ class Scale(Addon):
 
 
 @pytest.mark.parametrize(
-    "method", [Scale, "atta+ikl+faat+awp", "free+lbgat+dial", "cat+mart+afd+ccg", "fat+trades+faat", "dat+alp"]
+    "method",
+    [
+        Scale,
+        "atta+ikl+faat+awp",
+        "free+lbgat+dial",
+        "cat+mart+afd+ccg",
+        "fat+trades+faat",
+        "dat+alp",
+        "nuat",
+        "pgi",
+    ],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
     monkeypatch.setattr("toughen.training.collapse.CHECK_INTERVAL", 7)

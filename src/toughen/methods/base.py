@@ -18,7 +18,7 @@ If the device runs out of memory, an update starts again from `perturb`, with th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
@@ -311,11 +311,13 @@ class Adversary[S: PartSettings](Part[S], ABC):
         counts_steps: Whether `perturb` logs "backward_passes" itself. Otherwise the trainer logs the gradients
             that `engine` was asked for, which is 0 for an adversary that calls `self.context.model` directly.
         radius_warmup: The share of a run under a time budget over which the radius grows to its full size.
+        defaults_of_others: The settings that its paper gives other parts, by their names. The user's own win.
     """
 
     attacks: ClassVar[bool] = True
     counts_steps: ClassVar[bool] = False
     radius_warmup: ClassVar[float] = 0.3
+    defaults_of_others: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     @property
     def needs(self) -> Needs:

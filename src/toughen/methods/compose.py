@@ -48,7 +48,8 @@ class Method:
         parts: list[Any] = []
         for name in part_names(spec, registry):
             part_type = part_under(threat, registry[name])
-            part_settings = part_type.settings_type.parse(settings.get(name, {}), f"{name}.")
+            defaults = parts[0].defaults_of_others.get(name, {}) if parts else {}  # the adversary comes first
+            part_settings = part_type.settings_type.parse({**defaults, **settings.get(name, {})}, f"{name}.")
             parts.append(part_type(part_settings.completed(threat)))
 
         adversary, objective, *addons = parts

@@ -18,8 +18,10 @@ from toughen.methods.adversaries.fat import Fat
 from toughen.methods.adversaries.free import Free
 from toughen.methods.adversaries.natural import Natural
 from toughen.methods.adversaries.nfgsm import Nfgsm
+from toughen.methods.adversaries.nuat import Nuat
 from toughen.methods.adversaries.own_function import FunctionAdversary
 from toughen.methods.adversaries.pgd import Pgd
+from toughen.methods.adversaries.pgi import Pgi
 from toughen.methods.base import Addon, Adversary, Objective, Part
 from toughen.methods.objectives.alp import Alp
 from toughen.methods.objectives.ce import CrossEntropy
@@ -34,7 +36,7 @@ type PartRegistry = Mapping[str, type[Part[Any]]]
 type PartSpec = str | type[Part[Any]] | AttackFunction
 type MethodSpec = PartSpec | Sequence[PartSpec]
 
-_ADVERSARIES = (Natural, Pgd, Fat, Atta, Free, Fast, Nfgsm, Cat, Dat)
+_ADVERSARIES = (Natural, Pgd, Fat, Atta, Free, Fast, Nfgsm, Nuat, Pgi, Cat, Dat)
 _OBJECTIVES = (CrossEntropy, Trades, Mart, Alp, Ikl, Lbgat)
 _ADDONS = (Faat, Ccg, Awp, Dial, Afd)
 

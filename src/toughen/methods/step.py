@@ -180,7 +180,7 @@ class Step:
         if self.needs.joined:
             return self._joined_outputs[0]
         with torch.set_grad_enabled(self.needs.clean_gradient):
-            return self._model_pass(self.batch.clean, "clean", self.needs.clean_statistics)
+            return self.model_pass(self.batch.clean, "clean", self.needs.clean_statistics)
 
     @cached_property
     def adversarial(self) -> Output:
@@ -190,7 +190,7 @@ class Step:
         if self.needs.clean_statistics:
             _ = self.clean  # the running statistics must not depend on which part asks first
         with torch.enable_grad():
-            return self._model_pass(self.adversarial_images, "adversarial")
+            return self.model_pass(self.adversarial_images, "adversarial")
 
     @property
     def predicted(self) -> Tensor:
@@ -221,7 +221,8 @@ class Step:
         with seeded(images.device, *self.key, name):
             return network(images, track_statistics=self.tracks and track_statistics)
 
-    def _model_pass(self, images: Tensor, name: str, track_statistics: bool = True) -> Output:
+    def model_pass(self, images: Tensor, name: str, track_statistics: bool = True) -> Output:
+        """Return the model's output on other images of this batch. The arguments are those of `forward`."""
         output = self.forward(self.run, images, name, track_statistics)
         if self.margins is None:
             return output
@@ -232,7 +233,7 @@ class Step:
         """Return the clean and the adversarial output of one pass over both batches."""
         with torch.enable_grad():
             images = torch.cat([self.batch.clean, self.adversarial_images])
-            logits, features = self._model_pass(images, "both")
+            logits, features = self.model_pass(images, "both")
             clean_logits, adversarial_logits = logits.chunk(2)
             if features is None:
                 return Output(clean_logits, None), Output(adversarial_logits, None)

@@ -2,11 +2,11 @@
 
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from toughen.methods.adversaries.ascent import NEAR_CLEAN_STD, AscentSettings, GradientAscent
+from toughen.methods.adversaries.canvases import make_canvases, read_canvases, write_canvases
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import Threat
@@ -35,37 +35,20 @@ class AttaSettings(AscentSettings):
 
 
 class Atta(GradientAscent[AttaSettings]):
-    """Each image's attack goes on from where it ended in the last epoch (Zheng et al. 2020).
-
-    Perturbations live on the padded canvas, and are cropped and mirrored as their images are.
-    """
+    """Each image's attack goes on from where it ended in the last epoch (Zheng et al. 2020)."""
 
     settings_type = AttaSettings
     stored = ("canvases",)
 
     def setup(self, context: Context) -> None:
-        channels, height, width = context.example.shape[1:]
-        border = 2 * context.padding
-        shape = (context.images, channels, height + border, width + border)
-        advice = "atta keeps a perturbation for each image, so use fewer or smaller images, or fast"
-        self.canvases = context.store(shape, torch.float16, advice)
+        self.canvases = make_canvases(context, self.name)
         self._reset()
 
     def start(self, batch: Batch, objective: Objective[Any], threat: Threat) -> Tensor:
-        perturbations = batch.view.read(self.canvases[batch.index])
-        return threat.project(batch.clean, batch.clean + perturbations)
+        return threat.project(batch.clean, batch.clean + read_canvases(self.canvases, batch))
 
     def after_update(self, step: Step) -> None:
-        batch = step.batch
-        canvases = self.canvases[batch.index]
-        batch.view.write(canvases, (step.adversarial_images - batch.clean).half())
-        # Only an image's first view is carried on. Every rank stores it, as any may get the image next.
-        first_views = slice(None, None, batch.views)
-        ranks = self.context.ranks
-        index = ranks.joined(batch.index[first_views])
-        # A batch may hold an image twice. Both writes must then be equal, as their order is not fixed.
-        first_copies = (index[:, None] == index).int().argmax(1)
-        self.canvases[index] = ranks.joined(canvases[first_views])[first_copies]
+        write_canvases(self.canvases, step.batch, step.adversarial_images - step.batch.clean, self.context.ranks)
 
     def end_epoch(self, end: EpochEnd) -> None:
         if self.settings.reset and end.epoch % self.settings.reset == 0:

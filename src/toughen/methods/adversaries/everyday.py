@@ -11,7 +11,9 @@ from toughen.engine import Engine
 from toughen.methods.adversaries.ascent import GradientAscent
 from toughen.methods.adversaries.cat import Cat
 from toughen.methods.adversaries.free import Free
+from toughen.methods.adversaries.nuat import Nuat
 from toughen.methods.adversaries.pgd import Pgd
+from toughen.methods.adversaries.pgi import Pgi
 from toughen.methods.base import Adversary, Objective, Part, PartSettings
 from toughen.methods.step import Batch
 from toughen.threats import Rotation, Threat, per_image
@@ -85,6 +87,6 @@ def part_under(threat: Threat, part: type[Part[Any]]) -> type[Part[Any]]:
         )
     if part is Pgd:
         return EVERYDAY_PGD[threat.norm]
-    if issubclass(part, GradientAscent | Cat | Free):
+    if issubclass(part, GradientAscent | Cat | Free | Nuat | Pgi):
         threat.require_norm(f"The adversary {part.name}", "use pgd")
     return part
