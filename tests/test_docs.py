@@ -10,9 +10,12 @@ from helpers import shorten_cascade, shorten_everyday, use_few_digits, write_ima
 from PIL import Image
 from typer.main import get_command
 
+from toughen.attacks import ATTACKS
 from toughen.cli import app
 from toughen.config import make_request
+from toughen.methods import PARTS
 from toughen.studies import Overrides, plan_study, read_study
+from toughen.threats import EVERYDAY, NORMS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -41,24 +44,46 @@ def test_examples(page, tmp_path, monkeypatch):
                 command = f"{line} {OFFLINE}" if "timm:" in line else line
                 command = re.sub(r"--minutes [\d.]+", "--minutes 0.01", command)
                 app(shlex.split(command)[1:], standalone_mode=False)
-    if re.search(r"toughen[ .]train", "".join(code for _, code in blocks(page, "sh|python"))):
-        assert list(tmp_path.glob("**/runs/*/model.safetensors"))
+        for run in re.findall(r'(?:--out |out=")(runs/[\w-]+)', code):
+            assert Path(run, "model.safetensors").exists()
 
 
 def test_the_other_commands_have_real_options():
-    commands, text = get_command(app).commands, "".join(code for page in PAGES for _, code in blocks(page, "text"))
+    commands = get_command(app).commands
+    text = "".join(code for page in PAGES for _, code in blocks(page, "text"))
     lines = re.findall(r"\btoughen (\w+) (.*[^.\n])$", text, re.MULTILINE)
     assert len(lines) > 8
     for name, arguments in lines:
-        commands[name].make_context(name, shlex.split(arguments))
+        commands[name].make_context(name, shlex.split(arguments.partition(" > ")[0]))
 
 
 def test_the_toml_examples_are_valid(tmp_path):
-    for name, page in [("studies", "reference/studies"), ("recipes", "guides/reproduce-papers")]:
-        (tmp_path / f"{name}.toml").write_text(blocks(ROOT / f"docs/{page}.md", "toml")[0][1])
-    assert make_request(tmp_path / "recipes.toml").config.method == "fat+trades+faat"
-    for file in (tmp_path / "studies.toml", *ROOT.glob("benchmarks/*.toml")):
+    file = tmp_path / "example.toml"
+    ((_, recipe),) = blocks(ROOT / "docs/guides/reproduce-papers.md", "toml")
+    file.write_text(recipe)
+    assert make_request(file).config.method == "fat+trades+faat"
+
+    pages = [ROOT / "docs/guides/compare-methods.md", ROOT / "docs/reference/studies.md"]
+    studies = [code for page in pages for _, code in blocks(page, "toml")]
+    for study in (*studies, *(path.read_text("utf-8") for path in ROOT.glob("benchmarks/*.toml"))):
+        file.write_text(study, "utf-8")
         assert plan_study(read_study(file), Overrides()).tables[0].rows
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [("reference/attacks", ATTACKS), ("reference/threats", [*NORMS, *EVERYDAY]), ("explanations/methods", PARTS)],
+)
+def test_a_page_has_a_row_for_every_name(page, names):
+    first_cells = re.findall(r"^\| (.*?) \|", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.MULTILINE)
+    listed = re.findall(r"`([\w-]+?)(?:-N)?`", " ".join(first_cells))
+    assert set(names) - set(listed) == set()
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES if page.name != "README.md"]
+    assert [path for path in paths if f"]({path})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", make_reference.PAGES)
@@ -69,11 +94,11 @@ def test_the_reference_is_up_to_date(page):
 
 def test_links_lead_somewhere():
     def anchors(page):
-        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
