@@ -47,6 +47,8 @@ def test_train_then_evaluate_from_anywhere(run, tmp_path, monkeypatch):
         ("train --data data --out a --method fatt", "fat"),
         ("train --data data --out a --model preactresnet", "preactresnet18"),
         ("train --data data --out a --set fat.tua=1", "fat.tau"),
+        ("train --data data --out a --set wandb=true", "`toughen list settings`"),
+        ("train --data data --out a --recipe xyz", "`toughen list recipes`"),
         ("train --data data --out a --set lr", "no value"),
         ("train --data data --out a --device cuda:63", "absent"),
         ("train --data data --out a --lr 1e30 --batch-size 4", "NaN"),
@@ -166,6 +168,15 @@ def test_transfer_sweep_and_a_foreign_model(run):
         == json.loads(run("evaluate a --attacks fgsm --json")[1])["broken_by"]
     )
     assert "twice" in run(foreign + " --mean 0.5,0.5,0.5 --std 0.2")[2]
+
+
+def test_the_command_that_train_suggests_works_for_an_own_module(run, tmp_path):
+    source = "from helpers import tiny_net\n\ndef build():\n    return tiny_net()\n"
+    (tmp_path / "net.py").write_text(source)
+    _, out, progress = run("train --data data --model net.py:build --method fast --epochs 1 --out a")
+    assert "under attack" in progress
+    suggested = out.split("Measure it with: toughen ")[1]
+    assert run(f"{suggested} --attacks fgsm")[0] == 0
 
 
 def test_a_bug_in_the_users_file_keeps_its_traceback(run, tmp_path):

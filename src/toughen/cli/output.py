@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +20,7 @@ from toughen.audit import Advisor, plain_sentence
 from toughen.cli.catalog import names_by_topic, sections_of
 from toughen.studies import StudyResult
 from toughen.utils.distributed import is_leader
+from toughen.utils.plugins import names_a_file
 from toughen.utils.progress import say
 
 _SHOWN_CLASSES = 5
@@ -26,10 +28,14 @@ _SHOWN_CLASSES = 5
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
-def print_run(run: Run, out: Path) -> None:
-    """Say where a trained model is, and what to do next."""
-    if is_leader():
-        print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: toughen evaluate {out}")
+def print_run(run: Run, out: Path, model: str | None) -> None:
+    """Say where a trained model is, and what to do next. `model` is what --model named."""
+    if not is_leader():
+        return
+    command = ["toughen", "evaluate", out.as_posix()]
+    if model is not None and names_a_file(model):  # a run stores no code
+        command += ["--model", model]
+    print(f"{out} holds the model of epoch {run.best_epoch}. Measure it with: {shlex.join(command)}")
 
 
 def print_json_result(result: Result) -> None:

@@ -116,4 +116,4 @@ def train(
     )
     if run.not_stored is not None:
         raise toughen.ToughenError(f"{out} does not hold the finished run; see the warning above.")
-    output.print_run(run, out)
+    output.print_run(run, out, model)

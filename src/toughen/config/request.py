@@ -146,7 +146,9 @@ def _require_known(settings: Mapping[str, Any], registry: PartRegistry) -> None:
     for key in settings:
         if key not in valid:
             same_leaf = [name for name in valid if name.endswith(f".{key}")]
-            raise unknown("setting", key, same_leaf or valid)
+            if same_leaf:
+                raise unknown("setting", key, same_leaf)
+            raise unknown("setting", key, valid, listed_by="toughen list settings")
 
 
 def _canonical_names(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,10 @@ _EPOCH_FIGURES = {
 
 def describe_epoch(line: Mapping[str, Any], config: Config, fraction_done: float) -> str:
     """Return the line to print for an epoch's metrics."""
-    figures = ", ".join(form.format(line[name]) for name, form in _EPOCH_FIGURES.items() if name in line)
+    forms = dict(_EPOCH_FIGURES)
+    if "natural" not in config.method.split("+"):
+        forms["train_accuracy"] += " under attack"
+    figures = ", ".join(form.format(line[name]) for name, form in forms.items() if name in line)
     if config.epochs is None:
         return f"Epoch {line['epoch']} ({fraction_done:.0%} of the time): {figures}"
     return f"Epoch {line['epoch']}/{config.epochs}: {figures}"
@@ -113,7 +116,8 @@ def _describe_images(splits: Splits, config: Config, training_images: int, valid
     resize = splits.image_format.resize
     if resize != Resize():
         size = f"of {shape}, {resize.describe(splits.train.shape[1:])}"
-    return f"Images {size}: {', '.join(uses)}; crop {config.augment.crop}."
+    crops = f" Random crops shift them by up to {config.augment.crop} pixels." if config.augment.crop else ""
+    return f"Images {size}: {', '.join(uses)}.{crops}"
 
 
 def _describe_mirroring(config: Config, is_mirrorable: bool) -> str:
@@ -124,7 +128,8 @@ def _describe_mirroring(config: Config, is_mirrorable: bool) -> str:
     if is_mirrorable:
         return "Images are not mirrored, as augment.flip is off."
     return (
-        "Images are not mirrored, as that can merge classes such as b and d; if not yours, --set augment.flip=true."
+        "Images are not mirrored, as that can merge classes such as b and d. If it cannot with yours, add "
+        "--set augment.flip=true."
     )
 
 

@@ -15,12 +15,17 @@ class DeviceFullError(ToughenError):
         return "The device runs out of memory even on one image; use a smaller model or image size."
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> ToughenError:
-    """The error for a name that is not among `valid`, with the nearest ones."""
+def unknown(kind: str, name: object, valid: Iterable[str], listed_by: str | None = None) -> ToughenError:
+    """The error for a name that is not among `valid`, with the nearest ones.
+
+    Without a near one it names them all, or else `listed_by`, the command that prints a long list.
+    """
     choices = list(valid)
     nearest = get_close_matches(str(name).lower(), choices, n=3, cutoff=0.6)
     if nearest:
         return ToughenError(f"Unknown {kind} {name!r}; did you mean {' or '.join(nearest)}?")
+    if listed_by is not None:
+        return ToughenError(f"Unknown {kind} {name!r}; `{listed_by}` names them all.")
     return ToughenError(f"Unknown {kind} {name!r}; choose from {', '.join(choices)}.")
 
 

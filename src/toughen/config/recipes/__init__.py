@@ -67,7 +67,7 @@ def read_recipe_by_author(recipe: str | PathLike[str] | None) -> tuple[list[dict
 
 def _built_in_layers(name: str) -> list[dict[str, Any]]:
     if name.lower() not in _built_in():
-        raise unknown("recipe", name, recipe_names())
+        raise unknown("recipe", name, recipe_names(), listed_by="toughen list recipes")
     return _layers(_built_in()[name.lower()])
 
 
