@@ -6,7 +6,6 @@ import re
 import shutil
 from pathlib import Path
 
-import pytest
 import torch
 from helpers import blobs, quick_train
 from torch import nn
@@ -94,9 +93,12 @@ def test_an_export_carries_the_warnings_of_its_run(tmp_path, notices):
     assert notices().count(f"Warning: {run.warnings[0]}") == 2
 
 
-@pytest.mark.parametrize("pattern", [r'@_check\("([\w-]+)"\)', r'ResultWarning\(.*"([\w-]+)"\)'])
-def test_the_manual_lists_every_code(pattern):
-    codes = re.findall(pattern, (ROOT / "src/toughen/evaluation/warnings.py").read_text())
-    manual = (ROOT / "docs/reference/warnings.md").read_text()
-    assert codes
-    assert [code for code in codes if f"`{code}`" not in manual] == []
+def test_the_manual_lists_every_code_and_no_other():
+    files = ["evaluation/warnings.py", "models/weight_file.py", "models/loading.py"]
+    source = "".join((ROOT / "src/toughen" / file).read_text("utf-8") for file in files)
+    code = r'"([a-z]+(?:-[a-z]+)+)"'
+    patterns = [rf"@_check\({code}", rf"ResultWarning\(.*{code}", rf"notes\[{code}", rf"notes, {code}:"]
+    given = {found for pattern in patterns for found in re.findall(pattern, source)}
+    manual = (ROOT / "docs/reference/warnings.md").read_text("utf-8")
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", manual, re.MULTILINE))
+    assert set(re.findall(r"`(.*?)`", first_cells)) == given
