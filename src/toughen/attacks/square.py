@@ -1,8 +1,15 @@
-"""Square (Andriushchenko et al. 2020): random search that needs only the model's scores."""
+"""Square (Andriushchenko et al. 2020): random search that needs only the model's scores.
+
+Square rejects most proposals. So when few images are left, each gets several in one batch, as if the earlier ones
+had been rejected already. Those after the first that is accepted are thrown away and do not count as queries,
+which makes the search the same as one that asks in turn.
+"""
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
 from pydantic import PositiveInt
@@ -12,10 +19,12 @@ from toughen.attacks.active_set import ActiveSet
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.host_waits import copy_marked_rows, steps_between_verdicts
 from toughen.attacks.losses import margin
-from toughen.threats import SquareRules
+from toughen.engine import Engine, Loss
+from toughen.threats import SquareRules, SquareSampler
 
 _FIRST_AREA = 0.8  # as a share of the image
 _HALVE_AREA_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # queries
+_CALL_COST = 1 / 32  # what any call of the model costs, as a share of the cost of a full chunk
 
 
 @dataclass
@@ -26,6 +35,7 @@ class _Iterates(ActiveSet):
     point: Tensor
     margin: Tensor
     is_judged: Tensor  # whether the point has been
+    queries_left: Tensor  # for the present size of square
 
 
 def square(state: AttackState, *, steps: PositiveInt = 5000) -> None:
@@ -51,7 +61,7 @@ def square_search(
         queries: The numbers of the queries to make. Later ones change smaller squares.
         start: The points from which to go on, or None for a random start.
     """
-    engine = state.engine.using(float32=True)  # proposals differ by less than bfloat16 can tell
+    engine = state.engine.using(float32=True)  # proposals differ by less than low precision can tell
     loss = state.aimed(margin)
     sampler = state.threat.rules(SquareRules).sampler(state.threat.eps, state.generator)
     x = state.x[index]
@@ -66,28 +76,61 @@ def square_search(
         point=points.clone(),
         margin=margins.clone(),
         is_judged=torch.zeros_like(index, dtype=torch.bool),
+        queries_left=torch.zeros_like(index),
     )
 
     interval = steps_between_verdicts(x.device)
-    for queries_done, query in enumerate(queries):
-        if queries_done % interval == 0:
-            active = _without_broken(state, active)
-            if len(active) == 0:
+    for side, same_side in groupby(queries, partial(_square_side, x=x)):
+        numbers = list(same_side)
+        active.queries_left.fill_(len(numbers))
+        while len(active := _without_broken(state, active)) > 0:
+            most_left = int(active.queries_left.max())
+            if most_left == 0:
                 break
-        rows, proposal = sampler.propose(active.x, active.point, _square_side(query, x))
-        if len(rows) == 0:  # the query changes nothing, but still counts against the budget
-            continue
-        new_margins = loss(engine.logits(proposal), active.y[rows])
-        old_margins = active.margin[rows]
-        improved = new_margins > old_margins
-        copy_marked_rows(active.point, rows, proposal, improved)
-        active.margin[rows] = new_margins.where(improved, old_margins)
-        active.is_judged[rows] &= ~improved
+            ahead = min(_queries_ahead(numbers[-most_left], len(active), engine.chunk), most_left)
+            for _ in range(min(interval, most_left // ahead)):
+                _query(engine, loss, sampler, active, side, ahead)
 
     points[active.row] = active.point
     margins[active.row] = active.margin
     state.judge(index, points)
     return points, margins
+
+
+def _queries_ahead(query: int, images: int, chunk: int) -> int:
+    """Return how many proposals each image gets at once, which weighs the cost of calls against wasted ones."""
+    acceptance = 2 / math.sqrt(query + 16)  # about what robust models give, on CIFAR-10 and on MNIST
+    cheapest = round(math.sqrt(2 * _CALL_COST * chunk / (images * acceptance)))
+    return max(1, min(cheapest, chunk // images))
+
+
+def _query(engine: Engine, loss: Loss, sampler: SquareSampler, active: _Iterates, side: int, ahead: int) -> None:
+    """Make `ahead` proposals for each image, and move it to the first of them that raises its margin."""
+    rows = torch.arange(len(active), device=active.x.device)
+    repeated = rows.repeat_interleave(ahead)
+    points = active.point.index_select(0, repeated)
+    proposals = sampler.propose(active.x.index_select(0, repeated), points, side)
+    y = active.y[repeated]
+    is_in_budget = torch.arange(ahead, device=rows.device) < active.queries_left[:, None]
+
+    if points.is_cpu:  # a proposal that changes nothing counts as a query, but its answer is known
+        changes = (proposals - points).abs_().sum((1, 2, 3))
+        asked = (is_in_budget.flatten() & (changes > 0)).nonzero()[:, 0]
+        margins = active.margin[repeated]
+        if len(asked) > 0:
+            margins[asked] = loss(engine.logits(proposals.index_select(0, asked)), y[asked])
+    else:  # the host would have to wait to learn which those are
+        margins = loss(engine.logits(proposals), y)
+
+    improves = is_in_budget & (margins.view(-1, ahead) > active.margin[:, None])
+    rejected = (improves.cumsum(1) == 0).sum(1)
+    moves = rejected < ahead
+    last = rejected.clamp(max=ahead - 1)
+    chosen = rows * ahead + last
+    copy_marked_rows(active.point, rows, proposals.index_select(0, chosen), moves)
+    active.margin = margins[chosen].where(moves, active.margin)
+    active.is_judged &= ~moves
+    active.queries_left = (active.queries_left - last - 1).clamp_(min=0)
 
 
 def _without_broken(state: AttackState, active: _Iterates) -> _Iterates:

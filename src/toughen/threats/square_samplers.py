@@ -10,23 +10,19 @@ TINY = 1e-12  # keeps a division by a length finite
 
 
 class SquareSampler(ABC):
-    """Draws proposals inside a ball of radius `eps`. As in the authors' code, a batch shares each window."""
+    """Draws proposals inside a ball of radius `eps`. Each row gets its own, so an image may fill several rows."""
 
     def __init__(self, eps: float, generator: torch.Generator) -> None:
         self.eps = eps
         self.generator = generator
-        self._host_generator = generator
-        if generator.device.type != "cpu":  # the host would have to wait for each number that a GPU draws
-            seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-            self._host_generator = torch.Generator().manual_seed(int(seed))
 
     @abstractmethod
     def start(self, x: Tensor) -> Tensor:
         """Return a random starting point for each clean image of `x`."""
 
     @abstractmethod
-    def propose(self, x: Tensor, points: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        """Return the rows that one random change affects, and their changed points.
+    def propose(self, x: Tensor, points: Tensor, side: int) -> Tensor:
+        """Return each point with one random change.
 
         Args:
             x: The clean images.
@@ -38,16 +34,17 @@ class SquareSampler(ABC):
         """Return a tensor of `shape` that holds -1 and 1 at random."""
         return like.new_empty(shape).bernoulli_(0.5, generator=self.generator).mul_(2).sub_(1)
 
-    def random_below(self, bound: int) -> int:
-        """Return a random integer from 0 to `bound` - 1."""
-        return int(torch.randint(bound, (), generator=self._host_generator))
-
-    def random_window(self, x: Tensor, side: int) -> tuple[slice, ...]:
-        """Return the index of a random square that lies inside the images `x`."""
-        height, width = x.shape[2:]
-        top = self.random_below(height - side + 1)
-        left = self.random_below(width - side + 1)
-        return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+    def random_windows(self, x: Tensor, side: int) -> tuple[Tensor, ...]:
+        """Return the index of one random square in each image of `x`. It selects (n, channels, side, side)."""
+        count, channels, height, width = x.shape
+        offsets = torch.arange(side, device=x.device)
+        tops, lefts = (
+            torch.randint(length - side + 1, (count, 1, 1, 1), generator=self.generator, device=x.device)
+            for length in (height, width)
+        )
+        images = torch.arange(count, device=x.device).view(-1, 1, 1, 1)
+        every_channel = torch.arange(channels, device=x.device).view(-1, 1, 1)
+        return images, every_channel, tops + offsets[:, None], lefts + offsets
 
 
 class MassMovingSampler(SquareSampler):
@@ -77,12 +74,12 @@ class MassMovingSampler(SquareSampler):
                 delta[:, :, top : top + side, left : left + side] = self._random_pattern(x, side)
         return self.apply(x, delta)
 
-    def propose(self, x: Tensor, points: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        count, channels, height, width = x.shape
+    def propose(self, x: Tensor, points: Tensor, side: int) -> Tensor:
+        _, channels, height, width = x.shape
         odd_side = max(side, 3) | 1
         side = min(odd_side, height, width)
-        gaining = self.random_window(x, side)
-        losing = self.random_window(x, side)
+        gaining = self.random_windows(x, side)
+        losing = self.random_windows(x, side)
 
         delta = points - x
         unused = (self.eps**self.order - self.mass(delta).sum(1, keepdim=True)).clamp(min=0)
@@ -91,13 +88,12 @@ class MassMovingSampler(SquareSampler):
         delta[losing] = 0  # before the next line, so that an overlap of the windows counts once
         freed += self.mass(delta[gaining])
         delta[gaining] = direction * self.window_length(unused, freed, channels)
-        return torch.arange(count, device=x.device), self.apply(x, delta)
+        return self.apply(x, delta)
 
     def _random_pattern(self, x: Tensor, side: int) -> Tensor:
         pattern = _two_bumps(side, self.order, self.falloff, x.dtype, x.device)
-        if self.random_below(2):
-            pattern = pattern.T
-        return pattern * self.random_signs(x, *x.shape[:2], 1, 1)
+        is_upright = self.random_signs(x, len(x), 1, 1, 1) > 0
+        return pattern.where(is_upright, pattern.T) * self.random_signs(x, *x.shape[:2], 1, 1)
 
     def _unit(self, delta: Tensor) -> Tensor:
         return delta / (self.mass(delta) ** (1 / self.order) + TINY)

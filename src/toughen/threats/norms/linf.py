@@ -57,14 +57,8 @@ class _SquareSampler(SquareSampler):
         count, channels, _, width = x.shape
         return (x + self.eps * self.random_signs(x, count, channels, 1, width)).clamp_(0, 1)
 
-    def propose(self, x: Tensor, points: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        _, channels, height, width = x.shape
-        window = self.random_window(x, min(max(side, 1), height, width))
-        patch = (x[window] + self.eps * self.random_signs(x, channels, 1, 1)).clamp_(0, 1)
-        if x.is_cpu:  # a query that changes nothing has a known answer, so its row is left out
-            rows = (patch - points[window]).abs_().sum((1, 2, 3)).nonzero()[:, 0]
-        else:  # the host would have to wait to learn which those are
-            rows = torch.arange(len(x), device=x.device)
-        proposal = points.index_select(0, rows)
-        proposal[window] = patch.index_select(0, rows)
-        return rows, proposal
+    def propose(self, x: Tensor, points: Tensor, side: int) -> Tensor:
+        count, channels, height, width = x.shape
+        windows = self.random_windows(x, min(max(side, 1), height, width))
+        patches = x[windows].add_(self.random_signs(x, count, channels, 1, 1), alpha=self.eps).clamp_(0, 1)
+        return points.index_put(windows, patches)
