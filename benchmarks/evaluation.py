@@ -1,9 +1,10 @@
-"""`cascade` beside the reference AutoAttack, on published models and on small ones that are trained here.
+"""`cascade` or `autoattack` beside the reference AutoAttack, on published models and ones trained here.
 
-    python benchmarks/evaluation.py [CASE ...] --cache FOLDER [--seeds 3] [--reference-seeds 1] [--device cuda]
+    python benchmarks/evaluation.py [CASE ...] --cache FOLDER [--attack autoattack] [--seeds 3] [--device cuda]
 
 A case is MODEL,NORM,RADIUS,IMAGES. MODEL is trades, resnet2b, resnet20, or DATA/NETWORK/METHOD/SEED, which is
-trained against the case's threat. Each side's whole call is timed, on the test images from number 5,000.
+trained against the case's threat; NETWORK is twoconv or a function of networks.py, such as wrn_10_1.
+Each side's whole call is timed, on the test images from number 5,000.
 The trained models and the reference's verdicts are kept in the cache, since they take nearly all of the time.
 """
 
@@ -27,21 +28,20 @@ TRAINING = {
     "cifar10": {"epochs": 2, "limit": 20000, "settings": {"optimizer.name": "muon"}},
 }
 CASES = [
+    "trades,linf,0.3,30",
     "mnist/twoconv/fast/1,linf,0.3,150",
-    "mnist/twoconv/nfgsm/1,linf,0.3,150",
     "mnist/twoconv/atta/1,linf,0.3,150",
+    "mnist/twoconv/nfgsm/1,linf,0.3,150",
     "mnist/twoconv/natural/1,linf,0.1,40",
-    "cifar10/twoconv/atta/1,linf,4/255,150",
-    "cifar10/twoconv/fast/4,linf,2/255,60",
-    "cifar10/twoconv/nfgsm/2,linf,4/255,100",
+    "mnist/twoconv/fast/2,linf,0.3,150",
+    "cifar10/wrn_10_1/nfgsm/1,linf,8/255,40",
+    "resnet2b,linf,2/255,150",
+    "resnet2b,linf,8/255,150",
+    "cifar10/twoconv/nfgsm/1,linf,8/255,150",
     "cifar10/twoconv/natural/1,linf,2/255,100",
-    "cifar10/twoconv/natural/3,linf,1/255,100",
-    "cifar10/twoconv/fast/1,l2,0.5,150",
     "cifar10/twoconv/natural/2,l2,0.25,60",
     "cifar10/twoconv/fast/2,l1,6,100",
     "cifar10/twoconv/fast/3,linf,8/255,100",
-    "cifar10/twoconv/nfgsm/1,linf,8/255,150",
-    "resnet2b,linf,2/255,150",
 ]
 
 
@@ -106,7 +106,7 @@ class Case:
         if not file.exists():
             torch.manual_seed(seed)
             run = toughen.train(
-                networks.TwoConv(shape[0], shape[1]) if network == "twoconv" else network,
+                networks.TwoConv(shape[0], shape[1]) if network == "twoconv" else getattr(networks, network)(),
                 harness.data_folder() / data,
                 method=method,
                 threat=self.threat,

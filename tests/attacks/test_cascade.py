@@ -113,3 +113,32 @@ def test_a_random_model_gets_square_on_each_image_without_a_gradient():
     state = AttackState(engine, x, torch.ones(12, dtype=torch.long), THREAT, torch.Generator().manual_seed(0))
     parse_attack("cascade")(state)
     assert torch.equal(state.broken, vulnerable)
+
+
+class Thresholds(nn.Module):
+    """Loses confidence for each pixel that is past a threshold. The first pixel sets how much it has to lose."""
+
+    def __init__(self):
+        super().__init__()
+        self.signs = nn.Parameter(torch.randn(399).sign())
+
+    def forward(self, x):
+        pixels = x.flatten(1)
+        loss = 80 * (self.signs * (pixels[:, 1:] - 0.5) - 0.0375).relu().mean(1)  # at most 1 on a grey image
+        score = 2 * pixels[:, 0].round() + 0.9 - loss
+        return torch.stack([-score, score], 1)
+
+
+def test_pixels_behind_a_threshold_are_found_without_a_long_search():
+    vulnerable = torch.arange(20) % 4 == 0
+    x = torch.full((20, 1, 20, 20), 0.5)
+    x[:, 0, 0, 0] = (~vulnerable).float()
+    y = torch.ones(20, dtype=torch.long)
+    broken = {}
+    for name in ("apgd-ce", "cascade"):
+        state = AttackState(Engine(Thresholds(), x), x, y, THREAT, torch.Generator().manual_seed(0))
+        parse_attack(name)(state)
+        broken[name] = state.broken
+    assert not broken["apgd-ce"].any()
+    assert torch.equal(broken["cascade"], vulnerable)
+    assert state.engine.passes.forward < 500 * len(x)

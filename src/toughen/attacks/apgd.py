@@ -12,12 +12,13 @@ from toughen.attacks.apgd_updates import UPDATES, ApgdIterates
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.host_waits import copy_marked_rows, steps_between_verdicts
 from toughen.attacks.loss_option import CROSS_ENTROPY, AttackLoss
-from toughen.attacks.losses import logit_difference, targeted_dlr
+from toughen.attacks.losses import logit_difference, margin, remaining_share, targeted_dlr
 from toughen.attacks.targets import near_target_batches, target_batches
 from toughen.engine import Engine, Loss
 from toughen.threats import ApgdRules, Threat, per_image
 
 _WARMUP_SHARE = 0.3  # of the steps, for each of a norm's warm-up radii
+_NEAR_MISS = 0.15  # the share of the clean margin that is left
 
 
 class BestPoints(NamedTuple):
@@ -25,6 +26,12 @@ class BestPoints(NamedTuple):
 
     points: Tensor
     logits: Tensor
+
+    def float32_logits(self, engine: Engine) -> Tensor:
+        """Return the logits without the rounding of `engine`, which found the points."""
+        if engine.is_low_precision:
+            return engine.using(float32=True).logits(self.points)
+        return self.logits
 
 
 def apgd_ce(
@@ -55,23 +62,36 @@ def apgd_targeted(state: AttackState, *, steps: PositiveInt = 100, targets: Posi
         targets: The number of classes. The norm gives the default: 9, or 5 under l1.
     """
     for index, pairs in target_batches(state, targets or state.threat.rules(ApgdRules).targets):
-        best = run_apgd_from_random_start(state, state.engine, index, targeted_dlr, pairs, steps)
-        state.judge(index, best.points)
+        _run_and_judge(state, index, targeted_dlr, pairs, steps)
 
 
 def apgd_near_targets(state: AttackState, tried: int, steps: int) -> None:
     """Run APGD towards the nearest wrong classes outside the `tried` likeliest, and judge the results."""
     for index, pairs in near_target_batches(state, tried):
-        best = run_apgd_from_random_start(state, state.engine, index, logit_difference, pairs, steps)
-        state.judge(index, best.points)
+        _run_and_judge(state, index, logit_difference, pairs, steps)
 
 
 def apgd_on_unbroken(state: AttackState, loss: AttackLoss, steps: int) -> None:
     """Run APGD once on every unbroken image, and judge the result."""
     index = state.standing()
     if len(index) > 0:
-        best = run_apgd_from_random_start(state, state.engine, index, *loss.with_target(state, index), steps)
-        state.judge(index, best.points)
+        _run_and_judge(state, index, *loss.with_target(state, index), steps)
+
+
+def _run_and_judge(state: AttackState, index: Tensor, loss: Loss, target: Tensor, steps: int) -> None:
+    """Run APGD and judge its best points. The near misses of a run in low precision run again in float32."""
+    best = run_apgd_from_random_start(state, state.engine, index, loss, target, steps)
+    state.judge(index, best.points)
+    if not state.engine.is_low_precision:
+        return
+    engine = state.engine.using(float32=True)
+    clean_margins = state.aimed(margin)(engine.logits(state.x[index]), state.y[index])
+    margins = state.aimed(margin)(engine.logits(best.points), state.y[index])
+    remaining = remaining_share(margins, clean_margins)
+    near = ((remaining <= _NEAR_MISS) & ~state.broken[index]).nonzero()[:, 0]
+    if len(near) > 0:
+        best = run_apgd_from_random_start(state, engine, index[near], loss, target[near], steps)
+        state.judge(index[near], best.points)
 
 
 def run_apgd_from_random_start(
@@ -154,7 +174,8 @@ def _run_apgd(
         support=torch.zeros_like(index),
     )
     update.initialize(active)
-    unjudged = [(active.point, logits)]
+    active = active.without(state.offer(index, point, logits) | state.cannot_move(gradient))
+    unjudged: list[tuple[Tensor, Tensor]] = []
 
     interval = steps_between_verdicts(start.device)
     for steps_done in range(steps):
@@ -177,7 +198,8 @@ def _run_apgd(
             losses = loss(logits, active.target)
         _record_progress(active, best, logits, losses)
         unjudged.append((active.point, logits))
-    _offer_all(state, active.index, unjudged)
+    if unjudged:
+        _offer_all(state, active.index, unjudged)
     return best
 
 

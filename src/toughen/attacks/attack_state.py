@@ -11,8 +11,9 @@ from toughen.engine import Engine, Gradient, Loss
 from toughen.threats import Threat, per_image
 from toughen.utils.mps import widened, widest_float
 
-# Low-precision logits this close to the boundary, as a share of their range, are also checked exactly.
-_BOUNDARY_TOLERANCE = 0.003
+# A search's logits that are this close to the boundary, as a share of their range, are also checked exactly.
+_LOW_PRECISION_TOLERANCE = 0.003
+_FLOAT32_TOLERANCE = 0.0001
 _GRADIENT_PROBE_IMAGES = 8
 
 RANDOM_DRAWS = 20  # the passes that an attack averages on a random model (EOT), unless `eot` says otherwise
@@ -101,7 +102,8 @@ class AttackState:
     def offer(self, index: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
         """Do as `judge` does, but only for the candidates whose `logits` are near or past the boundary."""
         logit_range = logits.amax(1) - logits.amin(1)
-        clearly_failing = self.aimed(margin)(logits, self.y[index]) <= -_BOUNDARY_TOLERANCE * logit_range
+        tolerance = _LOW_PRECISION_TOLERANCE if self.engine.is_low_precision else _FLOAT32_TOLERANCE
+        clearly_failing = self.aimed(margin)(logits, self.y[index]) <= -tolerance * logit_range
         promising = (~clearly_failing).nonzero()[:, 0]  # written as a negation so that NaN is judged too
         if len(promising) > 0:
             self.judge(index[promising], candidates[promising])
@@ -129,6 +131,10 @@ class AttackState:
         x = self.x[:_GRADIENT_PROBE_IMAGES]
         y = self.y[:_GRADIENT_PROBE_IMAGES]
         return bool(self.engine.gradient(x, margin, y).gradient.any())
+
+    def cannot_move(self, first_move: Tensor) -> Tensor:
+        """Return a mask of the rows whose first move or gradient is zero, so that each step would be the same."""
+        return ~first_move.flatten(1).any(1) & (not self.is_random)
 
     def _fooled(self, scores: Tensor, index: Tensor) -> Tensor:
         wrong = misclassified(scores, self.y[index])

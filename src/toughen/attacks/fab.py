@@ -16,10 +16,12 @@ from toughen.threats import FabRules, Threat, headroom, per_image
 _OVERSHOOT = 1.05  # the paper's eta
 _MAX_BIAS = 0.1  # its alpha_max
 _BACKWARD_STEP = 0.9  # its beta
+_NEAR_MISS = 1.3  # in radii; a boundary that low precision finds this near is searched again in float32
 
 
 @dataclass
 class _Iterates(ActiveSet):
+    row: Tensor  # the position in the run's first batch
     x: Tensor
     pairs: Tensor  # the true class and the target
     point: Tensor
@@ -33,23 +35,40 @@ def fab_targeted(state: AttackState, *, steps: PositiveInt = 100, targets: Posit
         steps: The steps for each class.
         targets: The number of classes, by default 9.
     """
-    # Every iterate lies within rounding of the boundary, so low precision would decide its side at random.
-    engine = state.engine.using(float32=True)
-    threat = state.threat
     for index, pairs in target_batches(state, targets or 9):
-        active = _Iterates(index, x=state.x[index], pairs=pairs, point=state.x[index])
-        for _ in range(steps):
-            if len(active) == 0:
-                break
-            x = active.x
-            point = _step_across_boundary(engine, threat, active)
-            crossed = misclassified(engine.logits(point), active.pairs[:, 0])
-            kept_share = 1 - (1 - _BACKWARD_STEP) * crossed.to(x.dtype)
-            active.point = x.lerp(point, per_image(kept_share, x))
-            adversarial = crossed & (threat.measure(point - x) <= threat.eps)
-            if adversarial.any():
-                state.judge(active.index[adversarial], point[adversarial])
-                active = active.without(state.broken[active.index])
+        distances = _run_fab(state, state.engine, index, pairs, steps)
+        if state.engine.is_low_precision:
+            # Every iterate lies within rounding of the boundary, so low precision finds that only roughly.
+            near = (distances <= _NEAR_MISS * state.threat.eps) & ~state.broken[index]
+            _run_fab(state, state.engine.using(float32=True), index[near], pairs[near], steps)
+
+
+def _run_fab(state: AttackState, engine: Engine, index: Tensor, pairs: Tensor, steps: int) -> Tensor:
+    """Run FAB once on each row, and return the least distance at which it met the boundary."""
+    threat = state.threat
+    rows = torch.arange(len(index), device=index.device)
+    active = _Iterates(index, rows, x=state.x[index], pairs=pairs, point=state.x[index])
+    least_distances = state.x.new_full((len(index),), torch.inf)
+    for steps_left in reversed(range(steps)):
+        if len(active) == 0:
+            break
+        x = active.x
+        point = _step_across_boundary(engine, threat, active)
+        crossed = misclassified(engine.logits(point), active.pairs[:, 0])
+        kept_share = 1 - (1 - _BACKWARD_STEP) * crossed.to(x.dtype)
+        active.point = x.lerp(point, per_image(kept_share, x))
+
+        distances = threat.measure(point - x)
+        if steps_left > 0:  # the last point counts on either side, in case rounding has let none cross
+            distances = distances.where(crossed, torch.inf)
+        least_distances.scatter_reduce_(0, active.row, distances, "amin")
+        adversarial = distances <= threat.eps
+        if adversarial.any():
+            state.judge(active.index[adversarial], point[adversarial])
+            active = active.without(state.broken[active.index])
+        if steps_left == steps - 1:
+            active = active.without(state.cannot_move(active.point - active.x))
+    return least_distances
 
 
 def _step_across_boundary(engine: Engine, threat: Threat, active: _Iterates) -> Tensor:

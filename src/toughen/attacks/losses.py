@@ -18,6 +18,11 @@ def margin(logits: Tensor, y: Tensor) -> Tensor:
     return _other_logits(logits, y).max(1).values - own
 
 
+def remaining_share(margins: Tensor, clean_margins: Tensor) -> Tensor:
+    """Return the share of each clean margin that is left: 1 for no progress, and 0 for a misclassified image."""
+    return (margins / clean_margins).nan_to_num(1).clamp(0, 1)
+
+
 def log_odds(logits: Tensor, y: Tensor) -> Tensor:
     """Return log((1 - p_y) / p_y), of which the cross-entropy is the softplus.
 

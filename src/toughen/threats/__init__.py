@@ -5,7 +5,7 @@ from toughen.threats.choice import DEFAULT_NORM, ThreatChoice
 from toughen.threats.everyday import EVERYDAY, Grid, Patch, Rotation
 from toughen.threats.kind import ThreatKind
 from toughen.threats.norms import NORMS, Norm
-from toughen.threats.pixels import headroom, per_image
+from toughen.threats.pixels import headroom, per_image, scale_to_unit_peak
 from toughen.threats.square_samplers import SquareSampler
 from toughen.threats.threat import Threat, norm_name, parse_threats
 
@@ -30,4 +30,5 @@ __all__ = [
     "norm_name",
     "parse_threats",
     "per_image",
+    "scale_to_unit_peak",
 ]

@@ -72,7 +72,7 @@ class CascadeRules(AttackRules):
 
     Attributes:
         always_nonlinear: Whether short attacks say little about long ones, whatever the model.
-        square_often_wins: Whether Square often beats the gradients on a model that is far from linear.
+        square_often_wins: Whether Square often beats APGD on a model that is far from linear.
     """
 
     attack_name = "the cascade"

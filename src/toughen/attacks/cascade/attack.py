@@ -2,12 +2,13 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from toughen.attacks.apgd import apgd_near_targets, apgd_on_unbroken, run_apgd
 from toughen.attacks.attack_state import AttackState
 from toughen.attacks.cascade.gradient_masking import find_misleading, find_nonlinear, run_square_rounds
-from toughen.attacks.cascade.scheduler import NEARLY_BROKEN, Round, Scheduler
+from toughen.attacks.cascade.scheduler import WITHIN_REACH, Round, Scheduler
 from toughen.attacks.loss_option import CROSS_ENTROPY, MARGIN
 from toughen.attacks.losses import log_odds, margin, targeted_dlr
 from toughen.attacks.pgd_loop import ascend
@@ -31,17 +32,24 @@ _NONLINEAR_ROUNDS = (
     Round(steps=100, threshold=0.06, loss=targeted_dlr),
     Round(steps=100, threshold=0.06, float32=True),
 )
-_RESTART_ROUNDS = (
-    Round(steps=100, threshold=0.025, loss=targeted_dlr, float32=True, spot_checks=0, restarts=2),
-    Round(steps=100, threshold=0.025, float32=True, spot_checks=0, restarts=2),
+# Under l-inf these take their place. On MNIST, annealed PGD gets further than APGD and about as far as Square.
+_ANNEALED_ROUNDS = (
+    Round(steps=10, threshold=1.0, annealed=True),
+    Round(steps=30, threshold=0.35, annealed=True, every_image=True),
+    Round(steps=100, threshold=0.15, annealed=True, every_image=True),
+    Round(steps=100, threshold=0.08, annealed=True, float32=True, restarts=2),
+    Round(steps=100, threshold=0.06, float32=True),  # on deep CIFAR-10 models, APGD gains up to 5% more
 )
+_RESTART_ROUND = Round(steps=100, threshold=0.025, float32=True, spot_checks=0, restarts=4)
 _EXHAUSTIVE_ROUND = Round(steps=100, threshold=1.0, loss=targeted_dlr)
+_NEARLY_BROKEN = 0.05  # of the clean margin
+_REFINING_QUERIES = range(3500, 4500)  # the smallest two sizes of square
 _REFINING_STEP_SIZES = (1, 1 / 4, 1 / 16, 1 / 64)  # in radii
 _REFINING_STEPS = 15
 
 
 def cascade(state: AttackState) -> None:
-    """Attack with ever longer runs of APGD on ever fewer images, and with Square where the gradients mislead.
+    """Attack with ever longer runs of PGD on ever fewer images, and with Square where the gradients mislead.
 
     Args:
         state: The batch under attack.
@@ -60,32 +68,42 @@ def cascade(state: AttackState) -> None:
     if len(index) == 0:
         return
 
-    scheduler = Scheduler(state, index, first.logits[survived])
-    _attack_with_gradients(state, scheduler)
-    _attack_where_gradients_mislead(state, scheduler)
-
-
-def _attack_with_gradients(state: AttackState, scheduler: Scheduler) -> None:
-    """Run the rounds of APGD that suit each image, and then refine the images that are nearly misclassified."""
+    scheduler = Scheduler(state, index, first.float32_logits(state.engine)[survived])
     nonlinear = ~state.broken if state.threat.rules(CascadeRules).always_nonlinear else find_nonlinear(state)
+    _attack_with_gradients(state, scheduler, linear=~nonlinear, nonlinear=nonlinear)
+
+    misleading = find_misleading(state, scheduler.clean_margin_by_image, scheduler.remaining_by_image())
+    overlooked = misleading.curved & ~nonlinear
+    _attack_with_gradients(state, scheduler, linear=torch.zeros_like(overlooked), nonlinear=overlooked)
+    _refine_with_square(state, misleading.curved & (scheduler.remaining_by_image() <= WITHIN_REACH))
+    _attack_where_gradients_fail(state, scheduler, misleading.useless)
+
+
+def _attack_with_gradients(state: AttackState, scheduler: Scheduler, linear: Tensor, nonlinear: Tensor) -> None:
+    """Run the rounds that suit the images of each mask, and then refine those that are nearly misclassified."""
     for plan in _LINEAR_ROUNDS:
-        scheduler.run_round(plan, ~nonlinear)
-    for plan in _NONLINEAR_ROUNDS:
+        scheduler.run_round(plan, linear)
+    for plan in _ANNEALED_ROUNDS if state.threat.geometry.bounds_each_pixel else _NONLINEAR_ROUNDS:
         scheduler.run_round(plan, nonlinear)
-    for plan in _RESTART_ROUNDS:
-        scheduler.run_round(plan, ~state.broken)
-    _refine_nearly_broken(state, scheduler.remaining_by_image())
+    scheduler.run_round(_RESTART_ROUND, linear | nonlinear)
+    _refine_nearly_broken(state, scheduler.remaining_by_image().where(linear | nonlinear, 1))
 
 
-def _attack_where_gradients_mislead(state: AttackState, scheduler: Scheduler) -> None:
-    """Test the gradient of every unbroken image, and give those that fail AutoAttack's APGD and Square in full."""
-    clean_margins = scheduler.clean_margin_by_image
-    misleading = find_misleading(state, clean_margins, scheduler.remaining_by_image())
+def _attack_where_gradients_fail(state: AttackState, scheduler: Scheduler, images: Tensor) -> None:
+    """Give the masked images AutoAttack's APGD and Square in full."""
     # The margins that spared most of their tasks a long run cannot be trusted.
-    scheduler.run_round(_EXHAUSTIVE_ROUND, misleading)
-    remaining = run_square_rounds(state, misleading, clean_margins, scheduler.remaining_by_image())
+    scheduler.run_round(_EXHAUSTIVE_ROUND, images)
+    remaining = run_square_rounds(state, images, scheduler.clean_margin_by_image, scheduler.remaining_by_image())
     state.gradients_misled = "square" in state.credits.values()
-    _refine_nearly_broken(state, remaining.where(misleading, 1))  # the others have been refined already
+    _refine_nearly_broken(state, remaining.where(images, 1))  # the others have been refined already
+
+
+def _refine_with_square(state: AttackState, images: Tensor) -> None:
+    """Change small squares of each masked image's best point, which gains what a curved model hides from PGD."""
+    index = (images & ~state.broken).nonzero()[:, 0]
+    if len(index) > 0:
+        state.stage = "polish"
+        square_search(state, index, _REFINING_QUERIES, state.found[index])
 
 
 def _attack_random_model(state: AttackState) -> None:
@@ -110,7 +128,7 @@ def _refine_nearly_broken(state: AttackState, remaining: Tensor) -> None:
     state.stage = "polish"
     engine = state.engine.using(float32=True)
     for share in _REFINING_STEP_SIZES:
-        index = ((remaining <= NEARLY_BROKEN) & ~state.broken).nonzero()[:, 0]
+        index = ((remaining <= _NEARLY_BROKEN) & ~state.broken).nonzero()[:, 0]
         if len(index) == 0:
             return
         result = ascend(

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from toughen.attacks.apgd import run_apgd, run_apgd_from_random_start
 from toughen.attacks.attack_state import AttackState
-from toughen.attacks.losses import log_odds, logit_difference, margin
+from toughen.attacks.cascade.annealing import run_annealed_pgd
+from toughen.attacks.losses import log_odds, logit_difference, margin, remaining_share
 from toughen.attacks.targets import likely_and_near_targets
 from toughen.engine import Loss
 
-NEARLY_BROKEN = 0.05  # a remaining margin so small that the best point is kept for refining
+WITHIN_REACH = 0.1  # a remaining margin so small that the best point is kept for refining
 _TARGETS = 9
 _SAFETY_FACTOR = 1.5  # the threshold rises to this multiple of the largest gain seen
 _MIN_BATCH = 512
@@ -26,7 +27,7 @@ _MIN_STEPS_FOR_RANDOM_START = 20  # a shorter run cannot recover from one
 
 
 class Round(NamedTuple):
-    """One round of targeted APGD."""
+    """One round of targeted APGD, or of annealed PGD."""
 
     steps: int
     threshold: float  # tasks with at most this remaining margin always run
@@ -34,11 +35,8 @@ class Round(NamedTuple):
     float32: bool = False
     spot_checks: int = _SPOT_CHECKS  # other tasks that run too, to catch gains that the close ones do not show
     restarts: int = 1
-
-
-def remaining_share(margins: Tensor, clean_margins: Tensor) -> Tensor:
-    """Return the share of each clean margin that is left: 1 for no progress, and 0 for a misclassified image."""
-    return (margins / clean_margins).nan_to_num(1).clamp(0, 1)
+    annealed: bool = False
+    every_image: bool = False  # whether each image's closest task runs, however far it is
 
 
 class Scheduler:
@@ -59,6 +57,7 @@ class Scheduler:
         tasks_per_image = targets.shape[1]
         self.pairs = torch.stack([y[:, None].expand_as(targets), targets], 2).flatten(0, 1)
         self.state = state
+        self._tasks_per_image = tasks_per_image
         self.index = images.repeat_interleave(tasks_per_image, 0)  # of each task's image
         clean_margins = _task_margin(clean_logits.repeat_interleave(tasks_per_image, 0), self.pairs)
         self.clean_margins = clean_margins.clamp(max=-1e-12)
@@ -71,7 +70,7 @@ class Scheduler:
         self.remaining[untargeted] = remaining_share(margin(attacked_logits, y), self.clean_margins[untargeted])
 
     def run_round(self, plan: Round, images: Tensor) -> None:
-        """Run APGD on the tasks that it might break, closest first.
+        """Attack the tasks that the round might break, closest first.
 
         Args:
             plan: How to attack, and up to which remaining margin.
@@ -80,11 +79,14 @@ class Scheduler:
         included = images[self.index]
         threshold = plan.threshold
         before = self.remaining.clone()
-        spot_checked = self._choose_spot_checks(included & (before > threshold), plan.spot_checks)
-        ran = torch.zeros_like(spot_checked)
+        chosen = self._closest_tasks() if plan.every_image else torch.zeros_like(included)
+        # A round in float32 repeats the one before, so its spot checks can only show what low precision has cost.
+        if self.state.engine.is_low_precision or not plan.float32:
+            chosen |= self._choose_spot_checks(included & (before > threshold) & ~chosen, plan.spot_checks)
+        ran = torch.zeros_like(chosen)
         batch_size = max(_MIN_BATCH, len(self.state.x)) // plan.restarts
         while True:
-            wanted = included & ((before <= threshold) | spot_checked)
+            wanted = included & ((before <= threshold) | chosen)
             due = (wanted & ~ran & self._unbroken()).nonzero()[:, 0]
             if len(due) == 0:
                 break
@@ -102,25 +104,34 @@ class Scheduler:
         return no_progress.scatter_reduce_(0, self.index, self.remaining, "amin")
 
     def _attack(self, plan: Round, tasks: Tensor) -> Tensor:
-        """Run APGD on the tasks, and return the remaining margin of each."""
+        """Attack the tasks, and return the remaining margin of each."""
         state = self.state
-        state.stage = f"apgd-t-{plan.steps}"
+        state.stage = f"annealed-{plan.steps}" if plan.annealed else f"apgd-t-{plan.steps}"
         engine = state.engine.using(float32=plan.float32)
         loss = _task_loss(plan.loss, log_odds)
         rows = tasks.repeat(plan.restarts)  # in one batch, since a step on a few images is mostly overhead
         index = self.index[rows]
         pairs = self.pairs[rows]
-        if plan.steps < _MIN_STEPS_FOR_RANDOM_START:
+        if plan.annealed:
+            best = run_annealed_pgd(state, engine, index, loss, pairs, plan.steps)
+        elif plan.steps < _MIN_STEPS_FOR_RANDOM_START:
             best = run_apgd(state, engine, index, state.x[index], loss, pairs, plan.steps)
         else:
             best = run_apgd_from_random_start(state, engine, index, loss, pairs, plan.steps)
-        remaining = remaining_share(_task_margin(best.logits, pairs), self.clean_margins[rows])
-        nearly_broken = remaining <= NEARLY_BROKEN
-        state.judge(index[nearly_broken], best.points[nearly_broken])  # stores the point, for refining
+        remaining = remaining_share(_task_margin(best.float32_logits(engine), pairs), self.clean_margins[rows])
+        within_reach = remaining <= WITHIN_REACH
+        state.judge(index[within_reach], best.points[within_reach])  # stores the point, for refining
         return remaining.view(plan.restarts, -1).amin(0)
 
     def _unbroken(self) -> Tensor:
         return ~self.state.broken[self.index]
+
+    def _closest_tasks(self) -> Tensor:
+        """Return a mask of the one task of each image that has the least remaining margin."""
+        by_image = self.remaining.view(-1, self._tasks_per_image)
+        return (
+            torch.arange(self._tasks_per_image, device=by_image.device) == by_image.argmin(1)[:, None]
+        ).flatten()
 
     def _choose_spot_checks(self, skipped: Tensor, count: int) -> Tensor:
         """Return a mask of `count` random tasks that ran in the last round, but are `skipped` in this one."""
