@@ -49,7 +49,10 @@ def linear_net(shape=(3, 8, 8), classes=2):
 
 
 def quick_train(model=None, data=None, **settings):
+    """Train briefly with PGD and the usual optimiser. With `method=None` or `minutes`, toughen chooses."""
     defaults = {"threat": THREAT, "epochs": 2, "batch_size": 16, "progress": False, "device": "cpu"}
+    if not settings.keys() & {"minutes", "recipe"}:
+        defaults["method"] = "pgd"
     return toughen.train(tiny_net() if model is None else model, data or blobs(), **defaults | settings)
 
 

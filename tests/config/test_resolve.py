@@ -1,4 +1,4 @@
-"""Presets and the plan for a time budget. Resolving is pure, so nothing here trains."""
+"""Presets and the planner. Resolving is pure, so nothing here trains."""
 
 from dataclasses import replace
 
@@ -8,7 +8,15 @@ import torch
 from helpers import read_split, tiny_net
 
 from toughen import Threat, ToughenError
-from toughen.config import ComputeBudget, DataSummary, ModelSummary, choose_model, make_request, resolve_config
+from toughen.config import (
+    ComputeBudget,
+    DataSummary,
+    ModelSummary,
+    choose_model,
+    make_request,
+    recipe_names,
+    resolve_config,
+)
 from toughen.data import ImageStatistics
 from toughen.models import build
 
@@ -16,7 +24,7 @@ PHOTOS = ImageStatistics(
     (3, 32, 32), [0.5] * 3, [0.25] * 3, looks_like_handwriting=False, has_mirrorable_classes=True
 )
 CIFAR = DataSummary(PHOTOS, classes=10, training_images=50_000)
-RESNET = ModelSummary(has_batch_norm=True, typical_weight=0.02, forward_operations=1e8)
+RESNET = ModelSummary(has_batch_norm=True, typical_weight=0.02, forward_operations=1e8, parameters=10**6)
 PLAIN = replace(RESNET, has_batch_norm=False)
 PRETRAINED = replace(RESNET, learned_from="it is pretrained")
 
@@ -38,21 +46,28 @@ def test_the_real_sets_get_the_threats_and_augmentation_of_their_literature(real
     assert not mnist.augment.flip
 
 
-def test_the_default_for_cifar_is_the_usual_recipe_of_the_papers():
-    config = resolved()
+def test_a_named_method_gets_the_usual_recipe_of_the_papers():
+    config = resolved(method="pgd")
+    assert (config.epochs, config.eps_warmup, config.average) == (30, 0, 0)
     assert (config.optimizer.name, config.lr, config.batch_size, config.augment.flip) == ("sgd", 0.1, 128, True)
     assert choose_model(make_request(), CIFAR) == "preactresnet18"
 
 
 @pytest.mark.parametrize(
-    ("model", "operations", "optimizer"),
-    [(RESNET, None, "sgd"), (PLAIN, None, "adamw"), (PRETRAINED, None, "adamw"), (RESNET, 1e14, "muon")],
+    ("job", "optimizer"),
+    [
+        ({"method": "pgd"}, "sgd"),
+        ({"method": "pgd", "model": PLAIN}, "adamw"),
+        ({"model": PRETRAINED}, "adamw"),
+        ({"operations": 1e14}, "muon"),
+        ({}, "muon"),
+    ],
 )
-def test_the_learning_rate_changes_nothing_else(model, operations, optimizer):
-    default = resolved(model=model, operations=operations)
+def test_the_learning_rate_changes_nothing_else(job, optimizer):
+    default = resolved(**job)
     assert default.optimizer.name == optimizer
     for lr in (1e-4, 0.009, 0.01, 0.5):
-        assert resolved(model=model, operations=operations, lr=lr) == default.model_copy(update={"lr": lr})
+        assert resolved(**job, lr=lr) == default.model_copy(update={"lr": lr})
 
 
 def test_a_preset_can_be_asked_for():
@@ -100,14 +115,42 @@ def test_the_users_choices_win_over_the_plan():
     assert resolved(operations=1e14, optimizer="sgd").lr == 0.1
 
 
-def test_the_long_method_needs_enough_epochs_of_this_very_model():
-    assert resolved(model=replace(RESNET, forward_operations=1e9), operations=7e16).method == "pgd+trades+awp"
-    assert resolved(model=replace(RESNET, forward_operations=35e9), operations=7e16).method == "nfgsm+ce"
+@pytest.mark.parametrize("operations", [None, 1e14])
+def test_without_a_method_the_threat_chooses_one(operations):
+    assert resolved(operations=operations).method == "nfgsm+ce"
+    assert resolved(operations=operations, preset="handwriting").method == "atta+ce"
+    for threat in ({"norm": "l2"}, {"eps": 16 / 255}, {"norm": "patch"}):
+        config = resolved(operations=operations, **threat)
+        assert (config.method, config.parts["pgd"]["steps"]) == ("pgd+ce", 5 if operations else 10)
 
 
-def test_few_images_overfit_sooner_unless_the_model_has_learned():
+def test_awp_is_added_where_the_model_would_overfit():
     few = replace(CIFAR, training_images=2000)
-    small = replace(RESNET, forward_operations=1e6)
-    assert resolved(few, small, 5e13).method == "pgd+trades+awp"
-    assert resolved(few, replace(small, learned_from="it is pretrained"), 5e13).method == "nfgsm+ce"
-    assert resolved(CIFAR, small, 5e13).method == "nfgsm+ce"
+    for length in ({}, {"operations": 1e14}):
+        assert resolved(few, **length).method == "nfgsm+ce+awp"
+        assert resolved(CIFAR, **length).method == "nfgsm+ce"
+        assert resolved(replace(few, extra_images=10**6), **length).method == "nfgsm+ce"
+    assert resolved(few, epochs=2).method == "nfgsm+ce"
+    gammas = [resolved(few, epochs=epochs).parts["awp"]["gamma"] for epochs in (10, 40, 1000)]
+    assert gammas == [0.01, 0.02, 0.03]
+
+
+def test_fine_tuning_gets_more_epochs_of_a_cheaper_method():
+    planned, named = resolved(model=PRETRAINED), resolved(model=PRETRAINED, method="pgd")
+    assert (planned.method, planned.epochs, named.epochs) == ("nfgsm+ce", 60, 20)
+    assert (planned.optimizer, planned.lr) == (named.optimizer, named.lr)
+    assert resolved(model=PRETRAINED, epochs=3).epochs == 3
+    assert resolved(model=PRETRAINED, operations=1e14).epochs is None
+
+
+def test_a_run_of_fixed_epochs_keeps_its_validation():
+    assert resolved().validation == resolved(method="pgd").validation > 0
+
+
+def test_a_setting_of_a_part_needs_its_method():
+    with pytest.raises(ToughenError, match="--method nfgsm"):
+        resolved(nfgsm={"noise": 1})
+
+
+def test_every_built_in_recipe_names_its_method():
+    assert not [name for name in recipe_names() if make_request(name).leaves_method_open]

@@ -157,10 +157,11 @@ def test_the_names_of_the_papers_runs_are_those_of_the_first_release():
     ]
 
 
-def test_under_a_time_budget_a_parts_default_is_a_choice():
+def test_without_a_method_a_parts_default_is_a_choice():
     rows = 'rows = [{ name = "default" }, { name = "tuned", pgd.steps = 10 }]'
     assert len(set(planned_runs(f"minutes = 1\n{rows}"))) == 2
-    assert len(set(planned_runs(f"epochs = 1\n{rows}"))) == 1
+    assert len(set(planned_runs(f"epochs = 1\n{rows}"))) == 2
+    assert len(set(planned_runs(f'method = "pgd"\n{rows}'))) == 1
 
 
 def test_the_case_of_a_networks_name_makes_no_other_run():

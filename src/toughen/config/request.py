@@ -12,7 +12,7 @@ from toughen.config.recipes import DESCRIBING_KEYS, read_recipe_by_author
 from toughen.config.recipes.attack_steps import adapted_step
 from toughen.config.schema import Config, parse_config, setting_names
 from toughen.data import parse_classes, source_name
-from toughen.methods import PARTS, PartRegistry, part_names, with_own_parts
+from toughen.methods import PARTS, Adversary, PartRegistry, part_names, with_own_parts
 from toughen.threats import ThreatChoice
 from toughen.utils.errors import ToughenError, unknown
 from toughen.utils.plugins import names_a_file
@@ -43,6 +43,13 @@ class Request:
     def threat(self) -> ThreatChoice:
         """The part of the threat that needs no default."""
         return ThreatChoice.parse(self.settings.get("norm"), self.settings.get("eps"))
+
+    @property
+    def leaves_method_open(self) -> bool:
+        """Whether toughen chooses the method. A setting of an adversary, such as `pgd.steps`, names that one."""
+        tuned_parts = self.registry.keys() & {key.split(".")[0] for key in self.settings}
+        tunes_adversary = any(issubclass(self.registry[name], Adversary) for name in tuned_parts)
+        return "method" not in self.settings and not tunes_adversary
 
     @cached_property
     def config(self) -> Config:
@@ -92,6 +99,8 @@ def make_request(
     for key in list(chosen):
         part = key.split(".")[0]
         if part in absent_parts and key in overridden and not drop_unused:
+            if "method" not in chosen:
+                raise ToughenError(f"{key} is for a method with the part {part}; name one, as in --method {part}.")
             raise ToughenError(
                 f"{key} has no effect, as the method {method} has no part {part}; add it or drop it."
             )

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from statistics import harmonic_mean
 from typing import Any
 
+from toughen.config.planner import Planner
 from toughen.config.presets import PresetChoice, choose_presets, default_radius, preset_settings
 from toughen.config.request import Request
 from toughen.config.schema import Config, parse_config
 from toughen.config.summaries import ComputeBudget, DataSummary, ModelSummary
-from toughen.config.time_budget import BudgetPlanner
 from toughen.data import ImageSet, ImageStatistics
 from toughen.methods import Method
 from toughen.threats import Threat, ThreatChoice
@@ -35,14 +35,14 @@ def choose_model(request: Request, data: DataSummary, budget: ComputeBudget | No
     """Return the name of the network for a request that names none."""
     presets = _presets(request, data, None)
     if budget is not None:
-        return BudgetPlanner(request, data, presets, _threat(request, data, presets), budget).model()
+        return Planner(request, data, presets, _threat(request, data, presets), budget).model()
     return str(preset_settings(presets, data.statistics)["model"])
 
 
 def resolve_config(
     request: Request, data: DataSummary, model: ModelSummary, budget: ComputeBudget | None = None
 ) -> Resolution:
-    """Fill in whatever the request leaves open: from the plan for a time budget, or else from the presets.
+    """Fill in whatever the request leaves open: from the planner, or else from the presets.
 
     Args:
         request: Its settings always win.
@@ -54,8 +54,7 @@ def resolve_config(
     threat = _threat(request, data, presets)
     threat.require_smaller_than(data.statistics.shape)
     settings = request.settings | {"norm": threat.norm, "eps": threat.eps}
-    if budget is not None:
-        settings = BudgetPlanner(request, data, presets, threat, budget).settings(model) | settings
+    settings = Planner(request, data, presets, threat, budget).settings(model) | settings
 
     defaults = preset_settings(presets, data.statistics, model, settings)
     del defaults["model"]  # it has been built already

@@ -58,7 +58,7 @@ class Config(Settings):
     preset: str | None = None
     """The set of defaults: `photos`, `handwriting`, `finetune`, or two joined by `+`."""
     method: str = "pgd"
-    """The parts of the training method, joined by `+`."""
+    """The parts of the training method, joined by `+`. Left out, they are chosen to suit the job."""
     norm: Annotated[str, AfterValidator(norm_name)] = "linf"
     """The threat to train against: `linf`, `l2`, `l1`, `patch` or `rotation`."""
     eps: NonNegative = 8 / 255

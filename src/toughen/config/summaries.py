@@ -50,6 +50,7 @@ class ModelSummary:
     learned_from: str | None = None  # why it counts as trained already, if it does
     typical_weight: float = 0.0  # the median root mean square of its weight matrices
     forward_operations: float = 0.0  # for one image; only a time budget needs them
+    parameters: int = 0
 
     @classmethod
     def of(cls, module: nn.Module, learned_from: str | None, forward_operations: float = 0.0) -> ModelSummary:
@@ -63,6 +64,7 @@ class ModelSummary:
             learned_from=learned_from,
             typical_weight=median(sizes or [0.0]),
             forward_operations=forward_operations,
+            parameters=count_parameters(module),
         )
 
 
@@ -72,6 +74,11 @@ class ComputeBudget:
 
     peak_operations: float
     device_type: str
+
+
+def count_parameters(module: nn.Module) -> int:
+    """Return the number of values that training changes."""
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 
 def _has_trained_normalisation(module: nn.Module) -> bool:

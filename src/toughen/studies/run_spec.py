@@ -110,9 +110,8 @@ def make_run_spec(recipe: str | None, layers: Sequence[Mapping[str, Any]], allow
 
     if isinstance(parse_model_name(request.config.model or ""), BuiltInNetwork):
         request = replace(request, chosen={**request.chosen, "model": request.chosen["model"].lower()})
-    # Where the time budget chooses the method, any setting of a part steers that choice.
-    is_method_open = "minutes" in request.chosen and "method" not in request.chosen
-    name = _run_name(request, written, count_defaults=is_method_open)
+    # Where no method is named, any setting of a part steers the choice of one.
+    name = _run_name(request, written, count_defaults="method" not in request.chosen)
     return RunSpec(name, request, code.get("method"), former if former_name != name else None)
 
 

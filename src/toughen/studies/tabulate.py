@@ -43,7 +43,8 @@ class _TableBuilder:
         self._results = results
         self._cells = Cells(plan, results)
         self._uncompared: dict[str, list[str]] = defaultdict(list)  # the rows' names, by the reason
-        self._has_time_budget = any(run.config.minutes for run in plan.runs)
+        trained = [run for run in plan.runs if not run.is_given]
+        self._is_planned = any(run.config.minutes or run.request.leaves_method_open for run in trained)
         self._has_several_data_sets = len({row.data for row in plan.rows}) > 1
 
     def row(self, row: RowPlan) -> Row:
@@ -111,9 +112,7 @@ class _TableBuilder:
     def _conditions(self, row: RowPlan) -> dict[str, str]:
         conditions = {"Data": data_label(row.data)}
         finished = [stored for stored in map(self._finished, row.runs) if stored is not None]
-        if (
-            self._has_time_budget and finished and not row.runs[0].is_given
-        ):  # the clock may choose otherwise for each row and seed
+        if self._is_planned and finished and not row.runs[0].is_given:  # the choice may differ by row and by seed
             conditions["Trained"] = " or ".join(dict.fromkeys(map(_model_and_method, finished)))
         tests = self._plan.all_tests()
         for stored in (checkpoint for run in row.runs for checkpoint in self._checkpoints(run)):

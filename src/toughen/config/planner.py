@@ -1,4 +1,4 @@
-"""What to train when only the time is given. docs/explanations/time-budgets.md explains this rule."""
+"""What to train when no method is named, or only the time is. docs/explanations/defaults.md explains this rule."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,9 @@ import torch
 from toughen.config.presets import FINETUNE, HANDWRITING, PresetChoice, preset_settings
 from toughen.config.request import Request
 from toughen.config.schema import parse_config
-from toughen.config.summaries import ComputeBudget, DataSummary, ModelSummary
+from toughen.config.summaries import ComputeBudget, DataSummary, ModelSummary, count_parameters
 from toughen.engine import forward_operations
-from toughen.methods import Adversary, Method
+from toughen.methods import Method
 from toughen.models import BuiltInNetwork
 from toughen.threats import Threat
 
@@ -31,56 +31,54 @@ _MODELS_BY_SIZE = (
 _SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3, "mps": 0.3}
 _LEAST_FORWARD_OPERATIONS = 1e6  # below this, the cost of each call decides the time
 _MOST_PARAMETERS_AN_IMAGE = 4000
+_LEAST_EPOCHS = 12  # that a chosen network must get, and twice as many with AWP
 
-# A network of this cost needs this many epochs, and a larger one more, by the fourth root of its cost.
-_REFERENCE_OPERATIONS = 4e7
-_REFERENCE_EPOCHS = 16
-
-# From this many operations, times the square of the image count, overfitting matters more than speed.
-_OVERFITTING_OPERATIONS = 3e6
-_LONG_METHOD = {"method": "trades+awp", "pgd.steps": 2, "trades.beta": 8}
-_LEAST_EPOCHS_OF_LONG_METHOD = 25
+_ONE_STEP = {"method": "nfgsm"}
+_OVERFITTING_PARAMETER_EPOCHS = 5000  # epochs times parameters for each image, from which AWP is worth its time
+_LEAST_GAMMA = 0.01  # AWP's strength at that point. It grows with the root of that figure.
+_MOST_GAMMA = 0.03
+_ONE_STEP_EPOCHS_TO_FINE_TUNE = 60  # they take less time than the preset's epochs of PGD
 
 _LEAST_EPOCHS_TO_CROP = 8
-_LEAST_EPOCHS_TO_OVERFIT = 40
+_LEAST_EPOCHS_TO_VALIDATE = 40
 _USUAL_UPDATES = 1000
 
 
 @dataclass(frozen=True)
-class BudgetPlanner:
-    """Chooses the model, the method and the optimiser that suit a time budget. The user's choices win."""
+class Planner:
+    """Chooses the method and the optimiser, and for a time budget the model too. The user's choices win."""
 
     request: Request
     data: DataSummary
     presets: Sequence[PresetChoice]
     threat: Threat
-    budget: ComputeBudget
+    budget: ComputeBudget | None
 
     def model(self) -> str:
-        """Return the largest network that gets enough epochs, and is not too large for so few images."""
+        """Return the largest network that gets enough epochs in the budget, and is not too large for the data."""
         shape = self.data.statistics.shape
-        most_parameters = _MOST_PARAMETERS_AN_IMAGE * (self.data.training_images + self.data.extra_images)
-        method = self._method_settings(forward=0)
         largest = _MODELS_BY_SIZE[0]
         for name in _MODELS_BY_SIZE[1:]:
             with torch.device("meta"):
                 module = BuiltInNetwork(name).build(shape, self.data.classes, None)
                 forward = forward_operations(module, torch.empty(1, *shape))
-            needed_epochs = _REFERENCE_EPOCHS * (forward / _REFERENCE_OPERATIONS) ** 0.25
-            if method == _LONG_METHOD:
-                needed_epochs = max(needed_epochs, _LEAST_EPOCHS_OF_LONG_METHOD)
-            is_too_large = sum(parameter.numel() for parameter in module.parameters()) > most_parameters
-            if is_too_large or self._epochs(method, forward) < needed_epochs:
+            model = ModelSummary(True, forward_operations=forward, parameters=count_parameters(module))
+            method = self._method_settings(model)
+            needed_epochs = 2 * _LEAST_EPOCHS if "awp.gamma" in method else _LEAST_EPOCHS
+            is_too_large = model.parameters > _MOST_PARAMETERS_AN_IMAGE * self._distinct_images
+            if is_too_large or self._epochs(method, model) < needed_epochs:
                 break
             largest = name
         return largest
 
     def settings(self, model: ModelSummary) -> dict[str, Any]:
         """Return the planned settings for this model, by dotted name."""
-        plan = self._method_settings(model.forward_operations)
+        if self.budget is None and not self.request.leaves_method_open:
+            return {}
+        plan = self._method_settings(model)
         method = self._build_method(plan)
-        epochs = self._epochs(plan, model.forward_operations)
-        if epochs < _LEAST_EPOCHS_TO_OVERFIT and not method.needs.validation:
+        epochs = self._epochs(plan, model)
+        if self.budget is not None and epochs < _LEAST_EPOCHS_TO_VALIDATE and not method.needs.validation:
             usual_crop = preset_settings(self.presets[:1], self.data.statistics).get("augment.crop", 0)
             plan["augment.crop"] = usual_crop // 2 if epochs > _LEAST_EPOCHS_TO_CROP else 0
             plan["validation"] = 0.0
@@ -88,33 +86,40 @@ class BudgetPlanner:
             return plan
         return plan | self._optimizer_settings(epochs, model) | {"eps_warmup": method.adversary.radius_warmup}
 
-    def _method_settings(self, forward: float) -> dict[str, Any]:
-        """Return the method for a model whose forward pass takes so many operations, unless the user chose one."""
-        registry = self.request.registry
-        tuned_parts = registry.keys() & {key.split(".")[0] for key in self.request.settings}
-        if "method" in self.request.settings or any(issubclass(registry[name], Adversary) for name in tuned_parts):
+    def _method_settings(self, model: ModelSummary) -> dict[str, Any]:
+        """Return the method for this model, unless the user chose one."""
+        if not self.request.leaves_method_open:
             return {}
-        if not self.threat.is_norm:
-            return {"method": "pgd", "pgd.steps": 5}
         eps = self.threat.eps
         is_linf = self.threat.norm == "linf"
         if is_linf and self._has_preset(HANDWRITING):  # short attacks stall there, so each goes on from the last
             return {"method": "atta", "atta.steps": 5, "atta.step": eps / 6}
         if not is_linf or eps > 1.25 * self.threat.geometry.usual_radius:  # one step is not enough there
-            return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * eps}
-        would_overfit = self._operations_an_image >= _OVERFITTING_OPERATIONS * self.data.training_images
-        may_change_objective = not tuned_parts and not self._has_preset(FINETUNE)
-        has_time = self._epochs(_LONG_METHOD, forward) >= _LEAST_EPOCHS_OF_LONG_METHOD
-        if would_overfit and may_change_objective and has_time:
-            return dict(_LONG_METHOD)
-        return {"method": "nfgsm"}
+            return self._pgd_settings()
+        if self._has_preset(FINETUNE):
+            if "minutes" in self.request.settings:
+                return dict(_ONE_STEP)
+            return _ONE_STEP | {"epochs": _ONE_STEP_EPOCHS_TO_FINE_TUNE}
+        parameter_epochs = self._epochs(_ONE_STEP, model) * model.parameters / self._distinct_images
+        if parameter_epochs < _OVERFITTING_PARAMETER_EPOCHS:
+            return dict(_ONE_STEP)
+        gamma = _LEAST_GAMMA * math.sqrt(parameter_epochs / _OVERFITTING_PARAMETER_EPOCHS)
+        return {"method": "nfgsm+awp", "awp.gamma": round(min(gamma, _MOST_GAMMA), 3)}
+
+    def _pgd_settings(self) -> dict[str, Any]:
+        """Return PGD, with half of its usual steps where that buys more epochs."""
+        if self.budget is None:
+            return {"method": "pgd"}
+        if not self.threat.is_norm:
+            return {"method": "pgd", "pgd.steps": 5}
+        return {"method": "pgd", "pgd.steps": 5, "pgd.step": 0.37 * self.threat.eps}
 
     def _optimizer_settings(self, epochs: float, model: ModelSummary) -> dict[str, Any]:
         images = self.data.training_images
         if "batch_size" in self.request.settings:
             batch_size = self.request.config.batch_size
         else:
-            largest = 512 if self.budget.device_type == "cuda" else 256
+            largest = 512 if self.budget is not None and self.budget.device_type == "cuda" else 256
             wanted = min(epochs * images / _USUAL_UPDATES, images / 16, largest)
             batch_size = max(32, 2 ** round(math.log2(wanted)))
         updates = epochs * images / batch_size
@@ -134,13 +139,17 @@ class BudgetPlanner:
         return any(preset.name == name for preset in self.presets)
 
     @property
-    def _operations_an_image(self) -> float:
-        return _SHARE_OF_PEAK[self.budget.device_type] * self.budget.peak_operations / self.data.training_images
+    def _distinct_images(self) -> int:
+        return self.data.training_images + self.data.extra_images
 
     def _build_method(self, plan: Mapping[str, Any]) -> Method:
         config = parse_config({**plan, **self.request.settings}, self.request.registry)
         return Method.build(config.method, config.parts, self.threat, self.request.registry)
 
-    def _epochs(self, plan: Mapping[str, Any], forward: float) -> float:
-        passes = self._build_method(plan).forward_passes
-        return self._operations_an_image / (passes * max(forward, _LEAST_FORWARD_OPERATIONS))
+    def _epochs(self, plan: Mapping[str, Any], model: ModelSummary) -> float:
+        """Return the epochs that are set, or those that the budget allows under this plan."""
+        if self.budget is None:
+            return float((preset_settings(self.presets, self.data.statistics) | self.request.settings)["epochs"])
+        operations = _SHARE_OF_PEAK[self.budget.device_type] * self.budget.peak_operations
+        forward = max(model.forward_operations, _LEAST_FORWARD_OPERATIONS)
+        return operations / (self.data.training_images * self._build_method(plan).forward_passes * forward)
