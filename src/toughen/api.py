@@ -109,10 +109,11 @@ def train(
         data: A folder of class folders, a CSV, Parquet or NumPy file, a named set such as "cifar10", a pair
             (images, labels), a `Dataset` or a `DataLoader`.
         method: Parts joined by "+", such as "fat+trades+faat", or a list of names and of your own parts' classes.
+            By default toughen chooses one to suit the job.
             An attack function `f(model, x, y, threat)` in that list is the adversary.
         threat: The norm and radius to train against. The keywords `norm` and `eps` set them one by one.
         epochs: The length of the run.
-        minutes: In place of `epochs`: end after this long, with a model and a method that suit the time.
+        minutes: In place of `epochs`: end after this long, with a network that suits the time.
         batch_size: The images in one update, over all processes.
         lr: The highest learning rate.
         validation: The share of the training images that choose the best epoch. 0 keeps the last one.

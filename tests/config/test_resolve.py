@@ -133,6 +133,8 @@ def test_awp_is_added_where_the_model_would_overfit():
     assert resolved(few, epochs=2).method == "nfgsm+ce"
     gammas = [resolved(few, epochs=epochs).parts["awp"]["gamma"] for epochs in (10, 40, 1000)]
     assert gammas == [0.01, 0.02, 0.03]
+    preactresnet = ModelSummary.of(build("preactresnet18", PHOTOS.shape, 10), None)
+    assert resolved(model=preactresnet, epochs=200).parts["awp"]["gamma"] == 0.01  # as Wu et al. train it
 
 
 def test_fine_tuning_gets_more_epochs_of_a_cheaper_method():

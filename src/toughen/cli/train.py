@@ -26,7 +26,7 @@ def train(
         Option(
             metavar="PARTS",
             help="Parts from `toughen list methods`, joined by +, such as trades+awp. One of your own is "
-            "file.py:Class.",
+            "file.py:Class. By default toughen chooses one to suit the job.",
         ),
     ] = None,
     norm: Annotated[
@@ -36,7 +36,7 @@ def train(
     epochs: Annotated[int | None, Option(metavar="N", help="The passes over the training images.")] = None,
     minutes: Annotated[
         float | None,
-        Option(metavar="N", help="In place of --epochs: end after this long, with a model and a method to suit."),
+        Option(metavar="N", help="In place of --epochs: end after this long, with a network to suit."),
     ] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="The images in one update, over all processes.")

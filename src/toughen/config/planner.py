@@ -37,6 +37,9 @@ _ONE_STEP = {"method": "nfgsm"}
 _OVERFITTING_PARAMETER_EPOCHS = 5000  # epochs times parameters for each image, from which AWP is worth its time
 _LEAST_GAMMA = 0.01  # AWP's strength at that point. It grows with the root of that figure.
 _MOST_GAMMA = 0.03
+# AWP moves every layer by gamma, so a deeper network than the one it was measured on needs less. For
+# PreActResNet-18 that gives at most the published 0.01.
+_LAYERS_OF_MEASURED_GAMMA = 7
 _ONE_STEP_EPOCHS_TO_FINE_TUNE = 60  # they take less time than the preset's epochs of PGD
 
 _LEAST_EPOCHS_TO_CROP = 8
@@ -103,8 +106,9 @@ class Planner:
         parameter_epochs = self._epochs(_ONE_STEP, model) * model.parameters / self._distinct_images
         if parameter_epochs < _OVERFITTING_PARAMETER_EPOCHS:
             return dict(_ONE_STEP)
-        gamma = _LEAST_GAMMA * math.sqrt(parameter_epochs / _OVERFITTING_PARAMETER_EPOCHS)
-        return {"method": "nfgsm+awp", "awp.gamma": round(min(gamma, _MOST_GAMMA), 3)}
+        gamma = min(_LEAST_GAMMA * math.sqrt(parameter_epochs / _OVERFITTING_PARAMETER_EPOCHS), _MOST_GAMMA)
+        gamma *= _LAYERS_OF_MEASURED_GAMMA / max(model.layers, _LAYERS_OF_MEASURED_GAMMA)
+        return {"method": "nfgsm+awp", "awp.gamma": float(f"{gamma:.2g}")}
 
     def _pgd_settings(self) -> dict[str, Any]:
         """Return PGD, with half of its usual steps where that buys more epochs."""

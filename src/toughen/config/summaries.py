@@ -51,6 +51,7 @@ class ModelSummary:
     typical_weight: float = 0.0  # the median root mean square of its weight matrices
     forward_operations: float = 0.0  # for one image; only a time budget needs them
     parameters: int = 0
+    layers: int = 0  # that have a weight matrix
 
     @classmethod
     def of(cls, module: nn.Module, learned_from: str | None, forward_operations: float = 0.0) -> ModelSummary:
@@ -65,6 +66,7 @@ class ModelSummary:
             typical_weight=median(sizes or [0.0]),
             forward_operations=forward_operations,
             parameters=count_parameters(module),
+            layers=len(matrices),
         )
 
 
