@@ -36,6 +36,7 @@ class _Iterates(ActiveSet):
     margin: Tensor
     is_judged: Tensor  # whether the point has been
     queries_left: Tensor  # for the present size of square
+    accepted: Tensor  # of the queries of that size
 
 
 def square(state: AttackState, *, steps: PositiveInt = 5000) -> None:
@@ -77,17 +78,19 @@ def square_search(
         margin=margins.clone(),
         is_judged=torch.zeros_like(index, dtype=torch.bool),
         queries_left=torch.zeros_like(index),
+        accepted=torch.zeros_like(index),
     )
 
     interval = steps_between_verdicts(x.device)
     for side, same_side in groupby(queries, partial(_square_side, x=x)):
-        numbers = list(same_side)
-        active.queries_left.fill_(len(numbers))
+        budget = len(list(same_side))
+        active.queries_left.fill_(budget)
+        active.accepted.zero_()
         while len(active := _without_broken(state, active)) > 0:
             most_left = int(active.queries_left.max())
             if most_left == 0:
                 break
-            ahead = min(_queries_ahead(numbers[-most_left], len(active), engine.chunk), most_left)
+            ahead = min(_queries_ahead(active, budget, engine.chunk), most_left)
             for _ in range(min(interval, most_left // ahead)):
                 _query(engine, loss, sampler, active, side, ahead)
 
@@ -97,9 +100,11 @@ def square_search(
     return points, margins
 
 
-def _queries_ahead(query: int, images: int, chunk: int) -> int:
+def _queries_ahead(active: _Iterates, budget: int, chunk: int) -> int:
     """Return how many proposals each image gets at once, which weighs the cost of calls against wasted ones."""
-    acceptance = 2 / math.sqrt(query + 16)  # about what robust models give, on CIFAR-10 and on MNIST
+    images = len(active)
+    queries_done = (budget - active.queries_left).sum()
+    acceptance = float((active.accepted.sum() + 1) / (queries_done + 4))  # a quarter, before any is known
     cheapest = round(math.sqrt(2 * _CALL_COST * chunk / (images * acceptance)))
     return max(1, min(cheapest, chunk // images))
 
@@ -130,6 +135,7 @@ def _query(engine: Engine, loss: Loss, sampler: SquareSampler, active: _Iterates
     copy_marked_rows(active.point, rows, proposals.index_select(0, chosen), moves)
     active.margin = margins[chosen].where(moves, active.margin)
     active.is_judged &= ~moves
+    active.accepted += moves
     active.queries_left = (active.queries_left - last - 1).clamp_(min=0)
 
 
