@@ -65,6 +65,7 @@ def shorten_square(monkeypatch):
     """Give Square few queries in the cascade and in AutoAttack."""
     short_rounds = (range(5), range(5, 10), range(10, 15), range(15, 20))
     monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", short_rounds)
+    monkeypatch.setattr("toughen.attacks.cascade.attack._REFINING_QUERIES", range(30))
     monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 30)
 
 

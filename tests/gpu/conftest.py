@@ -60,6 +60,7 @@ def few_steps(monkeypatch):
     monkeypatch.setattr(Scheduler, "run_round", run_short_round)
     monkeypatch.setattr("toughen.attacks.cascade.attack._REFINING_STEPS", 2)
     monkeypatch.setattr("toughen.attacks.cascade.gradient_masking.SQUARE_ROUNDS", [range(3)] * 4)
+    monkeypatch.setattr("toughen.attacks.cascade.attack._REFINING_QUERIES", range(5))
     monkeypatch.setattr("toughen.attacks.autoattack.SQUARE_QUERIES", 5)
     for name in ("apgd-ce", "apgd-t", "fab-t"):
         monkeypatch.setitem(ATTACKS[name].run.__kwdefaults__, "steps", 5)
