@@ -59,8 +59,9 @@ def _run_fab(state: AttackState, engine: Engine, index: Tensor, pairs: Tensor, s
         active.point = x.lerp(point, per_image(kept_share, x))
 
         distances = threat.measure(point - x)
-        if steps_left > 0:  # the last point counts on either side, in case rounding has let none cross
-            distances = distances.where(crossed, torch.inf)
+        # In case rounding lets no point cross, the last one counts too, and so does one that has not moved.
+        if steps_left > 0:
+            distances = distances.where(crossed | (distances == 0), torch.inf)
         least_distances.scatter_reduce_(0, active.row, distances, "amin")
         adversarial = distances <= threat.eps
         if adversarial.any():
