@@ -27,7 +27,7 @@ EPOCH = 50_000
 
 def tests(args):
     """Run every test that uses a GPU, those of the simulated one too."""
-    chosen = "cuda or simulated_gpu or fused_kernels"
+    chosen = "cuda or simulated_gpu"
     command = [sys.executable, "-m", "pytest", "-n", "logical", "--maxprocesses=8", "-m", "", "-k", chosen]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     (args.out / "tests.txt").write_text(done.stdout + done.stderr)

@@ -1,61 +1,207 @@
-"""The backend under torch.compile. Where there is no GPU, the same code runs on the CPU."""
+"""The compiled backend, against the plain module. Most tests run its graphs without compiling them."""
 
-from functools import partial
+import copy
+import random
 
+import networks
 import pytest
 import torch
+import torchvision
 from helpers import blobs, quick_train, tiny_net
+from torch import nn
 
+import toughen
 from toughen.attacks import log_odds
-from toughen.engine import Engine, EngineSettings
+from toughen.engine import Engine, EngineSettings, TrainingForward, randomized_copy
+from toughen.engine.backends.cpu.int8_conv import largest_weight
+from toughen.models import LAST_FEATURES
+
+FLOAT32 = EngineSettings(compile=True, precision="float32")
+PLAIN = EngineSettings(fast=False)
+SHAPE = (3, 8, 8)
+THREAT = toughen.Threat("linf", 0.03)
+MODELS = {
+    "residual": lambda: networks.PreActNet(16, [48, 64], 1, classes=3),
+    "two-conv": lambda: networks.TwoConv(3, 8, 3),
+    "vit": lambda: torchvision.models.VisionTransformer(8, 4, 1, 2, 32, 64, num_classes=3),
+}
+needs_int8 = pytest.mark.skipif(largest_weight() is None, reason="this processor has no int8 products")
 
 
 @pytest.fixture
-def graphs(monkeypatch, device):
-    """Turn graph breaks into errors. On the CPU, also collect the graphs and run them without generating code."""
+def graphs(monkeypatch):
+    """Collect what would be compiled, and run it as it is."""
     captured = []
 
-    def backend(graph, inputs):
-        captured.append(graph)
-        return graph
+    def compile_nothing(function, **_):
+        captured.append(function)
+        return function
 
-    real = partial(torch.compile, fullgraph=True)
-    counting = partial(real, backend=backend)
-    monkeypatch.setattr(torch, "compile", counting if device.type == "cpu" else real)
+    monkeypatch.setattr(torch, "compile", compile_nothing)
     return captured
 
 
-@pytest.mark.slow
-def test_compiled_gradients_match_and_follow_updates(device, notices):
-    model = tiny_net().to(device).eval()
-    x, y = (tensor.to(device) for tensor in blobs(16))
-    engine = Engine(model, x, EngineSettings(compile=True, precision="float32"))
-    for _ in range(3):
-        ours = engine.gradient(x[:14], log_odds, y[:14])
-        plain = Engine(model, x, EngineSettings(fast=False)).gradient(x[:14], log_odds, y[:14])
-        assert (ours.gradient - plain.gradient).norm() < 0.05 * plain.gradient.norm()
+def randomized(name):
+    return randomized_copy(MODELS[name](), torch.device("cpu"))
+
+
+def relative_error(ours, plain):
+    return float((ours - plain).norm() / plain.norm())
+
+
+def gradient_error(engine, x, y):
+    plain = Engine(engine.module, x, PLAIN).using(batch_statistics=engine.batch_statistics)
+    return relative_error(engine.gradient(x, log_odds, y).gradient, plain.gradient(x, log_odds, y).gradient)
+
+
+def test_really_compiled_gradients_match_and_follow_updates(device, notices):
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(576, 3))
+    model = model.to(device)
+    x, y = (tensor.to(device) for tensor in blobs(16, shape=SHAPE))
+    engine = Engine(model, x, EngineSettings(compile=True)).using(int8=True)
+    for _ in range(2):
+        assert gradient_error(engine, x[:14], y[:14]) < 0.2
         with torch.no_grad():
-            model[0].weight.neg_()
-            model[1].running_var.mul_(2)
+            model[2].weight.neg_()
     assert "compiled" in engine.describe()
     assert not notices()
 
 
-@pytest.mark.parametrize("method", ["fat+faat", "trades+faat", "free+alp+dial", "cat+awp+ccg"])
-def test_training_has_no_graph_break_and_few_graphs(method, graphs, device, notices):
-    settings = {"method": method, "epochs": 6, "eps_warmup": 0.5, "device": device}
-    compiled = quick_train(engine={"compile": True, "precision": "bfloat16"}, **settings)
-    eager = quick_train(engine={"compile": False, "precision": "bfloat16"}, **settings)
+@pytest.mark.parametrize("name", MODELS)
+def test_traced_gradients_match_and_follow_updates(name, graphs, notices):
+    model = randomized(name)
+    x, y = blobs(6, shape=SHAPE)
+    engine = Engine(model, x, FLOAT32)
+    assert gradient_error(engine, x, y) < 0.01
+    model.load_state_dict(randomized_copy(MODELS[name](), torch.device("cpu")).state_dict())
+    for parameter in model.parameters():
+        parameter.data *= -0.9
+    assert gradient_error(engine, x, y) < 0.01
+    assert relative_error(engine.logits(x[:5]), model.eval()(x[:5]).detach()) < 1e-4
+    assert len(graphs) == 2, "one forward and one backward graph serve all of these calls"
     assert not notices()
-    assert compiled.history[-1]["loss"] == pytest.approx(eager.history[-1]["loss"], rel=0.1)
-    # Four batch sizes for the attack and two passes for the update, as images leave and the radius grows.
-    assert device.type == "cuda" or 2 <= len(graphs) <= 6
 
 
-def test_without_a_compiler_the_run_goes_on(monkeypatch, notices):
+@needs_int8
+@pytest.mark.parametrize(("name", "precision"), [("residual", torch.float32), ("vit", torch.bfloat16)])
+def test_int8_is_close_and_each_image_is_on_its_own(name, precision, graphs, monkeypatch, notices):
+    monkeypatch.setattr("toughen.engine.backends.select.fastest_dtype", lambda _: precision)
+    x, y = blobs(6, shape=SHAPE)
+    engine = Engine(randomized(name), x, EngineSettings(compile=True)).using(int8=True)
+    assert 1e-3 < gradient_error(engine, x, y) < 0.3
+    assert "int8" in engine.describe()
+    among_others = torch.cat([x[:1], torch.zeros_like(x[1:])])
+    assert torch.equal(engine.logits(among_others)[0], engine.logits(x)[0])
+    assert not notices()
+
+
+def test_the_update_gives_the_plain_features_gradients_and_statistics(graphs, notices):
+    model = randomized("residual")
+    plain = copy.deepcopy(model)
+    x, y = blobs(6, shape=SHAPE)
+    for module, settings in [(model, FLOAT32), (plain, PLAIN)]:
+        update = TrainingForward(Engine(module, x, settings), LAST_FEATURES)
+        first, second = update(x), update(x.flip(2))  # both await their backward pass
+        (log_odds(first.logits, y).sum() + second.features.square().mean()).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert relative_error(ours.grad, theirs.grad) < 0.01
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert graphs
+    assert not notices()
+
+
+@pytest.mark.parametrize("method", ["fat+faat", "free+alp", "nfgsm+awp"])
+def test_training_takes_few_graphs(method, graphs, notices):
+    settings = {"method": method, "epochs": 3, "eps_warmup": 0.5}
+    compiled = quick_train(tiny_net(dropout=0.2), engine={"compile": True, "precision": "float32"}, **settings)
+    assert 0 < len(graphs) <= 6
+    assert compiled.history[-1]["loss"] < compiled.history[0]["loss"] * 1.5
+    assert not notices()
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.net = tiny_net()
+        self.scale = scale
+        self.temperature = 1.0
+
+    def forward(self, x):
+        return self.net(x) * self.scale(x) / self.temperature
+
+
+def test_a_changed_attribute_is_traced_again(graphs, notices):
+    model = Scaled(lambda x: 1)
+    x, y = blobs(6)
+    engine = Engine(model, x, FLOAT32)
+    engine.logits(x)
+    model.temperature = 0.1
+    assert gradient_error(engine, x, y) < 0.01
+    assert not notices()
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: 2 if x.mean() > 0.4 else 1,
+        lambda x: 1 + 0 * random.random(),
+        lambda x: torch.from_numpy(x.detach().numpy()[:, 0, 0, :1].copy()),
+    ],
+    ids=["branch", "Python's generator", "NumPy"],
+)
+def test_what_a_trace_would_miss_runs_eagerly(scale, graphs, notices):
+    x, y = blobs(6)
+    engine = Engine(Scaled(scale), x, FLOAT32)
+    assert gradient_error(engine, x, y) < 0.01
+    assert engine.describe() == str(engine.checked_tuning())
+    assert "without torch.compile" in notices()[0]
+
+
+def test_a_forward_hook_sees_every_pass(graphs):
+    model = tiny_net()
+    seen = []
+    model[0].register_forward_hook(lambda *_: seen.append(1))
+    x, _ = blobs(6)
+    engine = Engine(model, x, FLOAT32)
+    engine.logits(x)
+    seen.clear()
+    engine.logits(x)
+    assert seen == [1]
+
+
+def test_without_a_compiler_the_run_goes_on_in_16_bits(monkeypatch, notices):
     def broken(*args, **kwargs):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", broken)
-    assert quick_train(engine={"compile": True}).history[-1]["backward_passes"] == 10
+    x, _ = blobs(6)
+    engine = Engine(tiny_net(), x, EngineSettings(compile=True, precision="bfloat16"))
+    engine.logits(x)
+    assert engine.describe().startswith("bfloat16")
     assert "no compiler" in notices()[0]
+
+
+def test_only_a_long_job_is_compiled():
+    x, _ = blobs(6, shape=(3, 32, 32))
+    engine = Engine(networks.wrn_10_2(), x)
+    assert not engine.expecting(20 * 1_000).is_compiled
+    assert engine.expecting(20 * 1_000_000).is_compiled
+
+
+@pytest.mark.parametrize(("eps", "is_compiled"), [(0.001, True), (0.9, False)])
+def test_an_evaluation_compiles_only_if_images_withstand(eps, is_compiled, graphs, monkeypatch):
+    monkeypatch.setattr("toughen.engine.runner.Runner.should_compile", lambda _, passes: passes > 0)
+    model = quick_train(method="natural", epochs=5, lr=0.05).model
+    graphs.clear()
+    toughen.evaluate(model, blobs(16), attacks="pgd-3", threat=toughen.Threat("linf", eps), progress=False)
+    assert bool(graphs) == is_compiled
+
+
+def test_a_loop_of_ones_own_is_compiled_once_it_has_run_long(graphs, monkeypatch):
+    monkeypatch.setattr("toughen.engine.runner.Runner.should_compile", lambda _, passes: passes > 40)
+    attacker = toughen.Attacker(tiny_net(), "pgd-2", threat=THREAT)
+    attacker(*blobs(8))
+    assert not graphs
+    for _ in range(4):
+        attacker(*blobs(8))
+    assert graphs

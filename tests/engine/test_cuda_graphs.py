@@ -1,11 +1,7 @@
-"""CUDA graphs and the fused kernels. Without a GPU, the simulator replays and Triton's interpreter computes."""
+"""CUDA graphs. Without a GPU, the simulator replays them."""
 
 import copy
-import os
 import random
-import subprocess
-import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,13 +9,9 @@ from helpers import blobs, quick_train, tiny_net
 from torch import nn
 
 from toughen.attacks import log_odds
-from toughen.engine import Engine, EngineSettings, TrainingForward
+from toughen.engine import Engine, EngineSettings
 from toughen.engine.backends.verify import randomized_copy
 from toughen.methods import Addon
-from toughen.models import build
-from toughen.utils.modules import full_precision
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @pytest.fixture
@@ -88,41 +80,3 @@ def test_an_own_part_may_take_second_derivatives(gpu):
     plain = quick_train(method="pgd", device=gpu)
     flat = quick_train(method=["pgd", Flat], device=gpu)
     assert not torch.allclose(plain.model[0].weight, flat.model[0].weight, atol=1e-3)
-
-
-@pytest.mark.skipif(not (INTERPRETED or torch.cuda.is_available()), reason="no CUDA device")
-@pytest.mark.parametrize("name", ["wrn-10-1", "compact-1-18-silu"])
-def test_fused_kernels_match_torch(name, notices):
-    device = torch.device("cpu" if INTERPRETED else "cuda:0")
-    model = randomized_copy(build(name, (3, 6, 7), 3).to(device), device)
-    x, y = (tensor.to(device) for tensor in blobs(5, shape=(3, 6, 7)))
-
-    def gradients_and_statistics(fast):
-        clone = randomized_copy(model, device)
-        engine = Engine(clone, x, EngineSettings(fast=fast, precision="float32"))
-        if fast:
-            engine._runner.tuning = replace(engine.tuning, fused=True, winograd=False)
-        with full_precision(device):
-            input_gradient = engine.gradient(x, log_odds, y).gradient
-            clone.train()
-            update = TrainingForward(engine, None)
-            log_odds(update(x).logits, y).sum().backward()
-        if fast:
-            assert "fused" in engine.describe() + update.describe()
-        weight_gradients = [parameter.grad for parameter in clone.parameters()]
-        statistics = [buffer.float() for buffer in clone.buffers()]
-        return [input_gradient, *weight_gradients, *statistics]
-
-    fused = gradients_and_statistics(fast=True)
-    plain = gradients_and_statistics(fast=False)
-    assert not notices()
-    for ours, theirs in zip(fused, plain, strict=True):
-        assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-5
-
-
-@pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="the kernels run in this process")
-def test_fused_kernels_in_the_interpreter():
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", f"{__file__}::test_fused_kernels_match_torch"]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "2 passed" in done.stdout, done.stdout

@@ -204,7 +204,7 @@ def test_a_wrong_fast_backend_is_caught_on_a_fresh_network(monkeypatch, notices)
     model = tiny_net()
     x, _ = blobs()
     nn.init.zeros_(model[-1].weight)
-    assert Engine(model, x).describe() == "plain"
+    assert not Engine(model, x).checked_tuning().folded
     assert len(notices()) == 1
 
 

@@ -102,30 +102,14 @@ def test_a_graph_that_ignores_its_input_is_refused(gpu, monkeypatch, notices):
 
 def test_a_wrong_compilation_is_refused(gpu, monkeypatch, notices):
     def miscompile(run, **_):
-        return lambda module, reader, ops, x: run(module, reader, ops, 2 * x.detach() - x)
+        return lambda *inputs: run(*inputs[:-1], inputs[-1].flip(0))
 
     monkeypatch.setattr(torch, "compile", miscompile)
     description, errors = replayed_gradient(tiny_net(), gpu, compile=True)
     assert description.startswith("bfloat16")
     assert "compiled" not in description
-    assert "gradients differ" in notices()[0]
+    assert "differ from the plain module" in notices()[0]
     assert errors.median() < 0.3
-
-
-def test_a_kernel_with_wrong_weight_gradients_is_refused(gpu, monkeypatch, notices):
-    from toughen.engine.backends.cuda.triton_batchnorm import NormAndActivation
-
-    backward = NormAndActivation.backward
-
-    def without_bias_gradient(ctx, *grad_outputs):
-        gradients = list(backward(ctx, *grad_outputs))
-        gradients[4] = None
-        return tuple(gradients)
-
-    monkeypatch.setattr(NormAndActivation, "backward", staticmethod(without_bias_gradient))
-    run = quick_train(method="natural", device=gpu, optimizer={"weight_decay": 0})
-    assert "weights' gradients differ" in notices()[0]
-    assert run.model[1].bias.all()
 
 
 def test_a_gradient_hook_runs_once_in_each_update(gpu):
@@ -198,3 +182,14 @@ def test_faint_gradients_do_not_underflow_in_float16(gpu):
     description, errors = replayed_gradient(wide_net(), gpu, faint, precision="float16")
     assert description.startswith("float16")
     assert errors.max() < 0.01
+
+
+def test_compiled_passes_are_replayed_and_learn_as_eager_ones_do(gpu, notices):
+    def train(compile):
+        return quick_train(method="nfgsm", epochs=3, device=gpu, engine={"compile": compile}).history[-1]["loss"]
+
+    assert train(compile=True) == pytest.approx(train(compile=False), rel=0.05)
+    description, errors = replayed_gradient(tiny_net(), gpu, compile=True)
+    assert description.endswith("compiled, CUDA graphs")
+    assert errors.median() < 0.3
+    assert not notices()

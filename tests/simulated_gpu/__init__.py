@@ -18,7 +18,7 @@ import pytest
 import torch._dynamo
 import torch.utils._device
 
-from simulated_gpu import device_api, dispatch, generators, tensor_api, triton_kernels
+from simulated_gpu import device_api, dispatch, generators, tensor_api
 from simulated_gpu.gpu import Gpu, SilentFault
 
 __all__ = ["Gpu", "SilentFault", "simulate"]
@@ -32,7 +32,7 @@ def simulate(gpu):
     torch.overrides.get_ignored_functions()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Gpu, "current", gpu)
-        for module in (triton_kernels, generators, tensor_api, device_api):
+        for module in (generators, tensor_api, device_api):
             module.install(patch, gpu)
         with dispatch.in_every_thread(patch, gpu):
             yield gpu

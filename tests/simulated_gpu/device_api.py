@@ -4,8 +4,10 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from simulated_gpu import graphs, streams
+from toughen.engine.backends.compiled import tracing
 
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
 
@@ -18,6 +20,7 @@ def install(patch, gpu):
     patch.setattr(torch.backends.mps, "is_available", lambda: gpu.kind == "mps")
     patch.setattr(torch.backends.mps, "get_name", lambda: gpu.name)
     patch.setattr(torch, "compile", lambda function, **_: function)
+    patch.setattr(tracing, "make_fx", lambda function, **_: lambda *inputs: _trace(gpu, function, inputs))
     _redirect_autocast(patch, gpu)
 
 
@@ -138,3 +141,13 @@ def _redirect_autocast(patch, gpu):
     patch.setattr(torch.autocast, "__init__", start_on_cpu)
     patch.setattr(torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real_type(device_type)))
     patch.setattr(torch, "get_autocast_dtype", lambda device_type: get_dtype(real_type(device_type)))
+
+
+def _trace(gpu, function, inputs):
+    """Trace on real tensors, as fake ones have no place. The trace sees only the CPU, so its devices are mended."""
+    graph = make_fx(function)(*inputs)
+    for node in graph.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", gpu.device)
+    graph.recompile()
+    return graph

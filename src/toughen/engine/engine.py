@@ -50,7 +50,6 @@ class Engine:
         module: The classifier. Its modes, running statistics and gradients are not changed.
         images: A batch like those to come, on the module's device.
         settings: Which optimisations are allowed. By default, all that suit the device are.
-        expected_passes: How many images will go through the model, which tells whether compiling pays.
         expected_classes: How many classes the data has, which tells the logits from the module's other outputs.
 
     Attributes:
@@ -65,18 +64,17 @@ class Engine:
         module: nn.Module,
         images: Tensor,
         settings: EngineSettings | None = None,
-        expected_passes: int = 0,
         expected_classes: int | None = None,
     ) -> None:
         self.module = unwrapped(module)
-        self._runner = Runner(self.module, images, settings or EngineSettings(), expected_passes, expected_classes)
+        self._runner = Runner(self.module, images, settings or EngineSettings(), expected_classes)
         self.device = self._runner.device
         self.dtype = self._runner.dtype
         self.passes = self._runner.passes
         self.probe = self._runner.probe
         self.reader = self._runner.reader
         self.least_batch = self._runner.least_batch
-        self._options = Options()
+        self._options = Options(compiled=self._runner.should_compile(passes=0))
         self._postponed = _PostponedCheck()
 
     @property
@@ -100,6 +98,21 @@ class Engine:
         return self._runner.split
 
     @property
+    def micro_batch_size(self) -> int:
+        """The number of images that usually run at a time in train mode."""
+        return self._runner.micro_batch_size
+
+    @property
+    def pass_seconds(self) -> float:
+        """About how long one image takes to go forward or backward, without compiling. It is not measured."""
+        return self._runner.pass_seconds
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the usual batches go through `torch.compile`, if the module allows it."""
+        return self._options.compiled
+
+    @property
     def batch_statistics(self) -> bool:
         """Whether each image's answer depends on the others, so that none may leave the batch."""
         return self._options.batch_statistics
@@ -116,11 +129,11 @@ class Engine:
 
     @property
     def is_low_precision(self) -> bool:
-        """Whether `logits` and `gradient` may compute in 16 bits, although the module does not."""
+        """Whether `logits` and `gradient` may compute in 8 or 16 bits, although the module does not."""
         options = self._options
         if self.tuning is None or options.float32 or options.plain or options.bypass:
             return False
-        return self.tuning.dtype != torch.float32
+        return self.tuning.dtype != torch.float32 or options.of_backend().int8
 
     def logits(self, x: Tensor) -> Tensor:
         """Return the logits of `x`, for a search. They may be in low precision, so a verdict needs `scores`.
@@ -212,14 +225,25 @@ class Engine:
             check_gradients: Mend NaN and infinity in each gradient. Looking for them makes the host wait for a GPU.
                 With "later" they become zero, and `has_met_non_finite_gradient` tells if there were any.
             inset: Take each gradient at least this far inside [0, 1]. `past_flat_edges` chooses it.
+            compiled: Run the usual batches through `torch.compile`. `expecting` chooses it.
+            int8: Let a compiled pass on a CPU multiply in 8 bits, unless the settings name a precision.
         """
         if self._options.float32:
             changes["float32"] = True
         if self.reader.early_logits is None:  # the option would only build the same backend again
             changes["unsaturated"] = False
+        if not self._runner.allows_int8:
+            changes["int8"] = False
         other = copy.copy(self)
         other._options = replace(self._options, **changes)
         return other
+
+    def expecting(self, passes: float) -> Self:
+        """Return an engine that is compiled if so many passes of one image, forward or backward, repay that.
+
+        The choice follows from this number and the module's size alone, so a resumed job makes it again.
+        """
+        return self.using(compiled=self._runner.should_compile(passes))
 
     def plain_for(self, module: nn.Module, images: Tensor | None = None) -> Engine:
         """Return an engine without optimisations for another module of the same task, and batches like `images`."""
@@ -228,9 +252,9 @@ class Engine:
 
     def precise_enough_for(self, threat: Threat) -> Self:
         """Return an engine that searches in float32 if the threat is so small that bfloat16 would blur it."""
-        if self.is_low_precision and is_too_fine_for_bfloat16(threat, self.probe):
-            return self.using(float32=True)
-        return self
+        if not is_too_fine_for_bfloat16(threat, self.probe):
+            return self
+        return self.using(float32=self.is_low_precision, int8=False)
 
     def past_flat_edges(self) -> Self:
         """Return an engine that takes gradients just inside [0, 1], if the model hides them at 0 or 1."""
@@ -245,7 +269,7 @@ class Engine:
 
     def for_adversary(self, threat: Threat) -> Self:
         """Return an engine for the attacks of training, where the host must not wait for a GPU without need."""
-        engine = self.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
+        engine = self.using(unsaturated=True, int8=True).precise_enough_for(threat).past_flat_edges()
         return engine.using(check_gradients=engine._has_singular_points())
 
     def pinned(self) -> AbstractContextManager[None]:
@@ -260,9 +284,9 @@ class Engine:
         self._runner.split *= 2
 
     def checked_tuning(self) -> BackendConfig | None:
-        """Return the optimisations that passed the check against the plain module, or None if none did."""
+        """Return the eager optimisations that passed the check against the plain module, or None if none did."""
         with self.pinned():
-            return self._runner.backend(self._options).config
+            return self._runner.backend(replace(self._options, compiled=False)).config
 
     def describe(self) -> str:
         """Return the backend in words, such as "bfloat16, channels-last"."""

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from toughen.engine.backends.select import BackendConfig
-from toughen.models import Trace
+from toughen.models import Call, Trace
 from toughen.utils.memory import device_memory
 
 _MIB = 2**20
@@ -22,16 +23,16 @@ _CPU_MEMORY_SHARE = 0.35  # for one pass, as an update may hold two
 
 _GPU_MEMORY_SHARE = 0.125
 _GPU_MIN_BATCH = 16
-_COMPILED_BATCH_SIZES = 4
 
 
-class ActivationSize(NamedTuple):
-    """The memory that one image's activations take."""
+class PassSize(NamedTuple):
+    """What one image's forward pass takes: the memory of its activations, and its arithmetic."""
 
     largest_bytes: float
     total_bytes: float
     element_size: int
     tensors: int
+    operations: float
 
     @classmethod
     def measure(cls, module: nn.Module, probe: Tensor, config: BackendConfig | None) -> Self:
@@ -45,8 +46,16 @@ class ActivationSize(NamedTuple):
         largest_bytes = element_size * max(elements.values()) / len(probe)
         total_bytes = element_size * sum(elements.values()) / len(probe)
         if not trace.calls:  # a scripted module hides its layers, so estimate from the size of the image
-            return cls(16 * largest_bytes, 200 * total_bytes, element_size, 1)
-        return cls(largest_bytes, total_bytes, element_size, len(elements))
+            return cls(16 * largest_bytes, 200 * total_bytes, element_size, 1, 0)
+        operations = sum(map(_operations, trace.calls)) / len(probe)
+        return cls(largest_bytes, total_bytes, element_size, len(elements), operations)
+
+
+def _operations(call: Call) -> int:
+    """Return the multiplications and additions of a convolution or a linear layer, and 0 for any other call."""
+    if call.func not in (torch.conv2d, functional.linear) or len(call.args) < 2:
+        return 0
+    return 2 * call.result.numel() * math.prod(call.args[1].shape[1:])
 
 
 def _floor_power_of_two(number: int) -> int:
@@ -54,7 +63,7 @@ def _floor_power_of_two(number: int) -> int:
     return 1 << (max(1, number).bit_length() - 1)
 
 
-def micro_batch_count(activations: ActivationSize, device: torch.device, batch_size: int) -> int:
+def micro_batch_count(activations: PassSize, device: torch.device, batch_size: int) -> int:
     """Return the number of micro-batches that training starts with.
 
     A CUDA device raises an error when it is full, so it starts with one. A process that fills the host's memory,
@@ -73,21 +82,13 @@ def micro_batches(batch: Tensor, count: int) -> tuple[Tensor, ...]:
     return batch.tensor_split(max(1, min(count, len(batch) // 2)))
 
 
-def chunk_size(
-    module: nn.Module,
-    activations: ActivationSize,
-    device: torch.device,
-    config: BackendConfig | None,
-    batch_size: int,
-) -> int:
+def chunk_size(module: nn.Module, activations: PassSize, device: torch.device, config: BackendConfig | None) -> int:
     """Return how many images to run at a time in eval mode."""
-    is_compiled = config is not None and config.compiled
-    if device.type != "cpu" or is_compiled:
+    if device.type != "cpu":
         # `Engine.scores` runs the same chunks in float32.
         float32_bytes = activations.total_bytes * 4 / activations.element_size
         fits_memory = int(_GPU_MEMORY_SHARE * device_memory(device) / float32_bytes)
-        largest = min(batch_size, _MAX_CHUNK) if is_compiled else _MAX_CHUNK  # each size costs a compilation
-        return max(1, min(largest, fits_memory))
+        return max(1, min(_MAX_CHUNK, fits_memory))
 
     weight_bytes = activations.element_size * sum(parameter.numel() for parameter in module.parameters())
     if config and config.winograd:
@@ -100,12 +101,20 @@ def chunk_size(
     return _floor_power_of_two(int(min(wanted, allowed)))
 
 
-def padded_size(count: int, chunk: int, usual: int, device: torch.device, compiled: bool) -> int:
-    """Return the smallest of a few fixed batch sizes, such as the `usual` one, that holds `count` images."""
+def compiled_chunk_size(chunk: int, usual: int) -> int:
+    """Return the one size to compile: the largest that is at most `chunk`, and cuts the `usual` batch evenly."""
+    return math.ceil(usual / math.ceil(usual / chunk))
+
+
+def padded_size(count: int, chunk: int, usual: int, device: torch.device, compiled: int | None) -> int:
+    """Return the smallest of a few fixed batch sizes, such as the `usual` one, that holds `count` images.
+
+    Below half of the `compiled` size, the padding would cost more than compiled code saves.
+    """
+    if compiled is not None and compiled / 2 < count <= compiled:
+        return compiled
     largest = min(chunk, usual) if count <= usual and device.type != "cpu" else chunk
-    if compiled:
-        step = math.ceil(chunk / _COMPILED_BATCH_SIZES)
-    elif device.type != "cpu":  # 16, 32, 48, 64, 96, 128, 192 ...
+    if device.type != "cpu":  # 16, 32, 48, 64, 96, 128, 192 ...
         step = max(_GPU_MIN_BATCH, _floor_power_of_two(count // 2))
     else:  # at most a sixteenth is wasted
         step = _floor_power_of_two(count // 16)

@@ -20,10 +20,13 @@ class Options:
     logit_range: tuple[float, float] | None = None
     check_gradients: bool | Literal["later"] = False
     inset: float = 0.0
+    compiled: bool = False
+    int8: bool = False
 
     def of_backend(self) -> Options:
         """Return the options without those that any backend serves."""
-        return replace(self, draws=1, logit_range=None, check_gradients=False, inset=0.0)
+        int8 = self.int8 and self.compiled and not self.float32
+        return replace(self, draws=1, logit_range=None, check_gradients=False, inset=0.0, int8=int8)
 
 
 class OptionChanges(TypedDict, total=False):
@@ -39,3 +42,5 @@ class OptionChanges(TypedDict, total=False):
     logit_range: tuple[float, float] | None
     check_gradients: bool | Literal["later"]
     inset: float
+    compiled: bool
+    int8: bool

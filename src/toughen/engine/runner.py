@@ -1,5 +1,6 @@
 """Runs a frozen module on batches of any size: it chooses the backend, and cuts and pads the batch to suit it."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from toughen.engine.backends.base import Backend, PlainBackend
+from toughen.engine.backends.compiled.backend import CompiledBackend
 from toughen.engine.backends.cuda.cuda_graphs import release_graphs
-from toughen.engine.backends.select import BackendConfig, EngineSettings, choose_config
+from toughen.engine.backends.eager import EagerBackend
+from toughen.engine.backends.select import BackendConfig, EngineSettings, eager_config
 from toughen.engine.backends.verify import report_fallback, verified_backend
 from toughen.engine.bpda import BPDABackend
-from toughen.engine.microbatch import ActivationSize, chunk_size, micro_batch_count, micro_batches, padded_size
+from toughen.engine.compile_cost import eager_pass_seconds, repays_compiling
+from toughen.engine.microbatch import (
+    PassSize,
+    chunk_size,
+    compiled_chunk_size,
+    micro_batch_count,
+    micro_batches,
+    padded_size,
+)
 from toughen.engine.options import Options
 from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
 from toughen.models import OutputReader
@@ -56,7 +67,6 @@ class Runner:
         module: nn.Module,
         images: Tensor,
         settings: EngineSettings,
-        expected_passes: int,
         expected_classes: int | None,
     ) -> None:
         self.module = module
@@ -64,7 +74,9 @@ class Runner:
         self.dtype = weight_dtype(module, default=images.dtype)
         self.tuning: BackendConfig | None = None
         if settings.fast and self.dtype == torch.float32:
-            self.tuning = choose_config(settings, self.device, expected_passes)
+            self.tuning = eager_config(settings, self.device)
+        self.allows_int8 = settings.precision == "auto" and self.device.type == "cpu"
+        self._compile = settings.compile
         self.passes = Passes()
         self.probe = make_probe(images).to(self.dtype)
         self._usual_batch = len(images)
@@ -76,10 +88,26 @@ class Runner:
             keep_older_tf32_switch_readable(module, self.probe)
         with frozen(module), all_seeded(self.device, "probe"), full_precision(self.device):
             self.reader = OutputReader.of(module, self.probe.clone(), expected_classes)
-            activations = ActivationSize.measure(module, self.probe[:2].clone(), self.tuning)
+            self._pass_size = PassSize.measure(module, self.probe[:2].clone(), self.tuning)
             self.least_batch = 1 if runs_on_one_image(module, self.probe) else 2
-        self.chunk = chunk_size(module, activations, self.device, self.tuning, len(images))
-        self.split = settings.split or micro_batch_count(activations, self.device, len(images))
+        self.chunk = chunk_size(module, self._pass_size, self.device, self.tuning)
+        self.split = settings.split or micro_batch_count(self._pass_size, self.device, len(images))
+
+    @property
+    def pass_seconds(self) -> float:
+        """About how long one image takes to go forward or backward, without compiling. It is not measured."""
+        return eager_pass_seconds(self._pass_size, min(self.chunk, self._usual_batch), self.device)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The number of images that usually run at a time in train mode."""
+        return math.ceil(self._usual_batch / self.split)
+
+    def should_compile(self, passes: float) -> bool:
+        """Return whether to compile for a job of so many passes of one image, forward and backward together."""
+        if self._compile != "auto":
+            return self._compile
+        return self.device.type != "mps" and repays_compiling(passes * self.pass_seconds, self._pass_size)
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -100,7 +128,7 @@ class Runner:
 
     def backend(self, options: Options) -> Backend:
         """Return the backend for these options. It is built and checked on first use."""
-        options = options.of_backend()
+        options = self._key(options)
         if options not in self._backends:
             with all_seeded(self.device, "check"):
                 self._backends[options] = self._build_backend(options)
@@ -124,7 +152,7 @@ class Runner:
         """Return the logits of one chunk, or its features if the options name a layer."""
         self._tell_listener(2 * len(x) if x.requires_grad else len(x))
         x = x.to(self.dtype)
-        padded = x if options.batch_statistics else self._pad(x, backend.compiled)
+        padded = x if options.batch_statistics else self._pad(x, backend.compiled_batch_size)
         output = backend(padded)
         result = output.logits if output.features is None else output.features.to(x.dtype)
         if options.logit_range and output.features is None:
@@ -144,7 +172,23 @@ class Runner:
             return totals
         return [total / options.draws for total in totals]
 
+    def _key(self, options: Options) -> Options:
+        """Return the options in a form that is the same for all that one backend serves."""
+        options = options.of_backend()
+        if self.tuning is not None and self.tuning.dtype == torch.float32:
+            return replace(options, float32=False)
+        return options
+
+    def _chunk_for(self, options: Options) -> int:
+        return compiled_chunk_size(self.chunk, self._usual_batch) if options.compiled else self.chunk
+
     def _build_backend(self, options: Options) -> Backend:
+        if options.compiled:
+            eager = self.backend(replace(options, compiled=False))
+            if not isinstance(eager, EagerBackend):
+                return eager
+            batch_size = self.micro_batch_size if options.batch_statistics else self._chunk_for(options)
+            return CompiledBackend(eager, batch_size, options.int8)
         reader = self.reader.unsaturated() if options.unsaturated else self.reader
         if options.layer:
             reader = reader.with_features(options.layer, self.module, self.probe.clone())
@@ -172,7 +216,7 @@ class Runner:
                     raise
                 plain = PlainBackend(self.module, backend.reader)
                 results = run(plain)
-                self._backends[options.of_backend()] = plain
+                self._backends[self._key(options)] = plain
                 report_fallback(brief(error), plain)
         if len(results) == 1:
             return list(results[0])
@@ -181,13 +225,13 @@ class Runner:
     def _cut(self, batch: Tensor, options: Options) -> tuple[Tensor, ...]:
         if options.batch_statistics:
             return micro_batches(batch, self.split)
-        return torch.split(batch, self.chunk)
+        return torch.split(batch, self._chunk_for(options))
 
-    def _pad(self, x: Tensor, compiled: bool = False) -> Tensor:
+    def _pad(self, x: Tensor, compiled_size: int | None = None) -> Tensor:
         """Pad `x` to one of a few batch sizes, because each new size costs kernels, plans or graphs."""
         size = len(x)
         if self.tuning is not None:
-            size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled)
+            size = padded_size(len(x), self.chunk, self._usual_batch, x.device, compiled_size)
         missing = max(size, self.least_batch) - len(x)
         if missing == 0:
             return x

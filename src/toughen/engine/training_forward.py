@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from toughen.engine.backends.base import PlainBackend
+from toughen.engine.backends.compiled.backend import CompiledBackend
+from toughen.engine.backends.eager import EagerBackend
 from toughen.engine.backends.verify import report_fallback, verified_backend
 from toughen.engine.engine import Engine
 from toughen.engine.microbatch import micro_batches
@@ -46,7 +48,7 @@ class TrainingForward:
         if config and engine.split > 1:
             config = replace(config, graphed=False)
         if config and any_derivative:
-            config = replace(config, fused=False, graphed=False)
+            config = replace(config, graphed=False)
 
         reader = engine.reader
         with untracked(self.module), buffers_kept(self.module), seeded(engine.device, "probe"), torch.no_grad():
@@ -56,6 +58,8 @@ class TrainingForward:
                 self.features = PlainBackend(self.module, reader)(engine.probe).features
 
         self._backend = verified_backend(self.module, reader, config, engine.probe, training=True)
+        if engine.is_compiled and not any_derivative and isinstance(self._backend, EagerBackend):
+            self._backend = CompiledBackend(self._backend, engine.micro_batch_size, int8=False)
 
     def describe(self) -> str:
         """Return the backend in words, such as "bfloat16, channels-last"."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from toughen.attacks import Attack, AttackState, intermediate_level, log_odds
 from toughen.data import ImageSet
 from toughen.engine import Engine
+from toughen.evaluation.compiling import engine_for_attack
 from toughen.evaluation.full_device import in_parts_that_fit
 from toughen.evaluation.resume import ResumeCache
 from toughen.models import digest
@@ -77,11 +78,18 @@ class BlockAttacker:
     threat: Threat
     seed: int
     tie_ranges: tuple[tuple[float, float], ...] = ()  # each attack runs again with the logits clamped to each
+    blocks: float = 1  # how many this process attacks
 
     @property
     def engines(self) -> list[Engine]:
         """The engine under test, and the source if there is one."""
         return [self.engine, self.source] if self.source else [self.engine]
+
+    def compiled_if_worthwhile(self, attack: Attack, x: Tensor, y: Tensor) -> BlockAttacker:
+        """Return an attacker that searches with compiled code, if `attack` on blocks like this one repays that."""
+        if self.source is not None:
+            return replace(self, source=engine_for_attack(self.source, attack, self.threat, x, y, self.blocks))
+        return replace(self, engine=engine_for_attack(self.engine, attack, self.threat, x, y, self.blocks))
 
     def scores(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the model's scores.

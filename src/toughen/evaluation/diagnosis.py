@@ -60,7 +60,7 @@ def diagnose(engine: Engine, images: ImageSet, threat: Threat, known_random: boo
     if not threat.kind.uses_gradients:
         return replace(diagnosis, engine=engine.using(plain=True))
 
-    engine = engine.using(unsaturated=True).precise_enough_for(threat).past_flat_edges()
+    engine = engine.using(unsaturated=True, int8=False).precise_enough_for(threat).past_flat_edges()
     start = threat.sample(x, generator(x.device, "diagnose"))
     gradients = _distinct_gradients(engine, start, probe.labels)
     if None in gradients and not randomness.is_repeatable:  # other draws, and not the bypasses, made the others

@@ -16,7 +16,7 @@ from torch import Tensor
 from toughen.attacks import Attack, margin, misclassified, parse_attack
 from toughen.data import ImageSet, TestImages
 from toughen.engine import Engine
-from toughen.evaluation.block_attack import Block, BlockAttacker, blocks_of, wrong_answers
+from toughen.evaluation.block_attack import Block, BlockAttacker, block_size, blocks_of, wrong_answers
 from toughen.evaluation.diagnosis import Diagnosis, diagnose
 from toughen.evaluation.fingerprint import figure_fingerprint
 from toughen.evaluation.mismatch import BetterNormalisation, find_better_normalisation
@@ -154,7 +154,11 @@ class Evaluator:
             stack.enter_context(all_seeded(self.engine.device, self.seed, "evaluate"))
             diagnosis = diagnose(self.engine, self.images, threat, self._known_random)
             source = diagnose(self.source, self.images, threat).engine if self.source else None
-            yield BlockAttacker(diagnosis.engine, source, threat, self.seed, diagnosis.tie_ranges), diagnosis
+            blocks = len(self.images) / (block_size(self.images, self.engine.device) * self.ranks.count)
+            attacker = BlockAttacker(
+                diagnosis.engine, source, threat, self.seed, diagnosis.tie_ranges, blocks=max(blocks, 1)
+            )
+            yield attacker, diagnosis
 
     @contextmanager
     def _attacking_with_progress(
@@ -322,6 +326,8 @@ def _run_attack(
     key = (attacker.seed, attack.name, rows.start)
     started = time.perf_counter()
     forward_before, backward_before = attacker.passes()
+    with all_seeded(x.device, *key, "compile"):
+        attacker = attacker.compiled_if_worthwhile(attack, x[to_attack], y[to_attack])
     with all_seeded(x.device, *key, "model"):
         state = attacker.run(attack, x, y, generator(x.device, *key), skipped=~to_attack, on_start=progress.begin)
         progress.end()

@@ -21,7 +21,7 @@ def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine
     if not threat.kind.uses_gradients:
         return None
     with seeded(engine.device, "diagnose"), buffers_kept(engine.module):
-        # In float32, it has no need to build and compile a backend just to test its precision.
+        # In float32, it has no need to build a backend just to test its precision.
         diagnosis = diagnose(engine.using(float32=True), images, threat)
         if not diagnosis.has_gradient:
             # A fresh network may have a zero head, which the first update mends.

@@ -36,7 +36,6 @@ from toughen.utils.modules import copy_module
 from toughen.utils.progress import say
 
 _MOST_IMAGE_SIZE = 4096
-_EXPECTED_PASSES_AN_IMAGE = 200
 
 
 class ModelOptions(TypedDict, total=False):
@@ -192,13 +191,7 @@ def build_engine(
     place = device_for(module, images.shape, place, is_default=device == "auto")
     example = images[: block_size(images, place)].to(place).pixels()
     parsed = EngineSettings.parse(settings or {}, "engine.")
-    return Engine(
-        on_device(module, place),
-        example,
-        parsed,
-        _EXPECTED_PASSES_AN_IMAGE * len(images),
-        classes or images.classes,
-    )
+    return Engine(on_device(module, place), example, parsed, classes or images.classes)
 
 
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:

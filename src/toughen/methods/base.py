@@ -329,6 +329,11 @@ class Adversary[S: PartSettings](Part[S], ABC):
         return 1 if self.attacks else 0
 
     @property
+    def attack_passes(self) -> int:
+        """Return the most passes, forward and backward, that an image takes for one update."""
+        return 2 * self.gradient_steps
+
+    @property
     def replays(self) -> int:
         """Return the number of updates that each batch serves."""
         return 1

@@ -24,6 +24,9 @@ from toughen.utils.random import derive_seed, fresh_seed, seeded
 log = logging.getLogger("toughen")
 
 _DIAGNOSED_IMAGES = 8
+# The loop's length is unknown. By counting on only this share of the work so far, a loop that ends soon after
+# compiling loses little.
+_SHARE_OF_WORK_TO_COME = 0.5
 _ROUNDING = 1e-4  # as mixup and resizing leave it
 
 
@@ -38,6 +41,7 @@ class _Prepared:
     image_shape: torch.Size
     parameters: list[nn.Parameter]
     dtypes: list[torch.dtype]
+    passes_a_call: int
 
     def suits(self, x: Tensor, parameters: list[nn.Parameter]) -> bool:
         if (x.device, x.shape[1:]) != (self.engine.device, self.image_shape):
@@ -105,14 +109,15 @@ class Attacker:
             self._calls += 1
             threat = self.threat.scaled(radius)
             search = prepared.search
-            with prepared.engine.pinned(), seeded(x.device, *key, "model"):
+            engine = prepared.engine.expecting(_SHARE_OF_WORK_TO_COME * self._calls * prepared.passes_a_call)
+            with engine.pinned(), seeded(x.device, *key, "model"):
                 if isinstance(search, Attack):
-                    attacker = BlockAttacker(prepared.engine, None, threat, derive_seed(*key), prepared.tie_ranges)
+                    attacker = BlockAttacker(engine, None, threat, derive_seed(*key), prepared.tie_ranges)
                     state = attacker.run(search, x, likeliest_classes(y), prepared.generator, stop_early=False)
                     self._warn_once(outside_threat_warning({search.name: state.outside_threat}))
                     return state.found
                 batch = _training_batch(x, y, progress)
-                return search.adversary.perturb(batch, prepared.engine, search.objective, threat)
+                return search.adversary.perturb(batch, engine, search.objective, threat)
 
     def state_dict(self) -> dict[str, int]:
         """Return what a resumed loop needs to make the same random draws."""
@@ -161,6 +166,8 @@ class Attacker:
                 diagnosis = diagnose(engine, images, threat)
                 engine = diagnosis.engine
                 tie_ranges = diagnosis.tie_ranges
+                if not search.is_thorough:  # a thorough attack is there to measure, and int8 could cost it an image
+                    engine = engine.using(int8=True).precise_enough_for(threat)
             elif search.adversary.attacks and threat.eps > 0:
                 engine = bypassing_engine(engine, images[:_DIAGNOSED_IMAGES], threat) or engine
                 engine = engine.for_adversary(threat)
@@ -169,7 +176,8 @@ class Attacker:
             for part in search.parts:
                 part.context = context
         dtypes = [parameter.dtype for parameter in parameters]
-        return _Prepared(search, engine, tie_ranges, generator, x.shape[1:], parameters, dtypes)
+        passes = search.expected_passes(threat) if isinstance(search, Attack) else search.adversary.attack_passes
+        return _Prepared(search, engine, tie_ranges, generator, x.shape[1:], parameters, dtypes, len(x) * passes)
 
 
 def _no_tuning(module: nn.Module) -> TrainingForward:

@@ -29,6 +29,7 @@ from toughen.utils.random import derive_seed, generator, seeded
 log = logging.getLogger("toughen")
 
 _DIAGNOSED_IMAGES = 8
+_PASSES_OF_UPDATE = 3  # forward, backward, and the weights' gradient
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Updater:
         loader: The training data.
         config: The run's settings.
         ranks: Each takes its share of every batch.
-        total_updates: Of the run, if they are known. They tell whether compiling will pay.
+        total_updates: Of the run, or None if it ends by the clock. They tell whether compiling will pay.
     """
 
     def __init__(
@@ -85,10 +86,10 @@ class Updater:
         self._loader = loader
         self._config = config
         self._ranks = ranks
-        self._total_updates = total_updates or 0
+        self._total_updates = total_updates
         self._forwards: list[TrainingForward] = []
 
-        self.engine = self._make_engine(model, passes_an_update=method.adversary.gradient_steps + 1)
+        self.engine = self._make_engine(model)
         loader.require_outputs(self.engine.classes)
         self._margins = None
         if config.balance:
@@ -100,6 +101,7 @@ class Updater:
             )
         if method.adversary.attacks and config.eps > 0:
             self.engine = self.engine.for_adversary(config.threat)
+        self.attack_engine = self.engine.expecting(method.adversary.attack_passes * self._expected_images())
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
         part_streams = ["adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]
         self._generators = {name: generator(loader.device, config.seed, name) for name in ["views", *part_streams]}
@@ -110,13 +112,22 @@ class Updater:
         self.optimizer = make_optimizer(model, part_parameters, config)
         self._buffer_backup = _BufferBackup(self._buffers())
 
-    def _make_engine(self, model: nn.Module, passes_an_update: int) -> Engine:
+    def _make_engine(self, model: nn.Module) -> Engine:
         images_a_rank = math.ceil(self._config.batch_size / self._ranks.count)
         example = self._loader.first(images_a_rank).pixels().repeat(self.method.needs.views, 1, 1, 1)
-        expected_passes = self._total_updates * len(example) * passes_an_update
-        return Engine(model, example, self._config.engine, expected_passes, self._loader.classes)
+        return Engine(model, example, self._config.engine, self._loader.classes)
+
+    def _expected_images(self) -> float:
+        """Return about how many images this rank learns from in the whole run."""
+        views = self.method.needs.views
+        if self._total_updates is not None:
+            return self._total_updates * views * self._config.batch_size / self._ranks.count
+        assert self._config.minutes is not None
+        passes_an_image = self.method.forward_passes / (views * self.method.adversary.replays)
+        return 60 * self._config.minutes / (passes_an_image * self.engine.pass_seconds)
 
     def _make_forward(self, engine: Engine, feature_layer: str | None) -> TrainingForward:
+        engine = engine.expecting(_PASSES_OF_UPDATE * self._expected_images())
         forward = TrainingForward(engine, feature_layer, any_derivative=bool(self.method.needs.higher_order))
         self._forwards.append(forward)
         return forward
@@ -131,7 +142,7 @@ class Updater:
             features=self.forward.features,
             images=self._loader.distinct,
             padding=self._config.augment.crop,
-            tune=lambda module: updater._make_forward(updater._make_engine(module, 1), None),
+            tune=lambda module: updater._make_forward(updater._make_engine(module), None),
             generator=part_generator,
             ranks=self._ranks,
         )
@@ -238,7 +249,7 @@ class Updater:
     def _perturb(self, batch: Batch, threat: Threat, check_range: bool) -> Tensor:
         adversary = self.method.adversary
         passes_before = self.engine.passes.backward
-        images = adversary.perturb(batch, self.engine, self.method.objective, threat)
+        images = adversary.perturb(batch, self.attack_engine, self.method.objective, threat)
         if not adversary.counts_steps:
             batch.log("backward_passes", (self.engine.passes.backward - passes_before) / len(batch.y))
         has_right_shape = isinstance(images, Tensor) and images.shape == batch.clean.shape

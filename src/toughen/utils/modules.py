@@ -313,6 +313,11 @@ def _hook_tables(module: nn.Module) -> Iterator[dict[int, Any]]:
                 yield value
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Return whether a hook changes or watches the output of any of the module's layers."""
+    return any(vars(layer)["_forward_hooks"] for layer in module.modules())
+
+
 def has_gradient_hooks(module: nn.Module) -> bool:
     """Return whether a hook changes or watches the gradient of any of the module's parameters."""
     return any(getattr(parameter, attribute) for parameter in module.parameters() for attribute in _PARAMETER_HOOKS)

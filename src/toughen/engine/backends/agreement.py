@@ -26,6 +26,8 @@ class Tolerance(NamedTuple):
         """Return what rounding to `dtype` explains. It flips ReLUs, so gradients differ far more than logits do."""
         if dtype == torch.float32:
             return cls(logits=0.01, gradients=0.1)
+        if dtype == torch.int8:
+            return cls(logits=0.3, gradients=0.9)
         return cls(logits=0.15, gradients=0.6)
 
 
@@ -96,3 +98,24 @@ def answer_of(forward: Forward, module: nn.Module, x: Tensor, rows: int | None =
     ]  # the engine mends those entries
     input_gradient = gradients.pop(0) if x.requires_grad else torch.zeros_like(x)
     return Answer(logits.detach(), input_gradient[:rows], gradients)
+
+
+def gradients_of(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:
+    """Return each input's gradient in that input's memory layout, or None where it has none."""
+    differentiable = [index for index, output in enumerate(outputs) if output.requires_grad]
+    if not differentiable:
+        return [None] * len(inputs)
+    gradients = torch.autograd.grad(
+        [outputs[index] for index in differentiable],
+        [tensor for tensor in inputs if tensor.requires_grad],
+        [grad_outputs[index] for index in differentiable],
+        allow_unused=True,
+    )
+    remaining = iter(gradients)
+    return [_match_layout(next(remaining), tensor) if tensor.requires_grad else None for tensor in inputs]
+
+
+def _match_layout(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
+    if gradient is None or gradient.stride() == tensor.stride():
+        return gradient
+    return torch.empty_like(tensor).copy_(gradient)

@@ -15,6 +15,7 @@ class Backend(ABC):
     """One way to run a module, in whatever mode the module is in."""
 
     config: BackendConfig | None = None  # None where nothing is optimised
+    compiled_batch_size: int | None = None  # None where nothing is compiled
 
     def __init__(self, module: nn.Module, reader: OutputReader) -> None:
         self.module = module
@@ -27,11 +28,6 @@ class Backend(ABC):
     def low_precision(self) -> torch.dtype | None:
         """The 16-bit type that the module is run in, or None if it runs in its own."""
         return None if self.config is None or self.config.dtype == torch.float32 else self.config.dtype
-
-    @property
-    def compiled(self) -> bool:
-        """Whether the module runs through `torch.compile`."""
-        return self.config is not None and self.config.compiled
 
     @abstractmethod
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:

@@ -11,16 +11,13 @@ from torch.overrides import TorchFunctionMode
 from toughen.engine.backends.cpu.dense_conv import dense_taps
 from toughen.engine.backends.cpu.winograd import has_avx512, saved_share, transform_weight, winograd_conv
 from toughen.engine.backends.lost_writes import LostWrites
-from toughen.utils.modules import tensor_arguments
 
 # Below these, Winograd's transforms cost more than the saved multiplications.
-_WINOGRAD_MIN_CHANNELS = {torch.bfloat16: 128, torch.float32: 128 if has_avx512() else 64}
+WINOGRAD_MIN_CHANNELS = {torch.bfloat16: 128, torch.float32: 128 if has_avx512() else 64}
 _WINOGRAD_MIN_SAVING = 0.6
 _STRIDED_MAX_BYTES = 32  # in the channels of one pixel
 _UNFUSED_ATTENTION_MAX_TOKENS = 1024  # memory grows with their square
 _POOLS_AND_RESHAPES = {"adaptive_avg_pool2d", "flatten", "mean", "reshape", "view"}
-_READS_NO_VALUES = {"__get__", "__len__", "dim", "numel", "size"}  # unless the result is a tensor
-_ANOTHER_ORDER = "its layers run in another order from one pass to the next"
 
 
 class ConvArgs(NamedTuple):
@@ -38,14 +35,14 @@ class ConvArgs(NamedTuple):
         """Return the convolution of other tensors, with this one's stride, padding, dilation and groups."""
         return torch.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
-    def winograd_padding(self, dtype: torch.dtype) -> int | None:
+    def winograd_padding(self, least_channels: int) -> int | None:
         """Return the padding on each side if Winograd's method wins on this convolution, else None."""
         one = (1, (1, 1), [1, 1])
         if self.weight.shape[2:] != (3, 3) or self.stride not in one or self.dilation not in one:
             return None
         if self.groups != 1 or self.input.dim() != 4:
             return None
-        if min(self.weight.shape[:2]) < _WINOGRAD_MIN_CHANNELS[dtype]:
+        if min(self.weight.shape[:2]) < least_channels:
             return None
         if self.padding in (*one, "same"):
             padding = 1
@@ -58,10 +55,10 @@ class ConvArgs(NamedTuple):
 
     def dense_taps(self) -> Tensor | None:
         """Return what `dense_weight` needs if the map is so small that a matrix product wins, else None."""
-        geometry = self._square_geometry()
+        geometry = self.square_geometry()
         return None if geometry is None else dense_taps(self.input.shape[2:], *geometry)
 
-    def _square_geometry(self) -> tuple[int, int, int] | None:
+    def square_geometry(self) -> tuple[int, int, int] | None:
         """Return the kernel's size, stride and padding on a CPU, if each is one number and all else is plain."""
         if not self.input.is_cpu or self.input.dim() != 4 or self.groups != 1 or _on_both_axes(self.dilation) != 1:
             return None
@@ -74,7 +71,7 @@ class ConvArgs(NamedTuple):
 
     def stride_and_padding(self, dtype: torch.dtype) -> tuple[int, int] | None:
         """Return the stride and padding if `strided_conv` wins on this convolution, else None."""
-        geometry = self._square_geometry()
+        geometry = self.square_geometry()
         if geometry is None or self.weight.shape[1] * dtype.itemsize > _STRIDED_MAX_BYTES:
             return None
         _, stride, padding = geometry
@@ -220,7 +217,7 @@ class ChannelsLastOps(TorchFunctionMode):
     def conv2d(self, conv: ConvArgs) -> Tensor:
         x = channels_last(conv.input, self.dtype)
         bias = cast_bias(conv.bias, self.dtype)
-        padding = conv.winograd_padding(self.dtype) if self.winograd else None
+        padding = conv.winograd_padding(WINOGRAD_MIN_CHANNELS[self.dtype]) if self.winograd else None
         if padding is not None:
             return winograd_conv(x, transform_weight(conv.weight).to(self.dtype), bias, padding)
         return direct_conv(conv, x, channels_last(conv.weight, self.dtype), bias)
@@ -230,46 +227,3 @@ class ChannelsLastOps(TorchFunctionMode):
             return functional.linear(input, weight, bias)
         with torch.autocast(input.device.type, enabled=False):
             return functional.linear(input.float(), weight, bias)
-
-
-class LookaheadOps(ChannelsLastOps):
-    """A base for operations that know from a trace which call comes next, and do that call's work too.
-
-    The tensor between the two calls is never computed, so the module gets a placeholder for it. On a branch that
-    the trace did not take, something else may read that. This raises, and the engine runs the plain module.
-    """
-
-    def __init__(self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None) -> None:
-        super().__init__(dtype, winograd, head_weight)
-        self._placeholders: dict[int, Tensor] = {}
-        self._fused_results: dict[tuple[int, Hashable], Tensor] = {}
-
-    def _defer(self, result: Tensor, reader: Hashable) -> Tensor:
-        """Return a placeholder, and keep `result` for the one call that `reader` stands for."""
-        placeholder = result.new_full((), torch.nan).expand(result.shape)
-        self._placeholders[id(placeholder)] = placeholder
-        self._fused_results[id(placeholder), reader] = result
-        return placeholder
-
-    def _take_deferred(self, argument: Tensor, reader: Hashable) -> Tensor | None:
-        """Return the present call's result if the call before has computed it already."""
-        return self._fused_results.pop((id(argument), reader), None)
-
-    def _require_computed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        for tensor in tensor_arguments(args, kwargs):
-            if id(tensor) in self._placeholders:
-                raise RuntimeError(_ANOTHER_ORDER)
-
-    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = super().run(func, args, kwargs)
-        if isinstance(result, Tensor) or getattr(func, "__name__", "") not in _READS_NO_VALUES:
-            self._require_computed(args, kwargs)
-        return result
-
-    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
-        never_read = self._fused_results
-        self._fused_results = {}
-        self._placeholders = {}
-        if never_read and exc_type is None:
-            raise RuntimeError(_ANOTHER_ORDER)

@@ -1,17 +1,14 @@
 """Which optimisations suit a device. That follows from its capabilities, never from timing."""
 
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Literal
 
 import torch
 from pydantic import PositiveInt
 
+from toughen.engine.backends.cpu.int8_conv import FULL_WEIGHT, largest_weight
 from toughen.engine.devices import fastest_dtype
 from toughen.utils.settings import Settings
-
-# Compiling takes about a minute, and gains little over the fused kernels.
-_PASSES_THAT_REPAY_COMPILING = 200_000_000
 
 
 class EngineSettings(Settings):
@@ -20,15 +17,18 @@ class EngineSettings(Settings):
     fast: bool = True
     """Whether to optimise at all. false runs the plain module."""
     precision: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The precision of attacks and weight updates. float16 serves attacks only. Verdicts never use 16 bits."""
+    """The precision of attacks and weight updates. Verdicts never use 16 bits, and float16 serves attacks only.
+
+    `auto` also lets the compiled attacks of training use int8 on a CPU.
+    """
     winograd: bool = True
     """Whether a CPU may use Winograd convolutions."""
     fuse: bool = True
-    """Whether a GPU may use the fused Triton kernels."""
+    """Whether attacks that are not compiled may fold BatchNorm into the convolution before it."""
     graphs: bool = True
     """Whether a GPU may use CUDA graphs."""
     compile: bool | Literal["auto"] = "auto"
-    """Whether to use `torch.compile`. `auto` does so for long jobs on a GPU."""
+    """Whether to use `torch.compile`. `auto` does so where the job is long enough to repay it."""
     split: PositiveInt | None = None
     """The number of micro-batches for gradient accumulation. By default it is as few as fit in memory."""
 
@@ -39,44 +39,48 @@ class BackendConfig:
 
     dtype: torch.dtype
     winograd: bool  # Winograd convolutions, on a CPU
-    compiled: bool  # torch.compile
-    fused: bool = False  # BatchNorm and its activation as one Triton kernel
-    graphed: bool = False  # CUDA graphs
+    folded: bool  # a frozen module's weights are prepared once, with BatchNorm folded into them
+    graphed: bool  # CUDA graphs
+    compiled: bool = False  # torch.compile
+    int8: bool = False  # 8-bit products, in compiled passes on a CPU
 
     def __str__(self) -> str:
         words = [str(self.dtype).removeprefix("torch."), "channels-last"]
         optional = {
             "Winograd": self.winograd,
             "compiled": self.compiled,
-            "fused": self.fused,
+            "int8": self.int8,
             "CUDA graphs": self.graphed,
         }
         words += [word for word, is_used in optional.items() if is_used]
         return ", ".join(words)
 
+    @property
+    def least_precise_dtype(self) -> torch.dtype:
+        """The type that decides how far answers may be from the plain module's."""
+        return torch.int8 if self.int8 else self.dtype
+
     def with_fallbacks(self) -> list[BackendConfig]:
         """Return this config, followed by ever safer ones to try if it disagrees with the plain module."""
-        eager = replace(self, compiled=False)
-        stock_kernels = replace(eager, winograd=False, fused=False)
-        float32 = replace(stock_kernels, dtype=torch.float32)
-        return list(dict.fromkeys([self, eager, stock_kernels, float32]))
+        autocast = replace(self, winograd=False, folded=False)
+        return list(dict.fromkeys([self, autocast, replace(autocast, dtype=torch.float32)]))
 
 
-def choose_config(settings: EngineSettings, device: torch.device, expected_passes: int) -> BackendConfig:
-    """Return the optimisations that `settings` allows and that suit `device`."""
-    on_gpu = device.type == "cuda"
+def eager_config(settings: EngineSettings, device: torch.device) -> BackendConfig:
+    """Return the optimisations that `settings` allows, that suit `device`, and that need no compiler."""
     dtype = fastest_dtype(device) if settings.precision == "auto" else getattr(torch, settings.precision)
-    compiled = settings.compile
-    if compiled == "auto":
-        compiled = on_gpu and expected_passes >= _PASSES_THAT_REPAY_COMPILING
+    graphed = settings.graphs and device.type == "cuda"
     # cuDNN chooses its own algorithms, and AMX multiplies too fast for the transforms to pay.
-    winograd = settings.winograd and device.type == "cpu" and not compiled and dtype != torch.float16
+    winograd = settings.winograd and device.type == "cpu" and dtype != torch.float16
     if winograd and dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16"):
         winograd = False
-    return BackendConfig(
-        dtype=dtype,
-        winograd=winograd,
-        compiled=compiled,
-        fused=settings.fuse and on_gpu and not compiled and find_spec("triton") is not None,
-        graphed=settings.graphs and on_gpu,
-    )
+    # Folded weights move, and a graph would not follow.
+    return BackendConfig(dtype, winograd, folded=settings.fuse and not graphed, graphed=graphed)
+
+
+def compiled_config(eager: BackendConfig, int8: bool) -> BackendConfig:
+    """Return the optimisations of a compiled pass, given those of the eager one and whether int8 is allowed."""
+    weight_limit = largest_weight() if int8 else None
+    # Winograd's method in float32 only keeps up with int8 products that have no instruction of their own.
+    winograd = eager.winograd and eager.dtype == torch.float32 and weight_limit != FULL_WEIGHT
+    return replace(eager, winograd=winograd, compiled=True, int8=weight_limit is not None)

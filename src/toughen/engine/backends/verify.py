@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from toughen.engine.backends.agreement import Tolerance, require_agreement
 from toughen.engine.backends.base import Backend, PlainBackend
 from toughen.engine.backends.cuda.cuda_graphs import without_graphs_if_full
-from toughen.engine.backends.fast import FastBackend
+from toughen.engine.backends.eager import EagerBackend
 from toughen.engine.backends.select import BackendConfig
 from toughen.models import OutputReader
 from toughen.utils.errors import brief
@@ -80,21 +80,19 @@ def randomized_copy(module: nn.Module, device: torch.device) -> nn.Module:
 
 def _build_and_check(
     module: nn.Module, reader: OutputReader, config: BackendConfig, probe: Tensor, training: bool
-) -> FastBackend:
+) -> EagerBackend:
     """Return a backend with `config`, or raise if it disagrees with the module or with a randomised copy."""
-    # The backend checks each compilation and each CUDA graph itself, when it makes them.
-    check_config = replace(config, compiled=False)
+    check_config = config
     if training:
         # Batch statistics of a few images magnify rounding until it hides any fault, so train mode is
         # checked in float32. Whether low precision suits the module shows in eval mode.
         check_config = replace(check_config, dtype=torch.float32)
-    cache_weights = not training and not config.compiled
 
-    def checked_backend(model: nn.Module) -> FastBackend:
+    def checked_backend(model: nn.Module) -> EagerBackend:
         mode = untracked(model) if training else frozen(model)
         with mode, seeded(probe.device, "check"), full_precision(probe.device):
             with buffers_kept(model):
-                backend = FastBackend(model, reader, check_config, probe, cache_weights)
+                backend = EagerBackend(model, reader, check_config, probe, is_frozen=not training)
             _check(backend, probe)
         return backend
 
@@ -104,7 +102,7 @@ def _build_and_check(
     return backend
 
 
-def _check(backend: FastBackend, probe: Tensor) -> None:
+def _check(backend: EagerBackend, probe: Tensor) -> None:
     plain = PlainBackend(backend.module, backend.reader)
     with own_autograd(), _WithoutDropout():
         x = probe.clone().requires_grad_()

@@ -9,16 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from toughen.engine.backends.cpu.dense_conv import dense_conv, dense_weight
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
-from toughen.engine.backends.ops import BatchNormArgs, ConvArgs, LookaheadOps, cast_bias, channels_last, direct_conv
+from toughen.engine.backends.ops import (
+    WINOGRAD_MIN_CHANNELS,
+    BatchNormArgs,
+    ChannelsLastOps,
+    ConvArgs,
+    cast_bias,
+    channels_last,
+    direct_conv,
+)
 from toughen.models import Trace
+from toughen.utils.modules import tensor_arguments
+
+_READS_NO_VALUES = {"__get__", "__len__", "dim", "numel", "size"}  # unless the result is a tensor
+_ANOTHER_ORDER = "its layers run in another order from one pass to the next"
 
 
-class FoldedOps(LookaheadOps):
-    """Caches the weights at its first call after `refresh`, and folds BatchNorm into the convolution before it."""
+class FoldedOps(ChannelsLastOps):
+    """Caches the weights at its first call after `refresh`, and folds BatchNorm into the convolution before it.
+
+    The tensor between the two is never computed, so the module gets a placeholder for it. On a branch that the
+    trace did not take, something else may read that. This raises, and the engine runs the plain module.
+    """
 
     def __init__(
         self, dtype: torch.dtype, winograd: bool, head_weight: Tensor | None, module: nn.Module, trace: Trace
@@ -29,6 +46,8 @@ class FoldedOps(LookaheadOps):
         self._folded_norms = self._find_foldable_norms(trace)
         self._weight_cache: dict[Hashable, tuple[Tensor, Any]] = {}
         self._conv_cache: dict[Hashable, Callable[[Tensor], Tensor]] = {}
+        self._placeholders: dict[int, Tensor] = {}
+        self._normalised: dict[tuple[int, Hashable], Tensor] = {}  # by the placeholder and its BatchNorm
 
     def refresh(self) -> None:
         self._weight_cache.clear()
@@ -39,7 +58,18 @@ class FoldedOps(LookaheadOps):
             norm = BatchNormArgs(*args[1:], **kwargs)
             if self._is_constant(norm):
                 return self._batch_norm(args[0], norm)
-        return super().run(func, args, kwargs)
+        result = super().run(func, args, kwargs)
+        if isinstance(result, Tensor) or getattr(func, "__name__", "") not in _READS_NO_VALUES:
+            self._require_computed(args, kwargs)
+        return result
+
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
+        TorchFunctionMode.__exit__(self, exc_type, exc_val, exc_tb)
+        never_read = self._normalised
+        self._normalised = {}
+        self._placeholders = {}
+        if never_read and exc_type is None:
+            raise RuntimeError(_ANOTHER_ORDER)
 
     def conv2d(self, conv: ConvArgs) -> Tensor:
         # On small batches, choosing the algorithm would take as long as the convolution.
@@ -61,6 +91,18 @@ class FoldedOps(LookaheadOps):
         if key not in self._weight_cache:
             self._weight_cache[key] = weight.to(self.dtype), cast_bias(bias, self.dtype)
         return functional.linear(input, *self._weight_cache[key])
+
+    def _defer(self, normalised: Tensor, norm: Hashable) -> Tensor:
+        """Return a placeholder for a convolution's output, and keep `normalised` for the call of its BatchNorm."""
+        placeholder = normalised.new_full((), torch.nan).expand(normalised.shape)
+        self._placeholders[id(placeholder)] = placeholder
+        self._normalised[id(placeholder), norm] = normalised
+        return placeholder
+
+    def _require_computed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for tensor in tensor_arguments(args, kwargs):
+            if id(tensor) in self._placeholders:
+                raise RuntimeError(_ANOTHER_ORDER)
 
     def _belong_to_module(self, *tensors: Tensor | None) -> bool:
         return all(tensor is None or id(tensor) in self._module_tensors for tensor in tensors)
@@ -93,7 +135,7 @@ class FoldedOps(LookaheadOps):
             if scale is not None:
                 matrix = matrix.mul_(scale[:, None])
             return partial(dense_conv, weight=matrix.to(self.dtype), bias=cast_bias(shift, self.dtype))
-        padding = conv.winograd_padding(self.dtype) if self.winograd else None
+        padding = conv.winograd_padding(WINOGRAD_MIN_CHANNELS[self.dtype]) if self.winograd else None
         weight, bias = self._folded_weights(conv, for_winograd=padding is not None)
         if padding is not None:
             return lambda x: winograd_conv(x, weight, bias, padding)
@@ -124,7 +166,7 @@ class FoldedOps(LookaheadOps):
         return scale, shift if conv.bias is None else shift + conv.bias * scale
 
     def _batch_norm(self, x: Tensor, norm: BatchNormArgs) -> Tensor:
-        folded = self._take_deferred(x, norm.key)
+        folded = self._normalised.pop((id(x), norm.key), None)
         if folded is not None:
             return folded
         self._require_computed([x], {})

@@ -21,6 +21,17 @@ def phase_kernel(weight: Tensor, stride: int) -> Tensor:
     return phases.contiguous(memory_format=torch.channels_last)
 
 
+def join_phases(blocks: Tensor, shape: torch.Size, stride: int, padding: int) -> Tensor:
+    """Turn the full convolution of an output's gradient with a `phase_kernel` into the gradient of the input."""
+    count, channels, height, width = shape
+    rows, columns = (stride * side for side in blocks.shape[2:])
+    by_phase = blocks.permute(0, 2, 3, 1).unflatten(3, (stride, -1))
+    gradient = by_phase.transpose(2, 3).reshape(count, rows, columns, channels)
+    # The convolution's padding is cut off, and pixels that no window covered get zeros.
+    margins = (0, 0, -padding, padding + width - columns, -padding, padding + height - rows)
+    return pad(gradient, margins).permute(0, 3, 1, 2)
+
+
 class _StridedConv(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -34,15 +45,8 @@ class _StridedConv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        count, channels, height, width = ctx.shape
-        stride = ctx.stride
-        padding = ctx.padding
-        blocks = torch.conv2d(grads[0], ctx.phases, padding=ctx.phases.shape[2] - 1).permute(0, 2, 3, 1)
-        rows, columns = (stride * side for side in blocks.shape[1:3])
-        gradient = blocks.unflatten(3, (stride, -1)).transpose(2, 3).reshape(count, rows, columns, channels)
-        # The convolution's padding is cut off, and pixels that no window covered get zeros.
-        margins = (0, 0, -padding, padding + width - columns, -padding, padding + height - rows)
-        return pad(gradient, margins).permute(0, 3, 1, 2), None, None, None, None, None
+        blocks = torch.conv2d(grads[0], ctx.phases, padding=ctx.phases.shape[2] - 1)
+        return join_phases(blocks, ctx.shape, ctx.stride, ctx.padding), None, None, None, None, None
 
 
 def strided_conv(

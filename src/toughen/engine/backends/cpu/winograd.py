@@ -61,7 +61,7 @@ class _Transforms(NamedTuple):
 
 
 @cache
-def _transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
+def transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
     """Return the matrices of Toom-Cook interpolation at `_POINTS` and infinity. `mirrored` flips the kernel."""
 
     def powers(count: int) -> Tensor:
@@ -93,7 +93,7 @@ def transform_weight(weight: Tensor) -> Tensor:
     """Turn an (out, in, 3, 3) weight into Winograd's kernel, of shape (36, in, out)."""
     outputs, inputs = weight.shape[:2]
     taps = weight.reshape(outputs * inputs, 9).T
-    return (_transforms(weight.dtype).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
+    return (transforms(weight.dtype).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
 
 
 def _tiles(x: Tensor, window: int, padding: int, transform: _Transform) -> Tensor:
@@ -116,7 +116,7 @@ def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _products(tiles: Tensor, kernel: Tensor) -> Tensor:
+def products(tiles: Tensor, kernel: Tensor) -> Tensor:
     """Multiply (36, tiles, in) by (36, in, out)."""
     if tiles.dtype != torch.float32 or not has_avx512():
         return torch.bmm(tiles, kernel)
@@ -124,14 +124,14 @@ def _products(tiles: Tensor, kernel: Tensor) -> Tensor:
     groups, count, _ = tiles.shape
     image = tiles.transpose(0, 1).reshape(1, count, 1, -1).permute(0, 3, 1, 2)
     if kernel.is_contiguous():
-        products = torch.conv_transpose2d(image, kernel.flatten(0, 1)[..., None, None], groups=groups)
+        result = torch.conv_transpose2d(image, kernel.flatten(0, 1)[..., None, None], groups=groups)
     else:
-        products = torch.conv2d(image, kernel.mT.flatten(0, 1)[..., None, None], groups=groups)
-    return products.permute(0, 2, 3, 1).reshape(count, groups, -1).transpose(0, 1)
+        result = torch.conv2d(image, kernel.mT.flatten(0, 1)[..., None, None], groups=groups)
+    return result.permute(0, 2, 3, 1).reshape(count, groups, -1).transpose(0, 1)
 
 
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirrored: bool) -> Tensor:
-    transforms = _transforms(x.dtype, mirrored)
+    matrices = transforms(x.dtype, mirrored)
     outputs = kernel.shape[2]
     height, width = (side + 2 * padding - 2 for side in x.shape[2:])
     rows = _tile_count(height)
@@ -141,8 +141,8 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
     y_tiles = y.permute(0, 2, 3, 1).view(len(x), rows, TILE, columns, TILE, outputs)
     group = _group_size(x, max(kernel.shape[1:]))
     for images, target in zip(x.permute(0, 2, 3, 1).split(group), y_tiles.split(group), strict=True):
-        products = _products(_tiles(images, WINDOW, padding, transforms.input), kernel)
-        tiles = transforms.output(products.view(WINDOW, WINDOW, -1, outputs))
+        tiles = products(_tiles(images, WINDOW, padding, matrices.input), kernel)
+        tiles = matrices.output(tiles.view(WINDOW, WINDOW, -1, outputs))
         tiles = tiles.unflatten(2, (len(images), rows, columns)).permute(2, 3, 0, 4, 1, 5)
         if bias is None:
             target.copy_(tiles)
@@ -154,14 +154,14 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
 
 
 def _kernel_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
-    transforms = _transforms(x.dtype)
+    matrices = transforms(x.dtype)
     group = _group_size(x, max(x.shape[1], grad.shape[1]))
     total = x.new_zeros(WINDOW**2, grad.shape[1], x.shape[1])
     image_groups = x.permute(0, 2, 3, 1).split(group)
     grad_groups = grad.permute(0, 2, 3, 1).split(group)
     for images, grads in zip(image_groups, grad_groups, strict=True):
-        spread = _tiles(grads, TILE, 0, transforms.output_gradient)
-        total.baddbmm_(spread.mT, _tiles(images, WINDOW, padding, transforms.input))
+        spread = _tiles(grads, TILE, 0, matrices.output_gradient)
+        total.baddbmm_(spread.mT, _tiles(images, WINDOW, padding, matrices.input))
     return total.mT
 
 

@@ -2,24 +2,20 @@
 
 import gc
 import logging
-import pickle
-import random
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.agreement import Forward, differ
-from toughen.engine.backends.cuda.module_state import ModuleState
+from toughen.engine.backends.agreement import Forward, differ, gradients_of
+from toughen.engine.backends.module_state import ModuleState, unchanged_python_state
 from toughen.models import Output
 from toughen.utils.errors import brief
 from toughen.utils.modules import buffers_kept, has_gradient_hooks
@@ -83,16 +79,6 @@ def _record(work: Callable[[], list[Any]], pool: Any) -> tuple[Callable[[], None
     return graph.replay, results
 
 
-def _host_state(module: nn.Module) -> bytes:
-    """Return the state that a pass could change on the host, and that a replay would not."""
-    numbers = []
-    for layer in module.modules():
-        numbers += [value for value in vars(layer).values() if isinstance(value, int | float)]
-    generators = [random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()]
-    addresses = [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
-    return pickle.dumps([numbers, generators, addresses])
-
-
 class _Recording:
     """The graphs of one forward pass on one shape, and of its backward pass if it has one.
 
@@ -106,7 +92,7 @@ class _Recording:
         if self.weights and has_gradient_hooks(module):  # they would run in the graph, and again after it
             raise RuntimeError("its parameters have gradient hooks")
         self.pending_pass: object = None  # the pass whose activations the pool holds
-        self.module_state = ModuleState(module)
+        self.module_state = ModuleState(module, x.device)
         attached_outputs: list[Tensor] = []
 
         def forward() -> list[Tensor]:
@@ -114,21 +100,18 @@ class _Recording:
             return [output.detach() for output in attached_outputs]
 
         def backward() -> list[Tensor | None]:
-            gradients = _gradients(attached_outputs, [self.x, *self.weights], self.grad_outputs)
+            gradients = gradients_of(attached_outputs, [self.x, *self.weights], self.grad_outputs)
             attached_outputs.clear()
             return gradients
 
         # A recording that fails leaves torch's generator unusable, so a dry run finds out first.
         rng = generator(x.device, "rehearsal")
         with seeded(x.device, "rehearsal"), buffers_kept(module):
-            before = _host_state(module)
-            with _forbid_synchronizing():
+            with unchanged_python_state(module, x.device), _forbid_synchronizing():
                 outputs = forward()
                 self.grad_outputs = [torch.empty_like(output).normal_(generator=rng) for output in outputs]
                 differentiable = any(output.requires_grad for output in attached_outputs)
                 expected = [*outputs, *backward()]
-            if _host_state(module) != before:
-                raise RuntimeError("a pass changes its Python state")
             self.module_state.ignore_results()
 
         self.replay_forward, self.outputs = _record(forward, pool)
@@ -153,27 +136,6 @@ class _Recording:
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Return the tensors that are there, without their NaN and infinities, which the engine deals with."""
     return [tensor.nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None]
-
-
-def _gradients(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:
-    """Return each input's gradient in that input's memory layout, or None where it has none."""
-    differentiable = [index for index, output in enumerate(outputs) if output.requires_grad]
-    if not differentiable:
-        return [None] * len(inputs)
-    gradients = torch.autograd.grad(
-        [outputs[index] for index in differentiable],
-        [tensor for tensor in inputs if tensor.requires_grad],
-        [grad_outputs[index] for index in differentiable],
-        allow_unused=True,
-    )
-    remaining = iter(gradients)
-    return [_match_layout(next(remaining), tensor) if tensor.requires_grad else None for tensor in inputs]
-
-
-def _match_layout(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
-    if gradient is None or gradient.stride() == tensor.stride():
-        return gradient
-    return torch.empty_like(tensor).copy_(gradient)
 
 
 class _Replay(torch.autograd.Function):

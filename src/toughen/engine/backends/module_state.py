@@ -1,9 +1,14 @@
-"""What a CUDA graph takes for granted about its module, as a replay runs no Python and reads by address."""
+"""What a traced pass or a CUDA graph takes for granted about its module, as neither runs its Python code."""
 
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, compress
 from operator import is_not
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +23,8 @@ class ModuleState:
     It is compared in every update, so the usual case, in which all are the very same objects, loops only in C.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._device = device
         attributes = [vars(layer) for layer in module.modules()]
         self._tables = attributes + [table[name] for table in attributes for name in _TABLES if name in table]
         self._values = self._read()
@@ -50,8 +56,9 @@ class ModuleState:
         watched = [value for position, value in enumerate(self._values) if position not in self._ignored]
         self._tensors = [value for value in watched if isinstance(value, Tensor) and value.layout == torch.strided]
         self._places = _places(self._tensors)
-        # A graph holds the values of the constants that it was sent from the host.
-        on_host = [tensor for tensor in self._tensors if tensor.is_cpu and tensor.numel() <= _MAX_HOST_VALUES]
+        # A graph on a GPU holds the values of the constants that it was sent from the host.
+        on_host = [tensor for tensor in self._tensors if tensor.is_cpu and self._device.type != "cpu"]
+        on_host = [tensor for tensor in on_host if tensor.numel() <= _MAX_HOST_VALUES]
         self._host_copies = [(tensor, tensor.detach().clone()) for tensor in on_host]
 
 
@@ -61,3 +68,23 @@ def _places(tensors: list[Tensor]) -> list[tuple[int, bool]]:
 
 def _are_equal(first: object, second: object) -> bool:
     return isinstance(first, int | float | str) and type(first) is type(second) and first == second
+
+
+@contextmanager
+def unchanged_python_state(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Raise if a pass changes something on the host, such as a counter, which would stand still in a graph."""
+    before = _python_state(module, device)
+    yield
+    if _python_state(module, device) != before:
+        raise RuntimeError("a pass changes its Python state")
+
+
+def _python_state(module: nn.Module, device: torch.device) -> bytes:
+    numbers = []
+    for layer in module.modules():
+        numbers += [value for value in vars(layer).values() if isinstance(value, int | float)]
+    addresses = [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
+    generators: list[Any] = [random.getstate(), np.random.get_state()]
+    if device.type != "cpu":  # on a CPU, the graph itself draws from this one
+        generators.append(torch.get_rng_state().tolist())
+    return pickle.dumps([numbers, generators, addresses])

@@ -1,0 +1,125 @@
+"""The backend for long jobs: it compiles the usual batch, and leaves all else to an eager backend."""
+
+import logging
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from toughen.engine.backends.agreement import Forward, Tolerance
+from toughen.engine.backends.base import Backend
+from toughen.engine.backends.compiled.compiled_pass import CompiledPass
+from toughen.engine.backends.compiled.ops import TracedOps
+from toughen.engine.backends.cuda.cuda_graphs import GraphCache
+from toughen.engine.backends.eager import EagerBackend
+from toughen.engine.backends.select import BackendConfig, compiled_config
+from toughen.models import Output
+from toughen.utils.errors import brief
+from toughen.utils.modules import own_autograd
+from toughen.utils.mps import is_out_of_memory
+
+log = logging.getLogger("toughen")
+
+_MOST_RETRACES = 3  # a module that changes more often would spend its time compiling
+
+
+class CompiledBackend(Backend):
+    """Traces, compiles and checks each kind of pass at its first use. If that fails, all passes run eagerly.
+
+    Args:
+        eager: The checked backend that serves other batch sizes, and all of them after a failure.
+        batch_size: Batches of this many images, or of a multiple, are compiled.
+        int8: Whether products may be taken in 8 bits. The weights then cannot get gradients.
+    """
+
+    config: BackendConfig
+
+    def __init__(self, eager: EagerBackend, batch_size: int, int8: bool) -> None:
+        super().__init__(eager.module, eager.reader)
+        self.config = compiled_config(eager.config, int8)
+        self.compiled_batch_size = batch_size
+        self._eager = eager
+        self._passes: dict[Hashable, CompiledPass] = {}
+        self._up_to_date: set[Hashable] = set()
+        self._checked: set[Hashable] = set()
+        self._retraces = 0
+        self._graphs = GraphCache(self.module)
+
+    def __str__(self) -> str:
+        if self.compiled_batch_size is None:
+            return str(self._eager)
+        return str(replace(self.config, graphed=self.config.graphed and self._graphs.can_record))
+
+    def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
+        compiled = None
+        if self.compiled_batch_size is not None and len(x) % self.compiled_batch_size == 0:
+            compiled = self._checked_pass(x, variant)
+        if compiled is None:
+            return self._eager(x, slot, variant)
+        if self.config.graphed:
+            return self._graphs(compiled, x, slot, variant, self._eager.check_replay)
+        return compiled(x)
+
+    def invalidate_weights(self) -> None:
+        self._eager.invalidate_weights()
+        self._graphs.expect_changes()
+        self._up_to_date.clear()
+        for compiled in self._passes.values():
+            compiled.refresh()
+
+    def _checked_pass(self, x: Tensor, variant: Hashable) -> Forward | None:
+        """Return the compiled form of this kind of pass, or None if this backend has had to give up."""
+        # A frozen module's forward pass also serves the calls that want no gradient, which spares a compilation.
+        is_frozen = not any(weight.requires_grad for weight in self.module.parameters())
+        input_gradient = x.requires_grad or is_frozen
+        key = (x.shape, input_gradient, variant)
+        try:
+            self._drop_if_outdated(key)
+            if key not in self._passes:
+                self._passes[key] = self._compile(x, input_gradient, is_frozen)
+            if (key, x.requires_grad, torch.is_grad_enabled()) not in self._checked:
+                self._eager.check(self._passes[key], x, Tolerance.of(self.config.least_precise_dtype))
+                self._checked.add((key, x.requires_grad, torch.is_grad_enabled()))
+        except Exception as error:  # there may be no compiler, or the pass may branch on a tensor's value
+            if is_out_of_memory(error):
+                raise
+            self._give_up(error)
+            return None
+        return self._passes[key]
+
+    def _compile(self, x: Tensor, input_gradient: bool, is_frozen: bool) -> CompiledPass:
+        config = self.config
+        ops = TracedOps(config.dtype, config.winograd, self._eager.head_weight, config.int8)
+        with own_autograd():
+            return CompiledPass(
+                partial(self._eager.run, ops),
+                self.module,
+                x.detach().requires_grad_(input_gradient),
+                # Prepared weights move, and a CUDA graph would not follow.
+                prepare_weights=is_frozen and not config.graphed,
+            )
+
+    def _drop_if_outdated(self, key: Hashable) -> None:
+        """Forget the compiled passes if the module has changed since they were traced."""
+        if key not in self._passes or key in self._up_to_date:
+            return
+        self._up_to_date.add(key)
+        if not self._passes[key].module_state.has_changed():
+            return
+        self._forget_passes()
+        self._retraces += 1
+        if self._retraces > _MOST_RETRACES:
+            raise RuntimeError("its layers or attributes keep changing")
+
+    def _give_up(self, error: Exception) -> None:
+        self._forget_passes()
+        self.compiled_batch_size = None
+        self.config = self._eager.config
+        log.warning("This model runs without torch.compile (%s).", brief(error))
+
+    def _forget_passes(self) -> None:
+        self._passes.clear()
+        self._checked.clear()
+        self._graphs.drop_graphs()

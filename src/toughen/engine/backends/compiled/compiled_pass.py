@@ -1,0 +1,104 @@
+"""One kind of pass, on one shape of batch, as compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from toughen.engine.backends.agreement import Forward
+from toughen.engine.backends.compiled.stages import split_into_stages
+from toughen.engine.backends.compiled.tracing import trace_pass
+from toughen.engine.backends.module_state import ModuleState, unchanged_python_state
+from toughen.models import Output
+from toughen.utils.modules import buffers_kept, has_forward_hooks, has_gradient_hooks
+from toughen.utils.random import all_seeded
+
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # dropout draws from torch's generator, as in an eager pass
+    "deterministic": True,  # the order of a sum does not depend on timing
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
+}
+
+
+class CompiledPass:
+    """Computes what `forward` does on batches like `x`, and can be differentiated once.
+
+    Args:
+        forward: The pass. It runs only once, to be traced.
+        module: The module that the pass runs. Its tensors are read anew after each `refresh`.
+        x: A batch like those to come.
+        prepare_weights: Whether to do the work that depends only on the weights once after each `refresh`.
+    """
+
+    def __init__(self, forward: Forward, module: nn.Module, x: Tensor, prepare_weights: bool) -> None:
+        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        if self.weights and has_gradient_hooks(module):  # they would be traced, and run again afterwards
+            raise RuntimeError("its parameters have gradient hooks")
+        if has_forward_hooks(module):  # they may log or count, and would run only in the trace
+            raise RuntimeError("its layers have forward hooks")
+        self.module_state = ModuleState(module, x.device)
+        # Other images than those of the check, which then fails if the pass took values out through NumPy.
+        images = x.detach().flip(-1).requires_grad_(x.requires_grad)
+        with all_seeded(x.device, "trace"), buffers_kept(module), unchanged_python_state(module, x.device):
+            traced = trace_pass(forward, images, self.weights)
+            self.module_state.ignore_results()
+        stages = split_into_stages(traced, prepare_weights)
+
+        self.outputs = traced.outputs
+        self.run_forward = _compile(stages.forward)
+        self.run_backward = _compile(stages.backward)
+        self._prepare = stages.prepare
+        self._state = traced.state
+        self._constants: list[Tensor] | None = None
+
+    def refresh(self) -> None:
+        """Forget what was computed from the weights, which may have changed."""
+        self._constants = None
+
+    def constants(self) -> list[Tensor]:
+        """Return the module's tensors, in the form in which the compiled code takes them."""
+        if self._constants is None:
+            with torch.autocast("cpu", enabled=False):
+                self._constants = self._prepare(*(tensor.detach() for tensor in self._state))
+        return self._constants
+
+    def __call__(self, x: Tensor) -> Output:
+        logits, *features = _CompiledFunction.apply(self, x.contiguous(), *self.weights)
+        return Output(logits, features[0] if features else None)
+
+
+def _compile(graph: fx.GraphModule) -> Callable[..., list[Tensor]]:
+    """Return `graph` as compiled code. It is compiled at its first call, and kept on disk for later commands."""
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        # Around this, the user's own compilations are switched off. The graph holds its own casts.
+        with torch.compiler.set_stance("default"), torch.autocast(inputs[-1].device.type, enabled=False):
+            results: list[Tensor] = compiled(*inputs)
+        return results
+
+    return run
+
+
+class _CompiledFunction(torch.autograd.Function):
+    """Makes a compiled pass a step of autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, compiled: CompiledPass, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.compiled = compiled
+        ctx.constants = compiled.constants()
+        results = compiled.run_forward(*ctx.constants, x.detach())
+        ctx.save_for_backward(*results[compiled.outputs :])
+        outputs = results[: compiled.outputs]
+        ctx.strides = [output.stride() for output in outputs]
+        return tuple(output.clone() for output in outputs)  # the backward pass may read the originals
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        in_traced_layout = [
+            gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+            for gradient, strides in zip(grad_outputs, ctx.strides, strict=True)
+        ]
+        return None, *ctx.compiled.run_backward(*ctx.constants, *ctx.saved_tensors, *in_traced_layout)
