@@ -30,13 +30,12 @@ class Passes(NamedTuple):
     replays: int = 1
 
 
-def training_loop(model, x, y, batch_size, epochs, passes, autocast=False):
-    """The loop of the papers' scripts, or with `autocast` a competent user's: bfloat16 and channels-last."""
+def training_loop(model, x, y, batch_size, epochs, passes, autocast, on_update=None):
+    """A competent user's loop: torchattacks, channels-last, and bfloat16 with `autocast`."""
     import torchattacks
 
     model = copy.deepcopy(model).to(x.device)
-    if autocast:
-        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+    model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     attack = (torchattacks.TPGD if passes.divergence else torchattacks.PGD)(model, EPS, EPS / 4, passes.steps)
     optimizer, means = torch.optim.SGD(model.parameters(), LR, momentum=0.9, weight_decay=5e-4), []
     for _ in range(epochs):
@@ -57,6 +56,8 @@ def training_loop(model, x, y, batch_size, epochs, passes, autocast=False):
                 loss.backward()
                 optimizer.step()
                 losses.append(loss.detach())
+            if on_update:
+                on_update()
         means.append(float(torch.stack(losses).mean()))
     return {"check": means[0], "epoch": time.perf_counter() - started}
 
@@ -137,7 +138,7 @@ if __name__ == "__main__":
     stored, model = np.load(sys.argv[2]), networks.wrn_10_1()
     x, y = torch.from_numpy(stored["x_train"]) / 255, torch.from_numpy(stored["y_train"])
     if sys.argv[1] == "train":
-        training_loop(model, x, y, 128, 1, Passes())
+        training_loop(model, x, y, 128, 1, Passes(), autocast=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
     else:
         model.load_state_dict(torch.load(sys.argv[3]))
         x, y = torch.from_numpy(stored["x_test"]) / 255, torch.from_numpy(stored["y_test"])

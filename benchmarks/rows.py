@@ -17,30 +17,18 @@ from peers import EPS, LR, Passes
 from torch.nn.functional import interpolate
 
 import toughen
-from toughen.engine import forward_operations
+from toughen.engine import forward_operations, has_bfloat16
 
 OURS, AUTOCAST = "toughen", "autocast"
 HERE = Path(__file__).parent
-_TRADES = Passes(clean="learn", divergence=True)
+# One method for each kind of work.
 PARTS = {
-    "natural": Passes(0),
     "pgd": Passes(),
     "fat": None,  # as many steps as ours took
-    "dat": None,
-    "cat": None,
-    "atta": Passes(1),
-    "fast": Passes(1),
     "nfgsm": Passes(1),
     "free": Passes(0, replays=8),
-    "trades": _TRADES,
-    "ikl": _TRADES,
-    "lbgat": _TRADES,
-    "mart": Passes(clean="learn"),
-    "alp": Passes(clean="learn"),
-    "dial": Passes(clean="learn"),
+    "trades": Passes(clean="learn", divergence=True),
     "faat": Passes(clean="forward"),
-    "afd": Passes(clean="forward"),
-    "ccg": Passes(views=2),
     "awp": Passes(probes=1),
 }
 
@@ -54,17 +42,17 @@ def pictures(count, side=32, classes=10):
     return x, (digits.labels[index] + 10 * torch.arange(count)) % classes
 
 
-def our_training(model, x, y, device, method="pgd", more=None):
+def our_training(model, x, y, device, method="pgd", more=None, callbacks=()):
     plain = {"epochs": 1, "batch_size": 128, "optimizer.name": "sgd", "augment.crop": 0, "eps_warmup": 0}
     plain |= {"schedule.name": "step", "schedule.drops": [], "schedule.warmup": 0}
     plain |= {f"{name}.{key}": 0 for name, key in [("awp", "warmup"), ("cat", "ramp")] if name in method}
     return toughen.train(
         model, (x, y), method=method, threat=toughen.Threat("linf", EPS), lr=LR, validation=0, device=device,
-        settings=plain | (more or {}), progress=False,
+        settings=plain | (more or {}), callbacks=callbacks, progress=False,
     )  # fmt: skip
 
 
-def training(make, count, device, method="pgd", batch=128, side=32, classes=10, autocast=False):
+def training(make, count, device, method="pgd", batch=128, side=32, classes=10):
     """On a GPU the last epoch is compared: the loop's second, and our fourth, once the graphs are recorded."""
     torch.manual_seed(0)
     model, (x, y), epochs, steps = make(), pictures(count, side, classes), 1 + (device != "cpu"), []
@@ -74,21 +62,13 @@ def training(make, count, device, method="pgd", batch=128, side=32, classes=10, 
         steps.append(math.ceil(history[-1]["backward_passes"]))
         return {"check": history[0]["loss"], "epoch": history[-1]["seconds"]}
 
-    def loop(low):
+    def loop():
         passes = PARTS[method] or Passes(steps[0])
-        torch.backends.cudnn.benchmark = True
-        try:
-            return peers.training_loop(model, x.to(device), y.to(device), batch, epochs, passes, low)
-        finally:
-            torch.backends.cudnn.benchmark = False
+        autocast = has_bfloat16(torch.device(device))
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            return peers.training_loop(model, x.to(device), y.to(device), batch, epochs, passes, autocast)
 
-    sides = {OURS: ours}
-    if device != "cpu":  # float32 is no peer there
-        sides["autocast loop"] = partial(loop, True)
-    else:
-        sides["torchattacks loop"] = partial(loop, False)
-        if autocast:
-            sides[AUTOCAST] = partial(loop, True)
+    sides = {OURS: ours, "torchattacks loop": loop}
     # Ten input gradients of two passes each, and an update of three.
     return sides, 23 * count * forward_operations(model, x[:2]) if method == "pgd" else None
 
@@ -173,7 +153,7 @@ def photos(name, folder):
     return {OURS: ours, "ImageFolder": plain}, None
 
 
-def _timm(name, classes, **settings):
+def timm_model(name, classes, **settings):
     import timm
 
     return timm.create_model(name, num_classes=classes, **settings)
@@ -181,8 +161,8 @@ def _timm(name, classes, **settings):
 
 def on_cpu(folder, scale):
     train, count = partial(training, device="cpu"), lambda usual: max(4, round(usual * scale))
-    yield "train wrn-34-10", partial(train, networks.wrn_34_10, count(128), autocast=True)
-    yield "train preactresnet18", partial(train, networks.preactresnet18, count(256), autocast=True)
+    yield "train wrn-34-10", partial(train, networks.wrn_34_10, count(32), batch=32)
+    yield "train preactresnet18", partial(train, networks.preactresnet18, count(128))
     for part, passes in PARTS.items():
         images = 384 if passes is None or passes.steps > 1 or passes.replays > 1 else 1536
         yield f"train wrn-10-2, {part}", partial(train, networks.wrn_10_2, count(images), method=part)
@@ -192,7 +172,7 @@ def on_cpu(folder, scale):
         ("convnext_atto", 75, 64, 200, 256),
         ("vit_tiny_patch16_224", 112, 16, 2, 64),
     ]:
-        make = partial(_timm, name, classes, **({"img_size": side} if "vit" in name else {}))
+        make = partial(timm_model, name, classes, **({"img_size": side} if "vit" in name else {}))
         shape = {"batch": batch, "side": side, "classes": classes}
         yield (
             f"train {name}, {side} px, batch {batch}, {classes} classes",
@@ -230,7 +210,10 @@ def on_gpu(device, scale):
         images = count(4096 if part == "nfgsm" else 1536)
         yield f"train preactresnet18, {part}", partial(train, networks.preactresnet18, images, method=part)
     for name, side in [("resnet50", 160), ("convnext_tiny", 160), ("vit_small_patch16_224", 224)]:
-        yield f"train {name}, {side} px", partial(train, partial(_timm, name, 10), count(320), batch=64, side=side)
+        yield (
+            f"train {name}, {side} px",
+            partial(train, partial(timm_model, name, 10), count(320), batch=64, side=side),
+        )
     for name, images in [("pgd-20", 5000), ("cascade", 250)]:
         prepare = partial(attack, name, count(images), device, networks.preactresnet18, trained_on=count(50_000))
         yield f"attack {name}, preactresnet18", partial(prepare, autocast=name != "cascade")

@@ -1,4 +1,4 @@
-"""The whole benchmark: each row beside the fastest peer, in one run.
+"""Short jobs, which run without compiling: each row beside the fastest peer, in one run.
 
     python benchmarks/suite.py [PATTERN] [--rounds 3] [--avx2] [--device cuda] [--scale 0.1]
 
@@ -17,7 +17,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 import harness
 import networks
@@ -117,10 +117,9 @@ def run(pattern, device, rounds=1, scale=1.0, large=False):
                 text = f"| {name} | FAILED |"
             print(text, flush=True)
     speeds = {name: speed for name, speed in speeds.items() if speed}
-    for title, some in [("training rows", [name for name in speeds if "train" in name]), ("rows", list(speeds))]:
-        if some:
-            mean, worst = geometric_mean(map(speeds.get, some)), min(some, key=speeds.get)
-            print(f"\n{len(some)} {title}: geometric mean {mean:.2f}x; the worst is {worst}, {speeds[worst]:.2f}x.")
+    if speeds:
+        worst = min(speeds, key=speeds.get)
+        print(f"\nThe worst of {len(speeds)} rows is {worst}, {speeds[worst]:.2f}x.")
 
 
 def main():

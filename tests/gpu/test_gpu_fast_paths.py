@@ -101,7 +101,10 @@ def test_a_graph_that_ignores_its_input_is_refused(gpu, monkeypatch, notices):
 
 
 def test_a_wrong_compilation_is_refused(gpu, monkeypatch, notices):
-    def miscompile(run, **_):
+    compile = torch.compile
+
+    def miscompile(function, **settings):
+        run = compile(function, **settings)
         return lambda *inputs: run(*inputs[:-1], inputs[-1].flip(0))
 
     monkeypatch.setattr(torch, "compile", miscompile)

@@ -7,6 +7,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from simulated_gpu import graphs, streams
+from simulated_gpu.dispatch import results_on
+from simulated_gpu.memory import GPU
 from toughen.engine.backends.compiled import tracing
 
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
@@ -19,8 +21,9 @@ def install(patch, gpu):
             patch.setattr(module, name, function, raising=False)
     patch.setattr(torch.backends.mps, "is_available", lambda: gpu.kind == "mps")
     patch.setattr(torch.backends.mps, "get_name", lambda: gpu.name)
-    patch.setattr(torch, "compile", lambda function, **_: function)
-    patch.setattr(tracing, "make_fx", lambda function, **_: lambda *inputs: _trace(gpu, function, inputs))
+    # A trace names the CPU as each new tensor's device, and fake tensors would have no place at all.
+    patch.setattr(torch, "compile", lambda function, **_: results_on(GPU)(function))
+    patch.setattr(tracing, "make_fx", lambda function, **_: results_on(GPU)(make_fx(function)))
     _redirect_autocast(patch, gpu)
 
 
@@ -141,13 +144,3 @@ def _redirect_autocast(patch, gpu):
     patch.setattr(torch.autocast, "__init__", start_on_cpu)
     patch.setattr(torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real_type(device_type)))
     patch.setattr(torch, "get_autocast_dtype", lambda device_type: get_dtype(real_type(device_type)))
-
-
-def _trace(gpu, function, inputs):
-    """Trace on real tensors, as fake ones have no place. The trace sees only the CPU, so its devices are mended."""
-    graph = make_fx(function)(*inputs)
-    for node in graph.graph.nodes:
-        if "device" in node.kwargs:
-            node.update_kwarg("device", gpu.device)
-    graph.recompile()
-    return graph

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -36,22 +36,16 @@ def trace_pass(forward: Forward, x: Tensor, weights: Sequence[Tensor]) -> Traced
 
     def forward_and_backward(images: Tensor) -> list[Tensor | None]:
         outputs = [output for output in forward(images) if output is not None]
-        grad_outputs = [_output_gradient(output.detach()) for output in outputs]
-        return [*outputs, *gradients_of(outputs, [images, *weights], grad_outputs)]
+        grad_outputs = [torch.ones_like(output) for output in outputs]  # stand-ins, which become inputs below
+        return [*grad_outputs, *outputs, *gradients_of(outputs, [images, *weights], grad_outputs)]
 
     graph = make_fx(forward_and_backward)(x)
     state = _turn_state_into_inputs(graph)
-    grad_outputs = _turn_output_gradients_into_inputs(graph, x.device)
+    grad_outputs = _turn_output_gradients_into_inputs(graph, 1 + len(weights), x.device)
     inputs = [tensor.detach() for tensor in (*state, x, *grad_outputs)]
     with torch.no_grad():
         graph = make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*inputs)
     return TracedPass(graph, state, len(grad_outputs))
-
-
-@torch.library.custom_op("toughen::output_gradient", mutates_args=())
-def _output_gradient(output: Tensor) -> Tensor:
-    """Stand in for the gradient of an output, and mark its place in the graph."""
-    return torch.ones_like(output)
 
 
 def _turn_state_into_inputs(graph: fx.GraphModule) -> list[Tensor]:
@@ -70,10 +64,17 @@ def _turn_state_into_inputs(graph: fx.GraphModule) -> list[Tensor]:
     return state
 
 
-def _turn_output_gradients_into_inputs(graph: fx.GraphModule, device: torch.device) -> list[Tensor]:
-    """Make an input of each output's gradient, and return an example of each."""
+def _turn_output_gradients_into_inputs(graph: fx.GraphModule, gradients: int, device: torch.device) -> list[Tensor]:
+    """Make inputs of the stand-ins for the outputs' gradients, and return an example of each.
+
+    The graph returns those stand-ins, as many outputs, and so many `gradients`. Afterwards it omits the stand-ins.
+    """
+    output = graph.graph.output_node()
+    returned: Any = output.args[0]
+    count = (len(returned) - gradients) // 2
     examples: list[Tensor] = []
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.toughen.output_gradient.default):
+    output.args = (returned[count:],)
+    for node in returned[:count]:
         with graph.graph.inserting_after(graph.graph.find_nodes(op="placeholder")[-1]):
             node.replace_all_uses_with(graph.graph.placeholder(f"grad_output_{len(examples)}"))
         value = node.meta["val"]
