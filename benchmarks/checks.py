@@ -6,6 +6,7 @@ python benchmarks/checks.py paths|growth [--device cuda]
 import argparse
 import json
 import sys
+from statistics import mean
 
 import harness
 
@@ -20,22 +21,23 @@ def images(split, count):
 
 
 def paths(device):
-    print("| Trained on the path | Seed | Clean | PGD-20, fast path | PGD-20, plain path |\n" + "| --- " * 5 + "|")
-    for seed in range(2):
-        for fast in (True, False):
-            settings = QUICK | {"engine.fast": fast, "seed": seed}
-            run = toughen.train(data=images("train", None), settings=settings, device=device, progress=False)
-            first, second = (
-                toughen.evaluate(
-                    run, images("test", 2000), attacks="pgd-20", engine={"fast": is_fast}, progress=False
-                )
-                for is_fast in (True, False)
-            )
-            figures = [first.clean_accuracy, first.robust_accuracy, second.robust_accuracy]
+    """Train with three seeds on the compiled path and on the plain one, and attack each model with `cascade`."""
+    print("| Method | Path | Clean, each seed | Robust, each seed | Mean |\n" + "| --- " * 5 + "|")
+    test = images("test", 1000)
+    for method, count in [("nfgsm", 16_000), ("pgd", 6400), ("fat+faat", 6400)]:
+        for path, engine in [("compiled", {"compile": True}), ("plain", {"fast": False})]:
+            results = []
+            for seed in range(3):
+                settings = QUICK | {"method": method, "batch_size": 64, "engine": engine, "seed": seed}
+                run = toughen.train(data=images("train", count), settings=settings, device=device, progress=False)
+                results.append(toughen.evaluate(run, test, device=device, progress=False))
+            clean = [100 * result.clean_accuracy for result in results]
+            robust = [100 * result.robust_accuracy for result in results]
+            cells = [", ".join(f"{figure:.1f}" for figure in figures) for figures in (clean, robust)]
             print(
-                f"| {'fast' if fast else 'plain'} | {seed} |",
-                *(f"{figure:.2%} |" for figure in figures),
-                flush=True,
+                f"| `{method}` | {path} |",
+                *(f"{cell} |" for cell in cells),
+                f"{mean(clean):.1f} / {mean(robust):.1f} |",
             )
 
 

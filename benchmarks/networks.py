@@ -63,7 +63,7 @@ class TwoConv(nn.Module):
 
     def forward(self, x):
         out = functional.relu(self.conv2(functional.relu(self.conv1(2 * x - 1))))
-        return self.fc2(functional.relu(self.fc1(out.view(len(out), -1))))
+        return self.fc2(functional.relu(self.fc1(out.flatten(1))))
 
 
 class _BiasedBlock(nn.Module):

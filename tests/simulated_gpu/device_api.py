@@ -23,6 +23,7 @@ def install(patch, gpu):
     patch.setattr(torch.backends.mps, "get_name", lambda: gpu.name)
     # A trace names the CPU as each new tensor's device, and fake tensors would have no place at all.
     patch.setattr(torch, "compile", lambda function, **_: results_on(GPU)(function))
+    patch.setattr(tracing, "_admit_real_tensors", lambda images: None)
     patch.setattr(tracing, "make_fx", lambda function, **_: results_on(GPU)(make_fx(function)))
     _redirect_autocast(patch, gpu)
 

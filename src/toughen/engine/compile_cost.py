@@ -7,8 +7,8 @@ import torch
 from toughen.engine.microbatch import PassSize
 
 _SAVED_SHARE = 0.4  # of an eager pass's time
-# With an empty cache, on two cores. Later commands find the code on disk, and take about a fifth of this.
-_COMPILE_SECONDS = 15
+# With an empty cache, Python takes this long, and the C++ compiler as long again, which the threads share.
+_COMPILE_SECONDS = 10
 _COMPILE_SECONDS_A_TENSOR = 0.35
 
 
@@ -39,4 +39,5 @@ def eager_pass_seconds(size: PassSize, chunk: int, device: torch.device) -> floa
 
 def repays_compiling(eager_seconds: float, size: PassSize) -> bool:
     """Return whether compiling saves more of so many seconds than it takes."""
-    return _SAVED_SHARE * eager_seconds >= _COMPILE_SECONDS + _COMPILE_SECONDS_A_TENSOR * size.tensors
+    python_seconds = _COMPILE_SECONDS + _COMPILE_SECONDS_A_TENSOR * size.tensors
+    return _SAVED_SHARE * eager_seconds >= python_seconds + python_seconds / torch.get_num_threads()

@@ -29,7 +29,7 @@ from toughen.utils.random import derive_seed, generator, seeded
 log = logging.getLogger("toughen")
 
 _DIAGNOSED_IMAGES = 8
-_PASSES_OF_UPDATE = 3  # forward, backward, and the weights' gradient
+_PASSES_OF_UPDATE = 1.5  # it takes three, but twice as long to compile as an attack
 
 
 @dataclass

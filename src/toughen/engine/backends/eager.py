@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +55,11 @@ class EagerBackend(Backend):
 
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
         if self.config.graphed:
-            return self._graphs(partial(self.run, self._ops), x, slot, variant, self.check_replay)
+            return self._graphs(self.run_eagerly, x, slot, variant, self.check_replay)
+        return self.run_eagerly(x)
+
+    def run_eagerly(self, x: Tensor) -> Output:
+        """Run the module's Python code on `x`, and never a CUDA graph."""
         return self.run(self._ops, x)
 
     def run(self, ops: ChannelsLastOps, x: Tensor) -> Output:
@@ -85,7 +88,7 @@ class EagerBackend(Backend):
         """Raise unless a compiled or recorded pass agrees with the module on a batch that it is about to serve."""
         if self.module.training:
             # In float32 the whole batch would need twice the memory. The eager pass has been checked in it.
-            require_agreement(forward, partial(self.run, self._ops), self.module, x, tolerance)
+            require_agreement(forward, self.run_eagerly, self.module, x, tolerance)
         else:
             plain = PlainBackend(self.module, self.reader)
             require_agreement(forward, plain, self.module, x, tolerance, _CHECKED_ROWS)

@@ -17,8 +17,9 @@ from toughen.engine.backends.eager import EagerBackend
 from toughen.engine.backends.select import BackendConfig, compiled_config
 from toughen.models import Output
 from toughen.utils.errors import brief
-from toughen.utils.modules import own_autograd
+from toughen.utils.modules import buffers_kept, own_autograd
 from toughen.utils.mps import is_out_of_memory
+from toughen.utils.random import all_seeded
 
 log = logging.getLogger("toughen")
 
@@ -92,6 +93,8 @@ class CompiledBackend(Backend):
     def _compile(self, x: Tensor, input_gradient: bool, is_frozen: bool) -> CompiledPass:
         config = self.config
         ops = TracedOps(config.dtype, config.winograd, self._eager.head_weight, config.int8)
+        with torch.no_grad(), all_seeded(x.device, "trace"), buffers_kept(self.module):
+            self._eager.run_eagerly(x)  # a module may cache tensors at a shape's first pass, and those must be real
         with own_autograd():
             return CompiledPass(
                 partial(self._eager.run, ops),

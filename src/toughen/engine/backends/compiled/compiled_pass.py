@@ -38,10 +38,8 @@ class CompiledPass:
         if has_forward_hooks(module):  # they may log or count, and would run only in the trace
             raise RuntimeError("its layers have forward hooks")
         self.module_state = ModuleState(module, x.device)
-        # Other images than those of the check, which then fails if the pass took values out through NumPy.
-        images = x.detach().flip(-1).requires_grad_(x.requires_grad)
         with all_seeded(x.device, "trace"), buffers_kept(module), unchanged_python_state(module, x.device):
-            traced = trace_pass(forward, images, self.weights)
+            traced = trace_pass(forward, x, self.weights)
             self.module_state.ignore_results()
         stages = split_into_stages(traced, prepare_weights)
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from toughen.engine.backends.compiled.fused_winograd import fused_winograd_conv
 from toughen.engine.backends.cpu.int8_conv import int8_conv
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
-from toughen.engine.backends.cpu.winograd import transform_weight
+from toughen.engine.backends.cpu.winograd import transform_weight, transforms
 from toughen.engine.backends.ops import BatchNormArgs, ChannelsLastOps, ConvArgs, cast_bias, channels_last
 
 _WINOGRAD_MIN_CHANNELS = 48
@@ -25,6 +25,8 @@ class TracedOps(ChannelsLastOps):
         super().__init__(dtype, False, head_weight)
         self._fused_winograd = winograd
         self._int8 = int8
+        for mirrored in (False, True):  # they are cached, so they must not be made within a trace
+            transforms(torch.float32, mirrored)
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is functional.batch_norm:

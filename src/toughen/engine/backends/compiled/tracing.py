@@ -26,7 +26,9 @@ class TracedPass(NamedTuple):
 
 
 def trace_pass(forward: Forward, x: Tensor, weights: Sequence[Tensor]) -> TracedPass:
-    """Run `forward` on `x`, and return what it did. It raises if the pass branches on a tensor's value.
+    """Return what `forward` does on a batch like `x`.
+
+    It runs on tensors without values, which takes no memory. So it raises if the pass reads a value in Python.
 
     Args:
         forward: The pass. It may use autograd functions, whose backward passes are traced too.
@@ -35,17 +37,23 @@ def trace_pass(forward: Forward, x: Tensor, weights: Sequence[Tensor]) -> Traced
     """
 
     def forward_and_backward(images: Tensor) -> list[Tensor | None]:
+        _admit_real_tensors(images)
         outputs = [output for output in forward(images) if output is not None]
         grad_outputs = [torch.ones_like(output) for output in outputs]  # stand-ins, which become inputs below
         return [*grad_outputs, *outputs, *gradients_of(outputs, [images, *weights], grad_outputs)]
 
-    graph = make_fx(forward_and_backward)(x)
+    graph = make_fx(forward_and_backward, tracing_mode="fake")(x)
     state = _turn_state_into_inputs(graph)
     grad_outputs = _turn_output_gradients_into_inputs(graph, 1 + len(weights), x.device)
     inputs = [tensor.detach() for tensor in (*state, x, *grad_outputs)]
     with torch.no_grad():
         graph = make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*inputs)
     return TracedPass(graph, state, len(grad_outputs))
+
+
+def _admit_real_tensors(images: Any) -> None:
+    """Let the module's own tensors meet the images, which have no values."""
+    images.fake_mode.allow_non_fake_inputs = True
 
 
 def _turn_state_into_inputs(graph: fx.GraphModule) -> list[Tensor]:

@@ -61,7 +61,7 @@ class _Transforms(NamedTuple):
 
 
 @cache
-def transforms(dtype: torch.dtype, mirrored: bool = False) -> _Transforms:
+def transforms(dtype: torch.dtype, mirrored: bool) -> _Transforms:
     """Return the matrices of Toom-Cook interpolation at `_POINTS` and infinity. `mirrored` flips the kernel."""
 
     def powers(count: int) -> Tensor:
@@ -93,7 +93,7 @@ def transform_weight(weight: Tensor) -> Tensor:
     """Turn an (out, in, 3, 3) weight into Winograd's kernel, of shape (36, in, out)."""
     outputs, inputs = weight.shape[:2]
     taps = weight.reshape(outputs * inputs, 9).T
-    return (transforms(weight.dtype).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
+    return (transforms(weight.dtype, False).weight.square @ taps).view(WINDOW**2, outputs, inputs).mT
 
 
 def _tiles(x: Tensor, window: int, padding: int, transform: _Transform) -> Tensor:
@@ -154,7 +154,7 @@ def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int, mirr
 
 
 def _kernel_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
-    matrices = transforms(x.dtype)
+    matrices = transforms(x.dtype, False)
     group = _group_size(x, max(x.shape[1], grad.shape[1]))
     total = x.new_zeros(WINDOW**2, grad.shape[1], x.shape[1])
     image_groups = x.permute(0, 2, 3, 1).split(group)
