@@ -166,7 +166,9 @@ def test_a_stopped_run_that_has_collapsed_gets_its_last_good_weights(event, monk
 
 
 def test_a_run_with_a_time_budget_can_be_stopped():
-    run = quick_train(epochs=None, minutes=5, method="fast", callbacks=Recorder(("update", 4), stop))
+    run = quick_train(
+        epochs=None, minutes=5, engine={"compile": False}, method="fast", callbacks=Recorder(("update", 4), stop)
+    )
     assert (len(run.history), [warning.code for warning in run.warnings]) == (2, ["stopped-early"])
 
 

@@ -17,6 +17,7 @@ from toughen.training.validation import Validator
 @pytest.fixture
 def clock(monkeypatch):
     """An update takes `clock.step` seconds, and Ctrl-C comes at `clock.stop`."""
+    monkeypatch.setattr("toughen.engine.runner.repays_compiling", lambda *_: False)  # these minutes are not real
     clock = SimpleNamespace(now=0.0, step=lambda: 0.5, stop=None, rates=[])
     update = Trainer.update
 
