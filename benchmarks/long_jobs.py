@@ -51,20 +51,25 @@ class EnoughError(Exception):
 class Stopwatch:
     def __init__(self, device):
         self.device = device
-        self.times = [time.perf_counter()]
+        # One thread's processor time leaves out the machine's other jobs.
+        self.clock = time.process_time if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+        self.times = []
+        self.started = time.perf_counter()  # by the wall clock, as the C++ compiler is another process
 
     def note_update(self):
         if self.device != "cpu":
             torch.accelerator.synchronize()
-        self.times.append(time.perf_counter())
+        if not self.times:
+            self.first_update = time.perf_counter() - self.started
+        self.times.append(self.clock())
 
     @property
     def has_enough(self):
-        return len(self.times) > 2 and self.times[-1] - self.times[1] > TIMED_SECONDS
+        return self.times[-1] - self.times[0] > TIMED_SECONDS
 
     def figures(self):
-        first, *later = (end - start for start, end in pairwise(self.times))
-        return {"update": median(later), "start": first - median(later)}
+        update = median(end - start for start, end in pairwise(self.times))
+        return {"update": update, "start": self.first_update - update}
 
 
 def time_peer(model, x, y, batch_size, method, device):

@@ -95,6 +95,7 @@ class CompiledBackend(Backend):
         ops = TracedOps(config.dtype, config.winograd, self._eager.head_weight, config.int8)
         with torch.no_grad(), all_seeded(x.device, "trace"), buffers_kept(self.module):
             self._eager.run_eagerly(x)  # a module may cache tensors at a shape's first pass, and those must be real
+        self._eager.invalidate_weights()  # its prepared weights would only take memory
         with own_autograd():
             return CompiledPass(
                 partial(self._eager.run, ops),
