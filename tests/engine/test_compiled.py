@@ -193,7 +193,8 @@ def test_an_evaluation_compiles_only_if_images_withstand(eps, is_compiled, graph
     monkeypatch.setattr("toughen.engine.runner.Runner.should_compile", lambda _, passes: passes > 0)
     model = quick_train(method="natural", epochs=5, lr=0.05).model
     graphs.clear()
-    toughen.evaluate(model, blobs(16), attacks="pgd-3", threat=toughen.Threat("linf", eps), progress=False)
+    result = toughen.evaluate(model, blobs(16), attacks="pgd-3", threat=toughen.Threat("linf", eps), progress=False)
+    assert ("compiled" in result.path) == is_compiled
     assert bool(graphs) == is_compiled
 
 
@@ -205,3 +206,124 @@ def test_a_loop_of_ones_own_is_compiled_once_it_has_run_long(graphs, monkeypatch
     for _ in range(4):
         attacker(*blobs(8))
     assert graphs
+
+
+def around(*layers):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3), *layers, nn.Flatten(), nn.Linear(144, 3))
+
+
+class RunningScale(nn.Module):
+    """Divides by a running mean, which it then overwrites or replaces."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+        self.scale = torch.ones(4)
+
+    def forward(self, x):
+        y = x / (self.scale.view(-1, 1, 1) + 1e-3)
+        mean = x.detach().abs().mean((0, 2, 3))
+        if self.training and self.in_place:
+            self.scale.lerp_(mean, 0.03)
+        elif self.training:
+            self.scale = self.scale.lerp(mean, 0.03)
+        return y
+
+
+class Recording(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x.detach())
+        return x
+
+
+@pytest.mark.parametrize(
+    ("make", "split", "is_compiled"),
+    [
+        (lambda: around(nn.BatchNorm2d(4), nn.Dropout(0.5)), 2, True),
+        (lambda: nn.Sequential(torchvision.transforms.Normalize([0.5] * 3, [0.2] * 3), around()), 1, True),
+        (lambda: around(RunningScale(in_place=True)), 1, True),
+        (lambda: around(RunningScale(in_place=False)), 1, False),
+    ],
+    ids=["gradient accumulation and dropout", "Normalize", "overwritten state", "replaced state"],
+)
+def test_updates_are_the_eager_ones(make, split, is_compiled, graphs):
+    x, y = blobs(6)
+    gradients = []
+    for compiles in (False, True):
+        model = make()
+        settings = EngineSettings(compile=compiles, precision="float32", split=split)
+        update = TrainingForward(Engine(model, x, settings), None)
+        for _ in range(2):
+            update.begin()
+            log_odds(update(x).logits, y).sum().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert relative_error(gradients[1], gradients[0]) < 1e-4
+    assert ("compiled" in update.describe()) == is_compiled
+
+
+def test_an_eager_pass_can_await_its_gradient_across_a_compiled_one(graphs):
+    x, _ = blobs(6)
+    model = around(nn.BatchNorm2d(4))
+    update = TrainingForward(Engine(model, x, FLOAT32), None)
+    (update(x[:4]).logits.sum() + update(x).logits.sum()).backward()
+    assert model[-1].bias.grad.tolist() == [10, 10, 10]
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(update(x).logits.sum(), model[0].weight, create_graph=True)
+
+
+def test_smaller_micro_batches_are_compiled_too(graphs):
+    x, _ = blobs(6)
+    update = TrainingForward(Engine(around(), x, FLOAT32), None)
+    update.split_further()
+    update(x)
+    assert graphs
+
+
+def test_a_list_on_the_module_gets_every_pass_and_only_real_tensors(graphs):
+    model = around(Recording())
+    x, _ = blobs(6)
+    engine = Engine(model, x, FLOAT32)
+    engine.logits(x)
+    passes = len(model[1].seen)
+    engine.logits(x)
+    assert len(model[1].seen) == passes + 1
+    assert {type(tensor) for tensor in model[1].seen} == {torch.Tensor}
+    assert "compiled" not in engine.describe_used()
+
+
+@needs_int8
+def test_int8_keeps_the_gradient_through_weights_that_depend_on_the_image(graphs):
+    class Dynamic(nn.Module):
+        def forward(self, x):
+            rows = x.view(-1, 16)
+            return nn.functional.linear(rows.detach(), rows[:16]).view_as(x) + x
+
+    x, y = blobs(4)
+    model = around(Dynamic())
+    plain = Engine(model, x, PLAIN).using(batch_statistics=True).gradient(x, log_odds, y).gradient
+    engine = Engine(model, x, EngineSettings(compile=True)).using(int8=True, batch_statistics=True)
+    assert relative_error(engine.gradient(x, log_odds, y).gradient, plain) < 0.1
+    assert "int8" in engine.describe_used()
+
+
+def test_an_attacker_compiles_the_usual_batch_and_not_the_first(graphs, monkeypatch):
+    monkeypatch.setattr("toughen.engine.runner.Runner.should_compile", lambda _, passes: passes > 40)
+    attacker = toughen.Attacker(around(), "pgd-2", threat=THREAT)
+    attacker(*blobs(1))
+    for _ in range(3):
+        attacker(*blobs(8))
+    assert graphs
+
+
+def test_logits_under_inference_mode_leave_the_gradients_fast(graphs, notices):
+    x, y = blobs(6)
+    engine = Engine(around(nn.BatchNorm2d(4)), x, FLOAT32)
+    with torch.inference_mode():
+        engine.logits(x.clone())
+    assert gradient_error(engine, x, y) < 0.01
+    assert not notices()

@@ -150,7 +150,8 @@ class Engine:
         def forward(backend: Backend, images: Tensor) -> tuple[Tensor]:
             return (self._runner.forward(backend, self._options, images),)
 
-        with torch.no_grad():
+        # What a backend prepared under inference mode could not serve a gradient later.
+        with torch.inference_mode(False), torch.no_grad():
             (logits,) = self._runner.run(forward, self._options, x)
         return logits
 
@@ -281,7 +282,7 @@ class Engine:
 
     def split_further(self) -> None:
         """Double the number of micro-batches, after the device has run out of memory in train mode."""
-        self._runner.split *= 2
+        self._runner.split_further()
 
     def checked_tuning(self) -> BackendConfig | None:
         """Return the eager optimisations that passed the check against the plain module, or None if none did."""
@@ -292,6 +293,11 @@ class Engine:
         """Return the backend in words, such as "bfloat16, channels-last"."""
         with self.pinned():
             return str(self._runner.backend(self._options))
+
+    def describe_used(self) -> str:
+        """Return in words the fastest backend that has really run, as an attack may choose or fail to compile."""
+        with self.pinned():
+            return str(self._runner.fastest_used_backend(self._options))
 
     def _gradient(self, x: Tensor, loss: Loss, target: Tensor, finite_terms_only: bool = False) -> Gradient:
         def differentiate(backend: Backend, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:

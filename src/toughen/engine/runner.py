@@ -103,6 +103,13 @@ class Runner:
         """The number of images that usually run at a time in train mode."""
         return math.ceil(self._usual_batch / self.split)
 
+    def split_further(self) -> None:
+        """Double the number of micro-batches."""
+        self.split *= 2
+        for options, backend in self._backends.items():
+            if options.batch_statistics:
+                backend.follow_batch_size(self.micro_batch_size)
+
     def should_compile(self, passes: float) -> bool:
         """Return whether to compile for a job of so many passes of one image, forward and backward together."""
         if self._compile != "auto":
@@ -133,6 +140,15 @@ class Runner:
             with all_seeded(self.device, "check"):
                 self._backends[options] = self._build_backend(options)
         return self._backends[options]
+
+    def fastest_used_backend(self, options: Options) -> Backend:
+        """Return the compiled backend that has served these options, in either mode, or else the eager one."""
+        for batch_statistics in (True, False):
+            key = self._key(replace(options, compiled=True, batch_statistics=batch_statistics))
+            backend = self._backends.get(key)
+            if isinstance(backend, CompiledBackend) and backend.has_compiled:
+                return backend
+        return self.backend(replace(options, compiled=False))
 
     def scores(self, x: Tensor) -> Tensor:
         """Return what the module itself answers, in eval mode and at full precision."""

@@ -79,11 +79,15 @@ class TrainingForward:
         """
         if self._engine.split == 1:
             return self._forward(x, track_statistics)
+        parts = micro_batches(x, self._engine.split)
+        with self._statistics(track_statistics):
+            for images in parts:  # a checkpoint would take the passes of a trace or a check for its own
+                self._backend.prepare(images, variant=track_statistics)
         # Gradient checkpointing holds the activations of only one micro-batch at a time.
         forward = partial(self._forward, track_statistics=track_statistics)
         outputs = [
             checkpoint(forward, images, use_reentrant=False, context_fn=self._checkpoint_contexts, early_stop=False)
-            for images in micro_batches(x, self._engine.split)
+            for images in parts
         ]
         logits, features = zip(*outputs, strict=True)
         if features[0] is None:
@@ -93,6 +97,10 @@ class TrainingForward:
     def split_further(self) -> None:
         """Double the number of micro-batches, after the device has run out of memory even without CUDA graphs."""
         self._engine.split_further()
+        self._backend.follow_batch_size(self._engine.micro_batch_size)
+
+    def _statistics(self, track: bool) -> AbstractContextManager[None]:
+        return nullcontext() if track else untracked(self.module, switch=False)
 
     def _checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """Return the contexts of a pass and of its recomputation, which must not update the statistics again."""
@@ -100,7 +108,7 @@ class TrainingForward:
 
     def _forward(self, x: Tensor, track_statistics: bool) -> Output:
         self._passes += 1
-        with nullcontext() if track_statistics else untracked(self.module, switch=False):
+        with self._statistics(track_statistics):
             try:
                 return self._backend(x, slot=self._passes, variant=track_statistics)
             except Exception as error:  # the plain module may still work

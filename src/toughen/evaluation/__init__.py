@@ -4,7 +4,7 @@ from toughen.evaluation.block_attack import BlockAttacker, blocks_of
 from toughen.evaluation.diagnosis import diagnose
 from toughen.evaluation.evaluator import Evaluator
 from toughen.evaluation.fingerprint import attack_code_digest
-from toughen.evaluation.masked_gradients import bypassing_engine
+from toughen.evaluation.masked_gradients import DIAGNOSED_IMAGES, adversary_engine
 from toughen.evaluation.paired import Difference, paired_difference
 from toughen.evaluation.preprocessing import Preprocessing
 from toughen.evaluation.result import AttackResult, GateCheck, GateResult, Result, wilson_interval
@@ -39,6 +39,7 @@ from toughen.evaluation.warnings import (
 
 __all__ = [
     "CLEAN",
+    "DIAGNOSED_IMAGES",
     "AttackResult",
     "BlockAttacker",
     "ClassResult",
@@ -52,11 +53,11 @@ __all__ = [
     "Preprocessing",
     "Result",
     "ResultWarning",
+    "adversary_engine",
     "attack_code_digest",
     "blocks_of",
     "build_engine",
     "bypass_warning",
-    "bypassing_engine",
     "collapse_warning",
     "diagnose",
     "has_learned",

@@ -215,7 +215,7 @@ class Evaluator:
                     own_blocks.append(_attack_block(attacker, attacks, block, smaller, cache, writer, progress))
             except ChangedAnswerError:
                 changed_answer = True
-            path = (attacker.source or attacker.engine).describe() if attacks else "plain"
+            path = (attacker.source or attacker.engine).describe_used() if attacks else "plain"
 
         if any(self.ranks.gathered(changed_answer)):  # the probe missed that the model is random
             self._known_random = True

@@ -9,11 +9,26 @@ from toughen.utils.errors import ToughenError
 from toughen.utils.modules import buffers_kept
 from toughen.utils.random import generator, seeded
 
+DIAGNOSED_IMAGES = 8
 _STEPS = 5
 _LEAST_SHARE_OF_GAIN = 0.5
 
 
-def bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine | None:
+def adversary_engine(engine: Engine, images: ImageSet, threat: Threat, may_mask: bool = True) -> Engine:
+    """Return the engine for the attacks of training, with BPDA if the model needs it.
+
+    Args:
+        engine: The model's engine.
+        images: Training images, of which the first few are used.
+        threat: The threat to train against.
+        may_mask: Whether the model might mask its gradient. Otherwise that is not examined.
+    """
+    if may_mask:
+        engine = _bypassing_engine(engine, images[:DIAGNOSED_IMAGES], threat) or engine
+    return engine.for_adversary(threat)
+
+
+def _bypassing_engine(engine: Engine, images: ImageSet, threat: Threat) -> Engine | None:
     """Return an engine that goes past what masks the model's gradient, or None if nothing does.
 
     A model without any gradient to bypass to is refused, as its attacks would be mere noise.

@@ -1,6 +1,7 @@
 """An attack for a training loop of the user's own: built once, and called on every batch."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, distributed, nn
 from toughen.attacks import Attack, AttackSpec
 from toughen.data import CropAndFlip, ImageSet, to_pixels
 from toughen.engine import Engine, EngineSettings, TrainingForward
-from toughen.evaluation import BlockAttacker, bypassing_engine, diagnose, outside_threat_warning
+from toughen.evaluation import BlockAttacker, adversary_engine, diagnose, outside_threat_warning
 from toughen.methods import Batch, Context, Meter, Method
 from toughen.models import as_labels, likeliest_classes
 from toughen.threats import Threat
@@ -23,7 +24,6 @@ from toughen.utils.random import derive_seed, fresh_seed, seeded
 
 log = logging.getLogger("toughen")
 
-_DIAGNOSED_IMAGES = 8
 # The loop's length is unknown. By counting on only this share of the work so far, a loop that ends soon after
 # compiling loses little.
 _SHARE_OF_WORK_TO_COME = 0.5
@@ -41,7 +41,8 @@ class _Prepared:
     image_shape: torch.Size
     parameters: list[nn.Parameter]
     dtypes: list[torch.dtype]
-    passes_a_call: int
+    batch_size: int
+    passes_an_image: float
 
     def suits(self, x: Tensor, parameters: list[nn.Parameter]) -> bool:
         if (x.device, x.shape[1:]) != (self.engine.device, self.image_shape):
@@ -85,6 +86,7 @@ class Attacker:
         self._settings = EngineSettings.parse(engine or {}, "engine.")
         self._seed = fresh_seed() if seed is None else seed
         self._calls = 0
+        self._calls_by_batch_size: Counter[int] = Counter()
         self._has_warned = False
         self._prepared: _Prepared | None = None
 
@@ -109,7 +111,8 @@ class Attacker:
             self._calls += 1
             threat = self.threat.scaled(radius)
             search = prepared.search
-            engine = prepared.engine.expecting(_SHARE_OF_WORK_TO_COME * self._calls * prepared.passes_a_call)
+            passes_so_far = self._calls * prepared.batch_size * prepared.passes_an_image
+            engine = prepared.engine.expecting(_SHARE_OF_WORK_TO_COME * passes_so_far)
             with engine.pinned(), seeded(x.device, *key, "model"):
                 if isinstance(search, Attack):
                     attacker = BlockAttacker(engine, None, threat, derive_seed(*key), prepared.tie_ranges)
@@ -139,6 +142,11 @@ class Attacker:
 
     def _prepare(self, x: Tensor, y: Tensor) -> _Prepared:
         parameters = list(self.model.parameters())
+        calls = self._calls_by_batch_size
+        calls[len(x)] += 1
+        # The engine compiles the batch size that it is built with, and the first batch may have been an odd one.
+        if self._prepared is not None and calls[len(x)] > 2 * calls[self._prepared.batch_size]:
+            self._prepared = None
         if self._prepared is None or not self._prepared.suits(x, parameters):
             _require_pixels(x)
             self._prepared = self._inspect(x, y, parameters)
@@ -169,15 +177,14 @@ class Attacker:
                 if not search.is_thorough:  # a thorough attack is there to measure, and int8 could cost it an image
                     engine = engine.using(int8=True).precise_enough_for(threat)
             elif search.adversary.attacks and threat.eps > 0:
-                engine = bypassing_engine(engine, images[:_DIAGNOSED_IMAGES], threat) or engine
-                engine = engine.for_adversary(threat)
+                engine = adversary_engine(engine, images, threat)
         if isinstance(search, Method):
             context = Context(module, engine.classes, threat, engine.probe, None, 0, 0, _no_tuning, generator)
             for part in search.parts:
                 part.context = context
         dtypes = [parameter.dtype for parameter in parameters]
         passes = search.expected_passes(threat) if isinstance(search, Attack) else search.adversary.attack_passes
-        return _Prepared(search, engine, tie_ranges, generator, x.shape[1:], parameters, dtypes, len(x) * passes)
+        return _Prepared(search, engine, tie_ranges, generator, x.shape[1:], parameters, dtypes, len(x), passes)
 
 
 def _no_tuning(module: nn.Module) -> TrainingForward:

@@ -365,7 +365,7 @@ class Trainer:
         """Return in words the backends that the update and the attack run on."""
         paths = {"update": self.updater.forward.describe()}
         if self.method.adversary.attacks:
-            paths["attack"] = self.updater.attack_engine.describe()
+            paths["attack"] = self.updater.attack_engine.describe_used()
         return paths
 
     def _stateful_objects(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from toughen.config import Config
 from toughen.data import BatchLoader, CropAndFlip, RawBatch, class_margins, to_pixels
 from toughen.engine import Engine, TrainingForward, release_graphs
-from toughen.evaluation import bypassing_engine
+from toughen.evaluation import DIAGNOSED_IMAGES, adversary_engine
 from toughen.methods import Batch, Climb, Context, Meter, Method, Part, Step
 from toughen.models import BuiltInNetwork, parse_model_name
 from toughen.threats import Threat
@@ -28,7 +28,6 @@ from toughen.utils.random import derive_seed, generator, seeded
 
 log = logging.getLogger("toughen")
 
-_DIAGNOSED_IMAGES = 8
 _PASSES_OF_UPDATE = 1.5  # it takes three, but twice as long to compile as an attack
 
 
@@ -95,12 +94,9 @@ class Updater:
         if config.balance:
             self._margins = class_margins(loader.labels, self.engine.classes).to(loader.device)
         self.forward = self._make_forward(self.engine, method.needs.features)
-        if method.adversary.attacks and config.eps > 0 and not _is_built_in(config):
-            self.engine = (
-                bypassing_engine(self.engine, loader.first(_DIAGNOSED_IMAGES), config.threat) or self.engine
-            )
         if method.adversary.attacks and config.eps > 0:
-            self.engine = self.engine.for_adversary(config.threat)
+            images = loader.first(DIAGNOSED_IMAGES)
+            self.engine = adversary_engine(self.engine, images, config.threat, may_mask=not _is_built_in(config))
         self.attack_engine = self.engine.expecting(method.adversary.attack_passes * self._expected_images())
         # Adversaries share a stream's name, so that swapping one for another keeps the random starts.
         part_streams = ["adversary", "objective", *(f"addon {addon.name}" for addon in method.addons)]

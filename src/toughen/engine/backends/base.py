@@ -39,6 +39,14 @@ class Backend(ABC):
             variant: The module's mode. Each variant gets CUDA graphs of its own.
         """
 
+    def prepare(self, x: Tensor, variant: Hashable = None) -> None:  # noqa: B027
+        """Do now what the first call on a batch like `x` would do besides its own pass, such as compiling."""
+
+    def follow_batch_size(self, batch_size: int) -> None:
+        """Compile batches of this size from now on, if any are compiled."""
+        if self.compiled_batch_size is not None:
+            self.compiled_batch_size = batch_size
+
     def invalidate_weights(self) -> None:  # noqa: B027
         """Mark whatever was computed from the weights as stale."""
 

@@ -31,10 +31,11 @@ class ModuleState:
         self._ignored: set[int] = set()
         self._watch_tensors()
 
-    def ignore_results(self) -> None:
-        """Stop watching what a pass has replaced since the snapshot, such as the weight of `spectral_norm`."""
+    def ignore_results(self) -> list[Any]:
+        """Stop watching what a pass has replaced, such as the weight of `spectral_norm`. Return the old values."""
         self._ignored = set(self._replaced(self._read()))
         self._watch_tensors()
+        return [self._values[position] for position in self._ignored]
 
     def has_changed(self) -> bool:
         """Return whether the module may now compute something else than a graph of the snapshot's time."""
@@ -71,6 +72,30 @@ def _are_equal(first: object, second: object) -> bool:
 
 
 @contextmanager
+def attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Restore the attributes of the module's layers afterwards, and the items of those that are lists or dicts."""
+    containers = [*map(vars, module.modules()), *_own_containers(module)]
+    copies = [container.copy() for container in containers]
+    try:
+        yield
+    finally:
+        for container, copy in zip(containers, copies, strict=True):
+            if isinstance(container, list):
+                container[:] = copy
+            else:
+                container.clear()
+                container.update(copy)
+
+
+def _own_containers(module: nn.Module) -> Iterator[Any]:
+    """Yield the lists and dicts that the module's layers hold, without torch's own."""
+    for layer in module.modules():
+        for name, value in vars(layer).items():
+            if type(value) in (list, dict) and name not in _TABLES:
+                yield value
+
+
+@contextmanager
 def unchanged_python_state(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Raise if a pass changes something on the host, such as a counter, which would stand still in a graph."""
     before = _python_state(module, device)
@@ -83,6 +108,7 @@ def _python_state(module: nn.Module, device: torch.device) -> bytes:
     numbers = []
     for layer in module.modules():
         numbers += [value for value in vars(layer).values() if isinstance(value, int | float)]
+    numbers += map(len, _own_containers(module))
     addresses = [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
     generators: list[Any] = [random.getstate(), np.random.get_state()]
     if device.type != "cpu":  # on a CPU, the graph itself draws from this one

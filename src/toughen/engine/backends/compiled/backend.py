@@ -27,10 +27,10 @@ _MOST_RETRACES = 3  # a module that changes more often would spend its time comp
 
 
 class CompiledBackend(Backend):
-    """Traces, compiles and checks each kind of pass at its first use. If that fails, all passes run eagerly.
+    """Traces, compiles and checks each kind of pass at its first use. If that fails, it runs eagerly.
 
     Args:
-        eager: The checked backend that serves other batch sizes, and all of them after a failure.
+        eager: The checked backend that serves other batch sizes, and whatever cannot be compiled.
         batch_size: Batches of this many images, or of a multiple, are compiled.
         int8: Whether products may be taken in 8 bits. The weights then cannot get gradients.
     """
@@ -44,7 +44,8 @@ class CompiledBackend(Backend):
         self._eager = eager
         self._passes: dict[Hashable, CompiledPass] = {}
         self._up_to_date: set[Hashable] = set()
-        self._checked: set[Hashable] = set()
+        self._checked: set[tuple[Hashable, bool, bool]] = set()
+        self._failed: set[Hashable] = set()
         self._retraces = 0
         self._graphs = GraphCache(self.module)
 
@@ -53,10 +54,16 @@ class CompiledBackend(Backend):
             return str(self._eager)
         return str(replace(self.config, graphed=self.config.graphed and self._graphs.can_record))
 
+    @property
+    def has_compiled(self) -> bool:
+        """Whether any compiled pass is in use."""
+        return any(key not in self._failed for key, _, _ in self._checked)
+
+    def prepare(self, x: Tensor, variant: Hashable = None) -> None:
+        self._checked_pass(x, variant)
+
     def __call__(self, x: Tensor, slot: int = 0, variant: Hashable = None) -> Output:
-        compiled = None
-        if self.compiled_batch_size is not None and len(x) % self.compiled_batch_size == 0:
-            compiled = self._checked_pass(x, variant)
+        compiled = self._checked_pass(x, variant)
         if compiled is None:
             return self._eager(x, slot, variant)
         if self.config.graphed:
@@ -71,22 +78,27 @@ class CompiledBackend(Backend):
             compiled.refresh()
 
     def _checked_pass(self, x: Tensor, variant: Hashable) -> Forward | None:
-        """Return the compiled form of this kind of pass, or None if this backend has had to give up."""
+        """Return the compiled form of this kind of pass, or None if it must run eagerly."""
+        if self.compiled_batch_size is None or len(x) % self.compiled_batch_size != 0:
+            return None
         # A frozen module's forward pass also serves the calls that want no gradient, which spares a compilation.
         is_frozen = not any(weight.requires_grad for weight in self.module.parameters())
         input_gradient = x.requires_grad or is_frozen
         key = (x.shape, input_gradient, variant)
+        if key in self._failed:
+            return None
         try:
             self._drop_if_outdated(key)
             if key not in self._passes:
                 self._passes[key] = self._compile(x, input_gradient, is_frozen)
+                self._up_to_date.add(key)
             if (key, x.requires_grad, torch.is_grad_enabled()) not in self._checked:
                 self._eager.check(self._passes[key], x, Tolerance.of(self.config.least_precise_dtype))
                 self._checked.add((key, x.requires_grad, torch.is_grad_enabled()))
         except Exception as error:  # there may be no compiler, or the pass may branch on a tensor's value
             if is_out_of_memory(error):
                 raise
-            self._give_up(error)
+            self._give_up(key, error)
             return None
         return self._passes[key]
 
@@ -100,7 +112,7 @@ class CompiledBackend(Backend):
             return CompiledPass(
                 partial(self._eager.run, ops),
                 self.module,
-                x.detach().requires_grad_(input_gradient),
+                x.detach().clone().requires_grad_(input_gradient),
                 # Prepared weights move, and a CUDA graph would not follow.
                 prepare_weights=is_frozen and not config.graphed,
             )
@@ -117,7 +129,12 @@ class CompiledBackend(Backend):
         if self._retraces > _MOST_RETRACES:
             raise RuntimeError("its layers or attributes keep changing")
 
-    def _give_up(self, error: Exception) -> None:
+    def _give_up(self, key: Hashable, error: Exception) -> None:
+        """Run this kind of pass eagerly from now on, and all others too unless one is compiled already."""
+        self._failed.add(key)
+        if self.has_compiled:  # gradient accumulation may have yet to repeat that one, in the very same form
+            log.warning("Some passes of this model run without torch.compile (%s).", brief(error))
+            return
         self._forget_passes()
         self.compiled_batch_size = None
         self.config = self._eager.config

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from toughen.engine.backends.agreement import Forward
 from toughen.engine.backends.compiled.stages import split_into_stages
 from toughen.engine.backends.compiled.tracing import trace_pass
-from toughen.engine.backends.module_state import ModuleState, unchanged_python_state
+from toughen.engine.backends.module_state import ModuleState, attributes_kept, unchanged_python_state
 from toughen.models import Output
 from toughen.utils.modules import buffers_kept, has_forward_hooks, has_gradient_hooks
 from toughen.utils.random import all_seeded
@@ -38,9 +38,16 @@ class CompiledPass:
         if has_forward_hooks(module):  # they may log or count, and would run only in the trace
             raise RuntimeError("its layers have forward hooks")
         self.module_state = ModuleState(module, x.device)
-        with all_seeded(x.device, "trace"), buffers_kept(module), unchanged_python_state(module, x.device):
+        with (
+            all_seeded(x.device, "trace"),
+            buffers_kept(module),
+            attributes_kept(module),  # the tensors of a trace have no values, so none may stay on the module
+            unchanged_python_state(module, x.device),
+        ):
             traced = trace_pass(forward, x, self.weights)
-            self.module_state.ignore_results()
+            replaced = self.module_state.ignore_results()
+        if not set(map(id, replaced)).isdisjoint(map(id, traced.state)):  # such as a running mean
+            raise RuntimeError("a pass replaces a tensor that the next one reads")
         stages = split_into_stages(traced, prepare_weights)
 
         self.outputs = traced.outputs
@@ -58,7 +65,8 @@ class CompiledPass:
         """Return the module's tensors, in the form in which the compiled code takes them."""
         if self._constants is None:
             with torch.autocast("cpu", enabled=False):
-                self._constants = self._prepare(*(tensor.detach() for tensor in self._state))
+                # Through `data`, as an eager pass that awaits its gradient may hold the running statistics.
+                self._constants = self._prepare(*(tensor.data for tensor in self._state))
         return self._constants
 
     def __call__(self, x: Tensor) -> Output:
@@ -93,8 +101,9 @@ class _CompiledFunction(torch.autograd.Function):
         return tuple(output.clone() for output in outputs)  # the backward pass may read the originals
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a compiled pass has no second derivative; set engine.compile=false")
         in_traced_layout = [
             gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
             for gradient, strides in zip(grad_outputs, ctx.strides, strict=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from toughen.engine.backends.compiled.fused_winograd import fused_winograd_conv
+from toughen.engine.backends.compiled.literals import Literals
 from toughen.engine.backends.cpu.int8_conv import int8_conv
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, transforms
@@ -25,13 +26,21 @@ class TracedOps(ChannelsLastOps):
         super().__init__(dtype, False, head_weight)
         self._fused_winograd = winograd
         self._int8 = int8
+        self._literals = Literals()
         for mirrored in (False, True):  # they are cached, so they must not be made within a trace
             transforms(torch.float32, mirrored)
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is functional.batch_norm:
             return _batch_norm(args[0], BatchNormArgs(*args[1:], **kwargs))
-        return super().run(func, args, kwargs)
+        if func is functional.dropout and args[0].is_cpu and kwargs["training"] and kwargs["p"] > 0:
+            return _dropout(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name == "__bool__" and (answer := self._literals.values_of(args[0])) is not None:
+            return bool(answer)
+        result = super().run(func, args, kwargs)
+        self._literals.note_call(name, args, result)
+        return result
 
     def conv2d(self, conv: ConvArgs) -> Tensor:
         geometry = conv.square_geometry()
@@ -62,7 +71,14 @@ class TracedOps(ChannelsLastOps):
         return y if bias is None else y + bias.to(self.dtype)
 
     def _suits_int8(self, weight: Tensor) -> bool:
-        return self._int8 and min(weight.shape[:2]) >= _INT8_MIN_CHANNELS
+        return self._int8 and not weight.requires_grad and min(weight.shape[:2]) >= _INT8_MIN_CHANNELS
+
+
+def _dropout(x: Tensor, **kwargs: Any) -> Tensor:
+    """Draw the mask in the order in which `x` lies in memory, as an eager pass does and a traced one would not."""
+    order = sorted(range(x.dim()), key=x.stride, reverse=True)
+    dropped = functional.dropout(x.permute(order), **kwargs)
+    return dropped.permute([order.index(axis) for axis in range(x.dim())])
 
 
 def _batch_norm(x: Tensor, norm: BatchNormArgs) -> Tensor:
@@ -79,8 +95,9 @@ def _batch_norm(x: Tensor, norm: BatchNormArgs) -> Tensor:
     y, mean, variance = results
     if norm.running_mean is not None:
         count = x.numel() // x.shape[1]
-        norm.running_mean.lerp_(mean.flatten(), norm.momentum)
-        norm.running_var.lerp_(variance.flatten() * (count / (count - 1)), norm.momentum)
+        # Through `data`, as an eager pass that awaits its gradient may hold these tensors.
+        norm.running_mean.data.lerp_(mean.flatten(), norm.momentum)
+        norm.running_var.data.lerp_(variance.flatten() * (count / (count - 1)), norm.momentum)
     return y
 
 

@@ -48,6 +48,8 @@ def split_into_stages(traced: TracedPass, prepare_weights: bool) -> Stages:
     # Only tensors can be kept, so the forward pass takes its tuples apart.
     forward_nodes |= {user for node in forward_nodes for user in node.users if user.target is operator.getitem}
     kept = {node for node in forward_nodes if not _is_cheap_to_repeat(node, forward_nodes)}
+    # What the state's old values went into cannot be computed again once they are overwritten.
+    kept |= forward_nodes & _readers(write.args[0] for write in writes)
     backward_nodes = _ancestors(gradients, stop_at=prepared | kept | {images, *grad_outputs})
     constants = _read_from(graph, prepared, readers=forward_nodes | backward_nodes, results=results)
     saved = _read_from(graph, kept | {images}, readers=backward_nodes, results=gradients)
@@ -74,6 +76,15 @@ def _is_cheap_to_repeat(node: fx.Node, forward_nodes: set[fx.Node]) -> bool:
         return False
     activations = [source for source in node.all_input_nodes if source in forward_nodes]
     return sum(_size(source) >= _size(node) for source in activations) <= 1
+
+
+def _readers(sources: Iterable[fx.Node]) -> set[fx.Node]:
+    """Return the nodes that compute with the values of `sources`, directly or through views."""
+    found = set()
+    for source in sources:
+        for user in source.users:
+            found |= _readers([user]) if getattr(user.target, "is_view", False) else {user}
+    return {node for node in found if isinstance(node.meta.get("val"), Tensor)}
 
 
 def _size(node: fx.Node) -> int:
