@@ -2,6 +2,10 @@
 
     python benchmarks/budget.py toughen [--data cifar10] [--minutes 10] [--device cuda]
     python benchmarks/budget.py art [--model compact-1-32-silu] [--threads 1]
+    python benchmarks/budget.py versions --earlier CHECKOUT [--seeds 3] [--only mnist]
+
+`versions` trains each of `JOBS` with this toughen and with that checkout's. This one's `cascade` scores both.
+With three seeds it takes over three hours, and needs the machine to itself.
 
 ART gets one of our networks, our augmentation and BatchNorm in train mode, as each helps it. Its time is counted
 in processor seconds, so that it may share the machine.
@@ -9,12 +13,15 @@ in processor seconds, so that it may share the machine.
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
+from statistics import mean
 
 import harness
 import psutil
@@ -26,6 +33,13 @@ from toughen.models import Normalize, build
 from toughen.runs import RunFolder
 
 BATCH = 128
+JOBS = [
+    ("cifar10", "--minutes 3"),
+    ("cifar10", "--minutes 5"),
+    ("cifar10", "--minutes 10"),
+    ("mnist", "--minutes 5"),
+    ("flowers", "--model timm:resnet18.a1_in1k --eps 2/255 --image-size 96"),
+]
 
 
 class Whole(torch.nn.Module):
@@ -50,6 +64,35 @@ def ours(args, data, folder):
     print(f"MiB at each tenth: {memory[len(memory) // 20 :: max(1, len(memory) // 10)]}")
     print(f"Checkpoints took {RunFolder(folder).metadata().checkpoint_seconds:.2f} s.")
     return toughen.load(folder, device=args.device)
+
+
+def train_and_score(args, source, data, options):
+    """Train with the toughen in the folder `source`, and return the seconds and both accuracies in percent."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["train", "--data", data, *options.split(), "--device", args.device, "--out", folder]
+        environment = os.environ | {"PYTHONPATH": str(source)}
+        started = time.monotonic()
+        subprocess.run([sys.executable, "-m", "toughen", *command], env=environment, check=True)
+        seconds = time.monotonic() - started
+        result = toughen.evaluate(folder, limit=args.images, device=args.device, progress=False)
+    return seconds, 100 * result.clean_accuracy, 100 * result.robust_accuracy
+
+
+def versions(args):
+    sources = {"this": Path(toughen.__file__).parents[1], "earlier": Path(args.earlier).resolve() / "src"}
+    if not (sources["earlier"] / "toughen").is_dir():
+        sys.exit(f"{args.earlier} is no checkout of toughen; name one with --earlier.")
+    print("| Data | Options | Version | Seconds | Clean | Robust | Robust, by seed |")
+    for name, options in JOBS:
+        if args.only not in f"{name} {options}":
+            continue
+        data = harness.data_folder() / name
+        for version, source in sources.items():
+            runs = [train_and_score(args, source, data, f"{options} --seed {seed}") for seed in range(args.seeds)]
+            seconds, clean, robust = zip(*runs, strict=True)
+            figures = [f"{mean(seconds):.0f}", f"{mean(clean):.2f}", f"{mean(robust):.2f}"]
+            by_seed = ", ".join(f"{accuracy:.2f}" for accuracy in robust)
+            print("|", " | ".join([name, options, version, *figures, by_seed]), "|", flush=True)
 
 
 def art(args, data):
@@ -91,7 +134,7 @@ def art(args, data):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["toughen", "art"])
+    parser.add_argument("side", choices=["toughen", "art", "versions"])
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--images", type=int, default=2000, help="of the test split")
@@ -99,9 +142,15 @@ def main():
     parser.add_argument("--model", default="compact-1-32-silu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", help="keep our run here")
+    parser.add_argument("--earlier", default="", help="a checkout of another version")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", default="", help="the jobs that hold this text")
     args = parser.parse_args()
     data = harness.data_folder() / args.data
     print(harness.describe_machine(args.device), flush=True)
+    if args.side == "versions":
+        versions(args)
+        return
     with tempfile.TemporaryDirectory() as folder:
         model = ours(args, data, args.out or folder) if args.side == "toughen" else art(args, data)
     result = toughen.evaluate(model, data, limit=args.images, progress=False)
