@@ -150,7 +150,9 @@ def test_a_graph_without_a_torch_copy_gets_square(write):
     def square_mask(model, x, y, threat):
         return x
 
-    for attacks in ("cascade", "pgd-3", square_mask, "fgsm,square-1:target=0"):
+    # At the larger radius below, the cascade's random starts would break every image before Square runs.
+    assert "square" in evaluate(write(graph), attacks="cascade", eps=0.03).broken_by
+    for attacks in ("pgd-3", square_mask, "fgsm,square-1:target=0"):
         result = evaluate(write(graph), attacks=attacks, eps=0.2)
         (warning,) = (warning for warning in result.warnings if warning.code == "no-gradient")
         assert "FusedMatMul" in warning

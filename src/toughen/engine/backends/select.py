@@ -24,7 +24,7 @@ class EngineSettings(Settings):
     winograd: bool = True
     """Whether a CPU may use Winograd convolutions."""
     fuse: bool = True
-    """Whether attacks that are not compiled may fold BatchNorm into the convolution before it."""
+    """Whether attacks that are not compiled, and not on CUDA, may fold BatchNorm into the convolution before it."""
     graphs: bool = True
     """Whether a GPU may use CUDA graphs."""
     compile: bool | Literal["auto"] = "auto"
@@ -74,8 +74,8 @@ def eager_config(settings: EngineSettings, device: torch.device) -> BackendConfi
     winograd = settings.winograd and device.type == "cpu" and dtype != torch.float16
     if winograd and dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16"):
         winograd = False
-    # Folded weights move, and a graph would not follow.
-    return BackendConfig(dtype, winograd, folded=settings.fuse and not graphed, graphed=graphed)
+    # Folded weights move, and a CUDA graph would not follow. Giving up the graphs must not change a result.
+    return BackendConfig(dtype, winograd, folded=settings.fuse and device.type != "cuda", graphed=graphed)
 
 
 def compiled_config(eager: BackendConfig, int8: bool) -> BackendConfig:

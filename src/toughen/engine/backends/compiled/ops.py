@@ -16,7 +16,7 @@ from toughen.engine.backends.ops import BatchNormArgs, ChannelsLastOps, ConvArgs
 
 _WINOGRAD_MIN_CHANNELS = 48
 _WINOGRAD_MIN_CHANNELS_BESIDE_INT8 = 128
-_INT8_MIN_CHANNELS = 16  # which leaves out the first layer, so the pixels themselves are never rounded
+_INT8_MIN_CHANNELS = 16  # narrower layers gain nothing, and the usual first one would round the pixels
 
 
 class TracedOps(ChannelsLastOps):
