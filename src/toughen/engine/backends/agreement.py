@@ -103,8 +103,8 @@ def answer_of(forward: Forward, module: nn.Module, x: Tensor, rows: int | None =
 def gradients_of(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:
     """Return each input's gradient in that input's memory layout, or None where it has none."""
     differentiable = [index for index, output in enumerate(outputs) if output.requires_grad]
-    if not differentiable:
-        return [None] * len(inputs)
+    if not differentiable:  # no output depends on any input, so none has a gradient
+        return [None for _ in inputs]
     gradients = torch.autograd.grad(
         [outputs[index] for index in differentiable],
         [tensor for tensor in inputs if tensor.requires_grad],

@@ -52,11 +52,9 @@ class TracedOps(ChannelsLastOps):
         suits_int8 = self._suits_int8(conv.weight)
         least_channels = _WINOGRAD_MIN_CHANNELS_BESIDE_INT8 if suits_int8 else _WINOGRAD_MIN_CHANNELS
         if self._fused_winograd and conv.winograd_padding(least_channels) is not None:
-            y = fused_winograd_conv(x, transform_weight(conv.weight), padding)
-            return y if bias is None else y + bias[:, None, None]
+            return _with_bias(fused_winograd_conv(x, transform_weight(conv.weight), padding), bias)
         if suits_int8:
-            y = int8_conv(x, conv.weight, stride, padding)
-            return y if bias is None else y + bias[:, None, None]
+            return _with_bias(int8_conv(x, conv.weight, stride, padding), bias)
         if conv.stride_and_padding(self.dtype) and not conv.weight.requires_grad:
             weight = channels_last(conv.weight, self.dtype)
             return strided_conv(x, weight, bias, phase_kernel(weight, stride), stride, padding)
@@ -72,6 +70,11 @@ class TracedOps(ChannelsLastOps):
 
     def _suits_int8(self, weight: Tensor) -> bool:
         return self._int8 and not weight.requires_grad and min(weight.shape[:2]) >= _INT8_MIN_CHANNELS
+
+
+def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    """Return a convolution's output with its bias added to each channel."""
+    return y if bias is None else y + bias[:, None, None]
 
 
 def _dropout(x: Tensor, **kwargs: Any) -> Tensor:
