@@ -13,7 +13,7 @@ from torch import nn
 import toughen
 from toughen.attacks import log_odds
 from toughen.engine import Engine, EngineSettings, TrainingForward, randomized_copy
-from toughen.engine.backends.cpu.int8_conv import largest_weight
+from toughen.engine.backends.compiled.int8_conv import largest_weight
 from toughen.models import LAST_FEATURES
 
 FLOAT32 = EngineSettings(compile=True, precision="float32")

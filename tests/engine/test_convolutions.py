@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toughen.engine.backends.compiled.fused_winograd import fused_winograd_conv
+from toughen.engine.backends.compiled.int8_conv import int8_conv, largest_weight
 from toughen.engine.backends.cpu.dense_conv import dense_conv, dense_taps, dense_weight
-from toughen.engine.backends.cpu.int8_conv import int8_conv, largest_weight
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, winograd_conv
 

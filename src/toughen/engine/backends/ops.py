@@ -144,8 +144,8 @@ def _has_slow_bfloat16_gradient(conv: ConvArgs, x: Tensor, weight: Tensor) -> bo
     return slow_for_input or slow_for_weight
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Compute attention step by step where that is faster: torch's kernel has a slow bfloat16 gradient on a CPU."""
+def unfused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Compute attention step by step where that is faster: torch's kernel has a slow gradient on a CPU."""
     has_options = any(isinstance(option, Tensor) or bool(option) for option in (*args, *kwargs.values()))
     is_slow = query.is_cpu and query.requires_grad
     if has_options or not is_slow or key.shape[-2] > _UNFUSED_ATTENTION_MAX_TOKENS:
@@ -204,7 +204,7 @@ class ChannelsLastOps(TorchFunctionMode):
         if getattr(func, "__name__", "") in _POOLS_AND_RESHAPES and args and _needs_channels_last_gradient(args[0]):
             args = (_ChannelsLastGradient.apply(args[0]), *args[1:])
         if func is functional.scaled_dot_product_attention and self.dtype == torch.bfloat16:
-            return _attention(*args, **kwargs)
+            return unfused_attention(*args, **kwargs)
         if func is torch.conv2d:
             return self.conv2d(ConvArgs(*args, **kwargs))
         if func is functional.linear:

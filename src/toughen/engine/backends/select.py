@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 
-from toughen.engine.backends.cpu.int8_conv import FULL_WEIGHT, largest_weight
+from toughen.engine.backends.compiled.int8_conv import FULL_WEIGHT, largest_weight
 from toughen.engine.devices import fastest_dtype
 from toughen.utils.settings import Settings
 

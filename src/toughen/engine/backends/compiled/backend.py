@@ -42,6 +42,7 @@ class CompiledBackend(Backend):
         self.config = compiled_config(eager.config, int8)
         self.compiled_batch_size = batch_size
         self._eager = eager
+        self._is_frozen = not any(weight.requires_grad for weight in self.module.parameters())
         self._passes: dict[Hashable, CompiledPass] = {}
         self._up_to_date: set[Hashable] = set()
         self._checked: set[tuple[Hashable, bool, bool]] = set()
@@ -82,15 +83,14 @@ class CompiledBackend(Backend):
         if self.compiled_batch_size is None or len(x) % self.compiled_batch_size != 0:
             return None
         # A frozen module's forward pass also serves the calls that want no gradient, which spares a compilation.
-        is_frozen = not any(weight.requires_grad for weight in self.module.parameters())
-        input_gradient = x.requires_grad or is_frozen
+        input_gradient = x.requires_grad or self._is_frozen
         key = (x.shape, input_gradient, variant)
         if key in self._failed:
             return None
         try:
             self._drop_if_outdated(key)
             if key not in self._passes:
-                self._passes[key] = self._compile(x, input_gradient, is_frozen)
+                self._passes[key] = self._compile(x, input_gradient)
                 self._up_to_date.add(key)
             if (key, x.requires_grad, torch.is_grad_enabled()) not in self._checked:
                 self._eager.check(self._passes[key], x, Tolerance.of(self.config.least_precise_dtype))
@@ -102,7 +102,7 @@ class CompiledBackend(Backend):
             return None
         return self._passes[key]
 
-    def _compile(self, x: Tensor, input_gradient: bool, is_frozen: bool) -> CompiledPass:
+    def _compile(self, x: Tensor, input_gradient: bool) -> CompiledPass:
         config = self.config
         ops = TracedOps(config.dtype, config.winograd, self._eager.head_weight, config.int8)
         with torch.no_grad(), all_seeded(x.device, "trace"), buffers_kept(self.module):
@@ -114,7 +114,7 @@ class CompiledBackend(Backend):
                 self.module,
                 x.detach().clone().requires_grad_(input_gradient),
                 # Prepared weights move, and a CUDA graph would not follow.
-                prepare_weights=is_frozen and not config.graphed,
+                prepare_weights=self._is_frozen and not config.graphed,
             )
 
     def _drop_if_outdated(self, key: Hashable) -> None:

@@ -18,6 +18,9 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # dropout draws from torch's generator, as in an eager pass
     "deterministic": True,  # the order of a sum does not depend on timing
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
+    "cpp.vec_exp_u20": True,  # an inlined exponential, good to two units in the last place
+    "size_asserts": False,  # they cost time in every call, and each pass is checked as a whole
+    "cpp.simd_horizontal_reduction": True,
 }
 
 

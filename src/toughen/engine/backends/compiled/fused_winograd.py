@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from toughen.engine.backends.compiled.storing import stored
 from toughen.engine.backends.cpu.winograd import TILE, WINDOW, products, transforms
 
 
@@ -33,9 +34,8 @@ def _convolve(images: Tensor, kernel: Tensor, padding: int, mirrored: bool) -> T
     height, width = (side + 2 * padding - 2 for side in images.shape[1:3])
     tiles = products(_tiles(images, padding, matrices.input.side), kernel)
     tiles = tiles.view(WINDOW, WINDOW, len(images), -1, -(-width // TILE), kernel.shape[2])
-    rows = _along(2, matrices.output.side, tiles.permute(2, 3, 0, 4, 1, 5)).contiguous()
-    # This makes the compiler store the rows. It would otherwise repeat their sums, which is three times slower.
-    rows = rows.as_strided(rows.shape, rows.stride())
+    # Repeating the sums of the rows would be three times slower.
+    rows = stored(_along(2, matrices.output.side, tiles.permute(2, 3, 0, 4, 1, 5)).contiguous())
     pixels = _along(4, matrices.output.side, rows).contiguous().flatten(3, 4).flatten(1, 2)
     return pixels[:, :height, :width]
 

@@ -8,11 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from toughen.engine.backends.compiled.fused_winograd import fused_winograd_conv
+from toughen.engine.backends.compiled.int8_conv import int8_conv
 from toughen.engine.backends.compiled.literals import Literals
-from toughen.engine.backends.cpu.int8_conv import int8_conv
 from toughen.engine.backends.cpu.strided_conv import phase_kernel, strided_conv
 from toughen.engine.backends.cpu.winograd import transform_weight, transforms
-from toughen.engine.backends.ops import BatchNormArgs, ChannelsLastOps, ConvArgs, cast_bias, channels_last
+from toughen.engine.backends.ops import (
+    BatchNormArgs,
+    ChannelsLastOps,
+    ConvArgs,
+    cast_bias,
+    channels_last,
+    unfused_attention,
+)
 
 _WINOGRAD_MIN_CHANNELS = 48
 _WINOGRAD_MIN_CHANNELS_BESIDE_INT8 = 128
@@ -35,6 +42,8 @@ class TracedOps(ChannelsLastOps):
             return _batch_norm(args[0], BatchNormArgs(*args[1:], **kwargs))
         if func is functional.dropout and args[0].is_cpu and kwargs["training"] and kwargs["p"] > 0:
             return _dropout(*args, **kwargs)
+        if func is functional.scaled_dot_product_attention:
+            return unfused_attention(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "__bool__" and (answer := self._literals.values_of(args[0])) is not None:
             return bool(answer)

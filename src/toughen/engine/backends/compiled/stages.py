@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from toughen.engine.backends.compiled.storing import is_pointwise, is_view, size_of, store_broadcast_results
 from toughen.engine.backends.compiled.tracing import TracedPass
 
 _COPIES = {"_to_copy", "_unsafe_view", "clone"}
@@ -70,12 +71,10 @@ def _is_cheap_to_repeat(node: fx.Node, forward_nodes: set[fx.Node]) -> bool:
     operation: Any = node.target
     if operation is operator.getitem or _is_random(node):
         return False
-    if not (
-        operation.is_view or torch.Tag.pointwise in operation.tags or operation.overloadpacket.__name__ in _COPIES
-    ):
+    if not (is_view(node) or is_pointwise(node) or operation.overloadpacket.__name__ in _COPIES):
         return False
     activations = [source for source in node.all_input_nodes if source in forward_nodes]
-    return sum(_size(source) >= _size(node) for source in activations) <= 1
+    return sum(size_of(source) >= size_of(node) for source in activations) <= 1
 
 
 def _readers(sources: Iterable[fx.Node]) -> set[fx.Node]:
@@ -83,13 +82,8 @@ def _readers(sources: Iterable[fx.Node]) -> set[fx.Node]:
     found = set()
     for source in sources:
         for user in source.users:
-            found |= _readers([user]) if getattr(user.target, "is_view", False) else {user}
+            found |= _readers([user]) if is_view(user) else {user}
     return {node for node in found if isinstance(node.meta.get("val"), Tensor)}
-
-
-def _size(node: fx.Node) -> int:
-    value = node.meta["val"]
-    return value.numel() if isinstance(value, Tensor) else 0
 
 
 def _descendants(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
@@ -129,4 +123,5 @@ def _subgraph(
         if node in body:
             copies[node] = part.node_copy(node, copies.__getitem__)
     part.output([None if node is None else copies[node] for node in results])
+    store_broadcast_results(part)
     return fx.GraphModule(torch.nn.Module(), part)

@@ -25,11 +25,12 @@ def join_phases(blocks: Tensor, shape: torch.Size, stride: int, padding: int) ->
     """Turn the full convolution of an output's gradient with a `phase_kernel` into the gradient of the input."""
     count, channels, height, width = shape
     rows, columns = (stride * side for side in blocks.shape[2:])
-    by_phase = blocks.permute(0, 2, 3, 1).unflatten(3, (stride, -1))
-    gradient = by_phase.transpose(2, 3).reshape(count, rows, columns, channels)
-    # The convolution's padding is cut off, and pixels that no window covered get zeros.
-    margins = (0, 0, -padding, padding + width - columns, -padding, padding + height - rows)
-    return pad(gradient, margins).permute(0, 3, 1, 2)
+    by_phase = blocks.permute(0, 2, 3, 1).unflatten(3, (stride, stride, channels))
+    gradient = by_phase.transpose(2, 3).reshape(count, rows, columns, channels).permute(0, 3, 1, 2)
+    gradient = gradient[:, :, padding : padding + height, padding : padding + width]
+    if gradient.shape == shape:
+        return gradient
+    return pad(gradient, (0, width - gradient.shape[3], 0, height - gradient.shape[2]))  # no window covered these
 
 
 class _StridedConv(torch.autograd.Function):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from toughen.engine.backends.compiled.storing import stored
 from toughen.engine.backends.cpu.strided_conv import join_phases, phase_kernel
 
 FULL_WEIGHT = 127
@@ -39,7 +40,7 @@ def largest_weight() -> int | None:
     for weight in (FULL_WEIGHT, FULL_WEIGHT // 2):
         kernel = torch.full((channels, channels, 3, 3), weight, dtype=torch.int8, device="cpu")
         try:
-            sums = _products(images, _pack(kernel, ones, 1, list(images.shape)), ones, None, 3, 1, torch.float32)
+            sums = _convolve(images, kernel, ones, stride=1, padding=0, dtype=torch.float32)
         except AttributeError, RuntimeError:  # torch registers oneDNN's operators, but does not promise them
             return None
         if (sums == _LEVELS * weight * kernel[0].numel()).all():
@@ -48,11 +49,12 @@ def largest_weight() -> int | None:
 
 
 @torch.library.custom_op("toughen::int8_pack", mutates_args=())
-def _pack(kernel: Tensor, scale: Tensor, stride: int, image_shape: list[int]) -> Tensor:
+def _pack(kernel: Tensor, stride: int, padding: int, image_shape: list[int]) -> Tensor:
     """Put an int8 kernel into oneDNN's layout, and return a ticket that keeps it for as long as it lives."""
     number = next(_tickets)
+    scale = torch.ones(1, dtype=torch.float32, device="cpu")  # the layout does not depend on it
     _packed_weights[number] = torch.ops.onednn.qconv_prepack(
-        kernel, scale, 1.0, 0, [stride] * 2, [0, 0], [1, 1], 1, image_shape
+        kernel, scale, 1.0, 0, [stride] * 2, [padding] * 2, [1, 1], 1, image_shape
     )
     ticket = torch.tensor(number, device="cpu")
     weakref.finalize(ticket.untyped_storage(), _packed_weights.pop, number)
@@ -60,43 +62,55 @@ def _pack(kernel: Tensor, scale: Tensor, stride: int, image_shape: list[int]) ->
 
 
 @_pack.register_fake
-def _(kernel: Tensor, scale: Tensor, stride: int, image_shape: list[int]) -> Tensor:
+def _(kernel: Tensor, stride: int, padding: int, image_shape: list[int]) -> Tensor:
     return kernel.new_empty((), dtype=torch.long)
 
 
-@torch.library.custom_op("toughen::int8_products", mutates_args=())
 def _products(
-    levels: Tensor, ticket: Tensor, scale: Tensor, bias: Tensor | None, size: int, stride: int, dtype: torch.dtype
+    levels: Tensor, ticket: Tensor, scale: Tensor, size: int, stride: int, padding: int, dtype: torch.dtype
 ) -> Tensor:
-    """Convolve uint8 images with a packed kernel, without padding. Each channel is scaled, and gets its bias."""
-    zero_points = torch.zeros_like(scale, dtype=torch.long)
-    geometry = ([stride] * 2, [0, 0], [1, 1], 1)
+    """Convolve uint8 images with a packed kernel, and scale each channel of the sums."""
+    weights = (_packed_weights[int(ticket)], scale, torch.zeros_like(scale, dtype=torch.long), None)
+    geometry = ([stride] * 2, [padding] * 2, [1, 1], 1)
+    unscaled = (1.0, 0)
+    no_activation = ("none", [], "")
     result: Tensor = torch.ops.onednn.qconv_pointwise(
-        levels,
-        1.0,
-        0,
-        _packed_weights[int(ticket)],
-        scale,
-        zero_points,
-        bias,
-        *geometry,
-        1.0,
-        0,
-        dtype,
-        "none",
-        [],
-        "",
+        levels, *unscaled, *weights, *geometry, *unscaled, dtype, *no_activation
     )
     return result
 
 
-@_products.register_fake
+# `custom_op` would wrap each call in checks that take as long as a small layer.
+torch.library.define("toughen::int8_products", torch.library.infer_schema(_products, mutates_args=()))
+torch.library.impl("toughen::int8_products", "cpu", _products)
+
+
+@torch.library.register_fake("toughen::int8_products")
 def _(
-    levels: Tensor, ticket: Tensor, scale: Tensor, bias: Tensor | None, size: int, stride: int, dtype: torch.dtype
+    levels: Tensor, ticket: Tensor, scale: Tensor, size: int, stride: int, padding: int, dtype: torch.dtype
 ) -> Tensor:
-    height, width = ((side - size) // stride + 1 for side in levels.shape[2:])
+    height, width = ((side + 2 * padding - size) // stride + 1 for side in levels.shape[2:])
     shape = (len(levels), len(scale), height, width)
     return torch.empty(shape, dtype=dtype, device=levels.device, memory_format=torch.channels_last)
+
+
+def _convolve(
+    levels: Tensor, kernel: Tensor, scale: Tensor, stride: int, padding: int, dtype: torch.dtype
+) -> Tensor:
+    """Convolve uint8 images with an int8 kernel, whose output channels have these scales."""
+    ticket = _pack(kernel, stride, padding, list(levels.shape))
+    sums: Tensor = torch.ops.toughen.int8_products(levels, ticket, scale, kernel.shape[-1], stride, padding, dtype)
+    return sums
+
+
+def _sums_of_ones(kernel: Tensor, like: Tensor, stride: int, padding: int) -> Tensor:
+    """Return what `kernel` makes of an image of ones, which is less where it reaches into the padding."""
+    taps = kernel.sum(1, keepdim=True, dtype=torch.float32)
+    if padding == 0:
+        return taps.sum((1, 2, 3))[:, None, None]
+    with torch.autocast("cpu", enabled=False):
+        sums = torch.conv2d(taps.new_ones(1, 1, *like.shape[2:]), taps, None, stride, padding)
+    return sums.contiguous(memory_format=torch.channels_last)
 
 
 def _shared_axes(size: int) -> tuple[int, ...]:
@@ -115,23 +129,20 @@ class _Int8Conv(torch.autograd.Function):
         limit = largest_weight()
         assert limit is not None
         weight_scale = (weight.abs().amax((1, 2, 3)) / limit).clamp(min=_LEAST_SCALE)
-        rounded = (weight / weight_scale[:, None, None, None]).round()
-        kernel = rounded.to(torch.int8)
+        kernel = (weight / weight_scale[:, None, None, None]).round().to(torch.int8)
         ctx.save_for_backward(kernel, weight_scale)
         ctx.geometry = (x.shape, stride, padding)
 
-        values = x.float()
+        values = stored(x.contiguous(memory_format=torch.channels_last)).float()
         lowest = values.amin(_shared_axes(size), keepdim=True).clamp(max=0)
         highest = values.amax(_shared_axes(size), keepdim=True).clamp(min=0)
         scale = ((highest - lowest) / (_LEVELS - 1)).clamp(min=_LEAST_SCALE)
         zero_point = (-lowest / scale).ceil()
-        levels = _as_bytes(pad(values, (padding,) * 4) * scale.reciprocal() + zero_point)
+        levels = _as_bytes(values * scale.reciprocal() + zero_point)
 
-        ticket = _pack(kernel, weight_scale, stride, list(levels.shape))
-        sums = _products(levels, ticket, weight_scale, None, size, stride, x.dtype)
-        sum_of_weights = (rounded.sum((1, 2, 3)) * weight_scale)[:, None, None]
-        y: Tensor = (sums - zero_point * sum_of_weights) * scale
-        return y.to(x.dtype)
+        sums = _convolve(levels, kernel, weight_scale, stride, padding, x.dtype)
+        sums_of_ones = _sums_of_ones(kernel, levels, stride, padding) * weight_scale[:, None, None]
+        return ((sums - zero_point * sums_of_ones) * scale).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -142,15 +153,16 @@ class _Int8Conv(torch.autograd.Function):
         size = phases.shape[-1]
         # With a stride of 1, the rim that the padding would cut off afterwards is not computed.
         trimmed = min(padding, size - 1) if stride == 1 else 0
+        rim = size - 1 - trimmed
 
         values = grad * weight_scale[:, None, None]  # so the forward pass's kernel serves here too
+        values = stored(values.contiguous(memory_format=torch.channels_last))
         scale = (values.abs().amax(_shared_axes(size), keepdim=True) / (_MIDDLE - 1)).clamp(min=_LEAST_SCALE)
-        levels = _as_bytes(pad(values, (size - 1 - trimmed,) * 4) * scale.reciprocal() + _MIDDLE)
+        levels = _as_bytes(values * scale.reciprocal() + _MIDDLE)
 
-        ones = weight_scale.new_ones(len(phases))
-        bias = -_MIDDLE * phases.sum((1, 2, 3), dtype=torch.float32)
-        sums = _products(levels, _pack(phases, ones, 1, list(levels.shape)), ones, bias, size, 1, grad.dtype)
-        return join_phases((sums * scale).to(grad.dtype), shape, stride, padding - trimmed), None, None, None
+        sums = _convolve(levels, phases, weight_scale.new_ones(len(phases)), 1, rim, torch.float32)
+        blocks = (sums - _MIDDLE * _sums_of_ones(phases, levels, 1, rim)) * scale
+        return join_phases(blocks.to(grad.dtype), shape, stride, padding - trimmed), None, None, None
 
 
 def int8_conv(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
