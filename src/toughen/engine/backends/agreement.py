@@ -93,11 +93,18 @@ def answer_of(forward: Forward, module: nn.Module, x: Tensor, rows: int | None =
         if logits.requires_grad and inputs:
             combination = torch.empty_like(logits).normal_(generator=generator(x.device, "check"))
             gradients = list(torch.autograd.grad(logits, inputs, combination, materialize_grads=True))
-    gradients = [
-        gradient.to_dense().nan_to_num(0, 0, 0) for gradient in gradients
-    ]  # the engine mends those entries
+    # The engine mends the entries that are not finite.
+    gradients = [gradient.to_dense().nan_to_num(0, 0, 0) for gradient in gradients]
     input_gradient = gradients.pop(0) if x.requires_grad else torch.zeros_like(x)
     return Answer(logits.detach(), input_gradient[:rows], gradients)
+
+
+def weights_to_differentiate(module: nn.Module) -> list[Tensor]:
+    """Return the weights that a compiled or recorded pass gives gradients, or raise if it cannot."""
+    weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
+    if weights and has_gradient_hooks(module):  # they would run within the pass, and again after it
+        raise RuntimeError("its parameters have gradient hooks")
+    return weights
 
 
 def gradients_of(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: list[Tensor]) -> list[Tensor | None]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from toughen.engine.backends.agreement import Forward
+from toughen.engine.backends.agreement import Forward, weights_to_differentiate
 from toughen.engine.backends.compiled.stages import split_into_stages
 from toughen.engine.backends.compiled.tracing import trace_pass
 from toughen.engine.backends.module_state import ModuleState, attributes_kept, unchanged_python_state
 from toughen.models import Output
-from toughen.utils.modules import buffers_kept, has_forward_hooks, has_gradient_hooks
+from toughen.utils.modules import buffers_kept, has_forward_hooks
 from toughen.utils.random import all_seeded
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
@@ -35,9 +35,7 @@ class CompiledPass:
     """
 
     def __init__(self, forward: Forward, module: nn.Module, x: Tensor, prepare_weights: bool) -> None:
-        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
-        if self.weights and has_gradient_hooks(module):  # they would be traced, and run again afterwards
-            raise RuntimeError("its parameters have gradient hooks")
+        self.weights = weights_to_differentiate(module)
         if has_forward_hooks(module):  # they may log or count, and would run only in the trace
             raise RuntimeError("its layers have forward hooks")
         self.module_state = ModuleState(module, x.device)

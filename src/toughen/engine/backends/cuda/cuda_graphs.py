@@ -14,11 +14,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from toughen.engine.backends.agreement import Forward, differ, gradients_of
+from toughen.engine.backends.agreement import Forward, differ, gradients_of, weights_to_differentiate
 from toughen.engine.backends.module_state import ModuleState, unchanged_python_state
 from toughen.models import Output
 from toughen.utils.errors import brief
-from toughen.utils.modules import buffers_kept, has_gradient_hooks
+from toughen.utils.modules import buffers_kept
 from toughen.utils.process import location_in_user_code
 from toughen.utils.random import generator, seeded
 
@@ -88,9 +88,7 @@ class _Recording:
 
     def __init__(self, run: Forward, module: nn.Module, x: Tensor, pool: Any) -> None:
         self.x = x.detach().clone().requires_grad_(x.requires_grad)
-        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
-        if self.weights and has_gradient_hooks(module):  # they would run in the graph, and again after it
-            raise RuntimeError("its parameters have gradient hooks")
+        self.weights = weights_to_differentiate(module)
         self.pending_pass: object = None  # the pass whose activations the pool holds
         self.module_state = ModuleState(module, x.device)
         attached_outputs: list[Tensor] = []
