@@ -18,6 +18,7 @@ from toughen.config import (
     resolve_config,
 )
 from toughen.data import ImageStatistics
+from toughen.engine import forward_operations
 from toughen.models import build
 
 PHOTOS = ImageStatistics(
@@ -99,11 +100,21 @@ def test_more_time_buys_a_larger_model_as_far_as_there_are_images():
         models = [build(planned_model(10.0**power), PHOTOS.shape, 10) for power in range(13, 20)]
     sizes = [sum(parameter.numel() for parameter in model.parameters()) for model in models]
     assert sizes == sorted(sizes)
-    assert sizes[0] < 1e5
+    assert sizes[0] < 1e6
     assert sizes[-1] > 1e7
     few = replace(CIFAR, training_images=300)
     assert planned_model(1e19, few).startswith("compact")
     assert planned_model(1e19, replace(few, extra_images=10**6)).startswith("wrn")
+
+
+def test_a_small_network_needs_few_epochs_and_a_large_one_twelve():
+    def operations(name, epochs):
+        forward = forward_operations(build(name, PHOTOS.shape, 10), torch.rand(1, *PHOTOS.shape))
+        return epochs * CIFAR.training_images * 5 * forward / 0.4
+
+    assert planned_model(operations("compactfc-1-24-silu", 3)) == "compactfc-1-24-silu"
+    assert planned_model(operations("compact-2-96-silu", 11)) == "compactfc-1-64-silu"
+    assert planned_model(operations("compact-2-96-silu", 13)) == "compact-2-96-silu"
 
 
 def test_the_users_choices_win_over_the_plan():

@@ -86,7 +86,7 @@ def test_traced_gradients_match_and_follow_updates(name, graphs, notices):
 @pytest.mark.parametrize(("name", "precision"), [("residual", torch.float32), ("vit", torch.bfloat16)])
 def test_int8_is_close_and_each_image_is_on_its_own(name, precision, graphs, monkeypatch, notices):
     monkeypatch.setattr("toughen.engine.backends.select.fastest_dtype", lambda _: precision)
-    x, y = blobs(6, shape=SHAPE)
+    x, y = blobs(16, shape=SHAPE)
     engine = Engine(randomized(name), x, EngineSettings(compile=True)).using(int8=True)
     assert 1e-3 < gradient_error(engine, x, y) < 0.3
     assert "int8" in engine.describe()
@@ -303,7 +303,7 @@ def test_int8_keeps_the_gradient_through_weights_that_depend_on_the_image(graphs
             rows = x.view(-1, 16)
             return nn.functional.linear(rows.detach(), rows[:16]).view_as(x) + x
 
-    x, y = blobs(4)
+    x, y = blobs(8)
     model = around(Dynamic())
     plain = Engine(model, x, PLAIN).using(batch_statistics=True).gradient(x, log_odds, y).gradient
     engine = Engine(model, x, EngineSettings(compile=True)).using(int8=True, batch_statistics=True)

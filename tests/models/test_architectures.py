@@ -62,6 +62,11 @@ def test_any_shape(name, shape):
     assert network.get_submodule(head_layer(name, shape)).out_features == 7
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 19), (5, 16, 17), (1, 28, 28), (3, 97, 64), (3, 40, 250)])
+def test_the_fully_connected_layer_fits_the_last_map(shape):
+    assert build_architecture("compactfc-1-4", shape, 7)(torch.rand(2, *shape)).shape == (2, 7)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

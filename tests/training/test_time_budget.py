@@ -73,13 +73,13 @@ def test_time_is_kept_for_the_last_validation(seconds, clock, monkeypatch):
 
 
 def test_the_plan_is_for_the_time_that_decoding_leaves(clock, monkeypatch):
-    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e9)
+    monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 2e9)
     clock.step = lambda: 60
     whole, late = (
-        toughen.train(data=blobs(), minutes=5, device="cpu", progress=False, started=clock.now - spent).config
+        toughen.train(data=blobs(80), minutes=5, device="cpu", progress=False, started=clock.now - spent).config
         for spent in (0, 298)
     )
-    assert (whole.model, late.model) == ("compact-1-24-silu", "compact-1-16-silu")
+    assert (whole.model, late.model) == ("compactfc-1-24-silu", "compactfc-1-16-silu")
 
 
 def test_a_resumed_run_keeps_its_choices_and_the_time_used(clock, tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_resumed_run_keeps_its_choices_and_the_time_used(clock, tmp_path, monk
     stored = (tmp_path / "config.toml").read_text()
     clock.now = 1000.0
     monkeypatch.setattr("toughen.training.preparation.peak_operations", lambda device: 1e15)
-    assert train().config.model == "compact-1-16-silu"
+    assert train().config.model == "compactfc-1-16-silu"
     assert 28.5 <= 12 + clock.now - 1000 <= 30
     assert (tmp_path / "config.toml").read_text() == stored
     ended = clock.now

@@ -17,11 +17,11 @@ from toughen.models import BuiltInNetwork
 from toughen.threats import Threat
 
 _MODELS_BY_SIZE = (
-    "compact-1-16-silu",
-    "compact-1-24-silu",
-    "compact-1-32-silu",
-    "compact-1-48-silu",
-    "compact-1-64-silu",
+    "compactfc-1-16-silu",
+    "compactfc-1-24-silu",
+    "compactfc-1-32-silu",
+    "compactfc-1-48-silu",
+    "compactfc-1-64-silu",
     "compact-2-96-silu",
     "compact-2-128-silu",
     "preactresnet18-silu",
@@ -31,7 +31,8 @@ _MODELS_BY_SIZE = (
 _SHARE_OF_PEAK = {"cpu": 0.4, "cuda": 0.3, "mps": 0.3}
 _LEAST_FORWARD_OPERATIONS = 1e6  # below this, the cost of each call decides the time
 _MOST_PARAMETERS_AN_IMAGE = 4000
-_LEAST_EPOCHS = 12  # that a chosen network must get, and twice as many with AWP
+_LEAST_EPOCHS = 12
+_MOST_OPERATIONS_AN_IMAGE_SEEN = 100  # so a network of 10 million operations must see 100,000 images
 
 _ONE_STEP = {"method": "nfgsm"}
 _OVERFITTING_PARAMETER_EPOCHS = 5000  # epochs times parameters for each image, from which AWP is worth its time
@@ -67,9 +68,8 @@ class Planner:
                 forward = forward_operations(module, torch.empty(1, *shape))
             model = ModelSummary(True, forward_operations=forward, parameters=count_parameters(module))
             method = self._method_settings(model)
-            needed_epochs = 2 * _LEAST_EPOCHS if "awp.gamma" in method else _LEAST_EPOCHS
             is_too_large = model.parameters > _MOST_PARAMETERS_AN_IMAGE * self._distinct_images
-            if is_too_large or self._epochs(method, model) < needed_epochs:
+            if is_too_large or self._epochs(method, model) < self._needed_epochs(method, model):
                 break
             largest = name
         return largest
@@ -88,6 +88,15 @@ class Planner:
         if self._has_preset(FINETUNE) or "optimizer.name" in self.request.settings:
             return plan
         return plan | self._optimizer_settings(epochs, model) | {"eps_warmup": method.adversary.radius_warmup}
+
+    def _needed_epochs(self, method: Mapping[str, Any], model: ModelSummary) -> float:
+        """Return the fewest epochs in which this network learns more than a smaller one would in that time."""
+        if "awp.gamma" in method:
+            return 2 * _LEAST_EPOCHS
+        if self._has_preset(HANDWRITING):  # its attack grows stronger from epoch to epoch
+            return _LEAST_EPOCHS
+        images_to_see = model.forward_operations / _MOST_OPERATIONS_AN_IMAGE_SEEN
+        return min(_LEAST_EPOCHS, images_to_see / self.data.training_images)
 
     def _method_settings(self, model: ModelSummary) -> dict[str, Any]:
         """Return the method for this model, unless the user chose one."""

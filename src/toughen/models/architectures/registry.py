@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from toughen.models.architectures.base import Architecture, Layers
-from toughen.models.architectures.compact import COMPACT
+from toughen.models.architectures.compact import COMPACT, COMPACT_FC
 from toughen.models.architectures.resnet import PREACT_RESNET18, RAW_SHORTCUT_RESNET18, RESNET18
 from toughen.models.architectures.small import SMALL_CNN, SMALL_CNN_CIFAR
 from toughen.models.architectures.wide_resnet import WIDE_RESNET
@@ -35,6 +35,7 @@ register(PREACT_RESNET18)
 register(RAW_SHORTCUT_RESNET18)
 register(RESNET18)
 register(COMPACT)
+register(COMPACT_FC)
 register(SMALL_CNN)
 register(SMALL_CNN_CIFAR)
 

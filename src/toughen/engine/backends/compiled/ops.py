@@ -24,6 +24,7 @@ from toughen.engine.backends.ops import (
 _WINOGRAD_MIN_CHANNELS = 48
 _WINOGRAD_MIN_CHANNELS_BESIDE_INT8 = 128
 _INT8_MIN_CHANNELS = 16  # narrower layers gain nothing, and the usual first one would round the pixels
+_INT8_MIN_POSITIONS = 64  # in the whole batch; on fewer, rounding the weights costs more than it saves
 
 
 class TracedOps(ChannelsLastOps):
@@ -58,7 +59,7 @@ class TracedOps(ChannelsLastOps):
         _, stride, padding = geometry
         x = channels_last(conv.input, self.dtype)
         bias = cast_bias(conv.bias, self.dtype)
-        suits_int8 = self._suits_int8(conv.weight)
+        suits_int8 = self._suits_int8(conv.input, conv.weight)
         least_channels = _WINOGRAD_MIN_CHANNELS_BESIDE_INT8 if suits_int8 else _WINOGRAD_MIN_CHANNELS
         if self._fused_winograd and conv.winograd_padding(least_channels) is not None:
             return _with_bias(fused_winograd_conv(x, transform_weight(conv.weight), padding), bias)
@@ -70,15 +71,18 @@ class TracedOps(ChannelsLastOps):
         return super().conv2d(conv)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight is self.head_weight or weight.dim() != 2 or not self._suits_int8(weight):
+        if weight is self.head_weight or weight.dim() != 2 or not self._suits_int8(input, weight):
             return super().linear(input, weight, bias)
         rows_as_pixels = input.to(self.dtype).reshape(1, -1, 1, weight.shape[1]).permute(0, 3, 1, 2)
         y = int8_conv(rows_as_pixels, weight[:, :, None, None], stride=1, padding=0)
         y = y.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
         return y if bias is None else y + bias.to(self.dtype)
 
-    def _suits_int8(self, weight: Tensor) -> bool:
-        return self._int8 and not weight.requires_grad and min(weight.shape[:2]) >= _INT8_MIN_CHANNELS
+    def _suits_int8(self, x: Tensor, weight: Tensor) -> bool:
+        if not self._int8 or weight.requires_grad:
+            return False
+        positions = x.numel() // weight.shape[1]
+        return min(weight.shape[:2]) >= _INT8_MIN_CHANNELS and positions >= _INT8_MIN_POSITIONS
 
 
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
