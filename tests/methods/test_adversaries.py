@@ -102,6 +102,16 @@ def test_cat_rises_when_validation_stalls_and_takes_the_best_weights():
         quick_train(method="cat", cat={"patience": 1})
 
 
+def test_attas_overshoot_is_the_same_as_a_larger_radius(model):
+    def perturbation(settings, threat):
+        method, batch = set_up("atta", {"atta": {"steps": 8, **settings}}, y=Y)
+        return method.adversary.perturb(batch, Engine(model, X), method.objective, threat) - batch.clean
+
+    ours = perturbation({"overshoot": 1.5}, THREAT)
+    torch.testing.assert_close(ours, perturbation({}, THREAT.scaled(1.5)))
+    assert float(ours.abs().max()) == pytest.approx(1.5 * EPS)
+
+
 def test_atta_carries_a_perturbation_through_crops_and_mirrors(model):
     method, batch = set_up("atta", {"atta": {"reset": 2}}, y=Y, padding=2)
     atta = method.adversary

@@ -43,6 +43,9 @@ _MOST_GAMMA = 0.03
 _LAYERS_OF_MEASURED_GAMMA = 7
 _ONE_STEP_EPOCHS_TO_FINE_TUNE = 60  # they take less time than the preset's epochs of PGD
 
+_OVERSHOOT = 1.2  # on handwriting, where the attacks of training miss what longer ones find
+_LARGEST_RADIUS_TO_OVERSHOOT = 0.3  # from 0.5, every image can be turned into the same grey
+
 _LEAST_EPOCHS_TO_CROP = 8
 _LEAST_EPOCHS_TO_VALIDATE = 40
 _USUAL_UPDATES = 1000
@@ -105,7 +108,8 @@ class Planner:
         eps = self.threat.eps
         is_linf = self.threat.norm == "linf"
         if is_linf and self._has_preset(HANDWRITING):  # short attacks stall there, so each goes on from the last
-            return {"method": "atta", "atta.steps": 5, "atta.step": eps / 6}
+            overshoot = _OVERSHOOT if eps <= _LARGEST_RADIUS_TO_OVERSHOOT else 1.0
+            return {"method": "atta", "atta.steps": 5, "atta.step": eps / 6, "atta.overshoot": overshoot}
         if not is_linf or eps > 1.25 * self.threat.geometry.usual_radius:  # one step is not enough there
             return self._pgd_settings()
         if self._has_preset(FINETUNE):

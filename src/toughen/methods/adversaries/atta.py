@@ -5,12 +5,13 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from toughen.engine import Engine
 from toughen.methods.adversaries.ascent import NEAR_CLEAN_STD, AscentSettings, GradientAscent
 from toughen.methods.adversaries.canvases import make_canvases, read_canvases, write_canvases
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import Threat
-from toughen.utils.settings import NonNegative
+from toughen.utils.settings import NonNegative, Positive
 
 
 class AttaSettings(AscentSettings):
@@ -20,6 +21,8 @@ class AttaSettings(AscentSettings):
     climb: Literal["objective", "ce"] = "ce"
     reset: NonNegativeInt | None = None
     """The epochs between fresh starts, or 0 for none. By default 10, and 0 at a radius as large as MNIST's."""
+    overshoot: Positive = 1.0
+    """The attack's radius and step, as a multiple of the usual ones. The paper has 1."""
 
     def completed(self, threat: Threat) -> Self:
         reset = self.reset
@@ -43,6 +46,9 @@ class Atta(GradientAscent[AttaSettings]):
     def setup(self, context: Context) -> None:
         self.canvases = make_canvases(context, self.name)
         self._reset()
+
+    def perturb(self, batch: Batch, engine: Engine, objective: Objective[Any], threat: Threat) -> Tensor:
+        return super().perturb(batch, engine, objective, threat.scaled(self.settings.overshoot))
 
     def start(self, batch: Batch, objective: Objective[Any], threat: Threat) -> Tensor:
         return threat.project(batch.clean, batch.clean + read_canvases(self.canvases, batch))
