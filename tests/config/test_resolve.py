@@ -107,6 +107,13 @@ def test_more_time_buys_a_larger_model_as_far_as_there_are_images():
     assert planned_model(1e19, replace(few, extra_images=10**6)).startswith("wrn")
 
 
+def test_more_time_never_buys_a_smaller_model_on_few_images():
+    few = replace(CIFAR, training_images=2000)
+    names = [planned_model(epochs * 3e11, few) for epochs in (5, 13, 19, 25)]
+    assert names == sorted(names)
+    assert names[0] != names[-1]
+
+
 def test_a_small_network_needs_few_epochs_and_a_large_one_twelve():
     def operations(name, epochs):
         forward = forward_operations(build(name, PHOTOS.shape, 10), torch.rand(1, *PHOTOS.shape))

@@ -105,6 +105,9 @@ def test_cat_rises_when_validation_stalls_and_takes_the_best_weights():
 def test_attas_overshoot_is_the_same_as_a_larger_radius(model):
     def perturbation(settings, threat):
         method, batch = set_up("atta", {"atta": {"steps": 8, **settings}}, y=Y)
+        batch.index = torch.arange(48)
+        batch.view = CropAndFlip.draw(AugmentSettings(), 48, torch.Generator())
+        batch.clean = X
         return method.adversary.perturb(batch, Engine(model, X), method.objective, threat) - batch.clean
 
     ours = perturbation({"overshoot": 1.5}, THREAT)

@@ -67,6 +67,12 @@ def test_the_fully_connected_layer_fits_the_last_map(shape):
     assert build_architecture("compactfc-1-4", shape, 7)(torch.rand(2, *shape)).shape == (2, 7)
 
 
+@pytest.mark.parametrize("method", ["pgd", "nfgsm"])
+def test_a_batch_too_small_for_batch_norm_is_named(method):
+    with pytest.raises(ToughenError, match="on a batch of 1"):
+        toughen.train("compactfc-0-2", blobs(6), method=method, epochs=1, batch_size=1, progress=False)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -70,9 +70,8 @@ class Planner:
                 module = BuiltInNetwork(name).build(shape, self.data.classes, None)
                 forward = forward_operations(module, torch.empty(1, *shape))
             model = ModelSummary(True, forward_operations=forward, parameters=count_parameters(module))
-            method = self._method_settings(model)
             is_too_large = model.parameters > _MOST_PARAMETERS_AN_IMAGE * self._distinct_images
-            if is_too_large or self._epochs(method, model) < self._needed_epochs(method, model):
+            if is_too_large or not self._gets_enough_epochs(model):
                 break
             largest = name
         return largest
@@ -92,14 +91,23 @@ class Planner:
             return plan
         return plan | self._optimizer_settings(epochs, model) | {"eps_warmup": method.adversary.radius_warmup}
 
-    def _needed_epochs(self, method: Mapping[str, Any], model: ModelSummary) -> float:
-        """Return the fewest epochs in which this network learns more than a smaller one would in that time."""
+    def _gets_enough_epochs(self, model: ModelSummary) -> bool:
+        """Return whether the budget lets this network learn more than a smaller one would."""
+        method = self._method_settings(model)
+        epochs = self._epochs(method, model)
         if "awp.gamma" in method:
-            return 2 * _LEAST_EPOCHS
+            # A network that overfits only later had enough epochs before AWP was added.
+            overfits_early = self._parameter_epochs(_LEAST_EPOCHS, model) >= _OVERFITTING_PARAMETER_EPOCHS
+            return not overfits_early or epochs >= 2 * _LEAST_EPOCHS
+        if epochs >= _LEAST_EPOCHS:
+            return True
         if self._has_preset(HANDWRITING):  # its attack grows stronger from epoch to epoch
-            return _LEAST_EPOCHS
-        images_to_see = model.forward_operations / _MOST_OPERATIONS_AN_IMAGE_SEEN
-        return min(_LEAST_EPOCHS, images_to_see / self.data.training_images)
+            return False
+        images_seen = epochs * self.data.training_images
+        return images_seen >= model.forward_operations / _MOST_OPERATIONS_AN_IMAGE_SEEN
+
+    def _parameter_epochs(self, epochs: float, model: ModelSummary) -> float:
+        return epochs * model.parameters / self._distinct_images
 
     def _method_settings(self, model: ModelSummary) -> dict[str, Any]:
         """Return the method for this model, unless the user chose one."""
@@ -116,7 +124,7 @@ class Planner:
             if "minutes" in self.request.settings:
                 return dict(_ONE_STEP)
             return _ONE_STEP | {"epochs": _ONE_STEP_EPOCHS_TO_FINE_TUNE}
-        parameter_epochs = self._epochs(_ONE_STEP, model) * model.parameters / self._distinct_images
+        parameter_epochs = self._parameter_epochs(self._epochs(_ONE_STEP, model), model)
         if parameter_epochs < _OVERFITTING_PARAMETER_EPOCHS:
             return dict(_ONE_STEP)
         gamma = min(_LEAST_GAMMA * math.sqrt(parameter_epochs / _OVERFITTING_PARAMETER_EPOCHS), _MOST_GAMMA)

@@ -27,7 +27,7 @@ from toughen.engine.microbatch import (
 )
 from toughen.engine.options import Options
 from toughen.engine.probe import keep_older_tf32_switch_readable, make_probe, runs_on_one_image, weight_dtype
-from toughen.models import OutputReader
+from toughen.models import OutputReader, explain_shape_errors
 from toughen.utils.errors import DeviceFullError, brief
 from toughen.utils.modules import frozen, frozen_norms, full_precision, untracked
 from toughen.utils.mps import is_out_of_memory
@@ -223,7 +223,7 @@ class Runner:
             with nullcontext() if backend.low_precision else full_precision(self.device):
                 return [function(backend, *chunk) for chunk in chunks]
 
-        with untracked(self.module, spared=self._frozen_norms) if options.batch_statistics else nullcontext():
+        with self._train_mode(chunks[0][0]) if options.batch_statistics else nullcontext():
             backend = self.backend(options)
             try:
                 results = run(backend)
@@ -237,6 +237,12 @@ class Runner:
         if len(results) == 1:
             return list(results[0])
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    @contextmanager
+    def _train_mode(self, x: Tensor) -> Iterator[None]:
+        """Run the module on batch statistics, and name the cause if a batch like `x` does not suit it."""
+        with explain_shape_errors(x, training=True), untracked(self.module, spared=self._frozen_norms):
+            yield
 
     def _cut(self, batch: Tensor, options: Options) -> tuple[Tensor, ...]:
         if options.batch_statistics:

@@ -1,8 +1,8 @@
 """ATTA, adversarial training with transferable adversarial examples."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from toughen.engine import Engine
@@ -11,7 +11,7 @@ from toughen.methods.adversaries.canvases import make_canvases, read_canvases, w
 from toughen.methods.base import Context, EpochEnd, Objective
 from toughen.methods.step import Batch, Step
 from toughen.threats import Threat
-from toughen.utils.settings import NonNegative, Positive
+from toughen.utils.settings import NonNegative, Number
 
 
 class AttaSettings(AscentSettings):
@@ -21,8 +21,8 @@ class AttaSettings(AscentSettings):
     climb: Literal["objective", "ce"] = "ce"
     reset: NonNegativeInt | None = None
     """The epochs between fresh starts, or 0 for none. By default 10, and 0 at a radius as large as MNIST's."""
-    overshoot: Positive = 1.0
-    """The attack's radius and step, as a multiple of the usual ones. The paper has 1."""
+    overshoot: Annotated[Number, Field(ge=1, le=2)] = 1.0
+    """The attack's radius and step, as a multiple of the usual ones. It is from 1, as in the paper, to 2."""
 
     def completed(self, threat: Threat) -> Self:
         reset = self.reset

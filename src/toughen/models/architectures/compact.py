@@ -73,7 +73,8 @@ def _stages(shape: Sequence[int], depth: int, width: int, activation: Activation
 
 def _check_sizes(name: str, depth: int, width: int) -> None:
     if width < 1:
-        raise ToughenError(f"{name} has no channels; the smallest is compact-0-1.")
+        family = name.partition("-")[0]
+        raise ToughenError(f"{name} has no channels; the smallest is {family}-0-1.")
     # A residual unit in each stage has 189 * width^2 weights in all, and the two shrinking ones 90 * width^2.
     require_within_limits(name, depth, parameters=(189 * depth + 90) * width**2)
 

@@ -43,9 +43,10 @@ def mismatch(stored: Mapping[str, Tensor], wanted: Mapping[str, object], origin:
         problems.append(f"{name} is {tuple(stored[name].shape)} there but {own_shape} in the model")
     if len(misshapen) > 1:
         problems.append(f"{len(misshapen)} shapes differ in all")
-    return ToughenError(
-        f"{origin} does not fit the model ({'; '.join(problems)}); pass the architecture it came from."
-    )
+    fix = "pass the architecture it came from"
+    if not missing and not unexpected:  # a layer after a flattened map grows with the images
+        fix += ", at its image size"
+    return ToughenError(f"{origin} does not fit the model ({'; '.join(problems)}); {fix}.")
 
 
 def has_shape(tensor: Tensor, wanted: object) -> bool:
