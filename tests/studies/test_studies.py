@@ -169,7 +169,7 @@ def test_published_figures_stand_only_beside_their_own_experiment(change, write)
 def test_a_table_names_what_the_clock_chose(write):
     text = 'data = "data"\nminutes = 0.001\ncolumns = "clean"\nrows = [{ name = "default" }, "natural"]'
     rows = toughen.study(write(text), "out", **QUIET).tables["grid"].rows
-    assert re.fullmatch(r"compact-.*, nfgsm(\+awp)?", rows[0].about["Trained"])
+    assert re.fullmatch(r"compactfc-.*, nfgsm(\+awp)?", rows[0].about["Trained"])
     assert rows[1].about["Trained"].endswith(", natural")
 
 

@@ -73,25 +73,26 @@ def _products(
     weights = (_packed_weights[int(ticket)], scale, torch.zeros_like(scale, dtype=torch.long), None)
     geometry = ([stride] * 2, [padding] * 2, [1, 1], 1)
     unscaled = (1.0, 0)
-    no_activation = ("none", [], "")
+    no_activation: tuple[str, list[float], str] = ("none", [], "")
     result: Tensor = torch.ops.onednn.qconv_pointwise(
         levels, *unscaled, *weights, *geometry, *unscaled, dtype, *no_activation
     )
     return result
 
 
-# `custom_op` would wrap each call in checks that take as long as a small layer.
-torch.library.define("toughen::int8_products", torch.library.infer_schema(_products, mutates_args=()))
-torch.library.impl("toughen::int8_products", "cpu", _products)
-
-
-@torch.library.register_fake("toughen::int8_products")
-def _(
+def _empty_products(
     levels: Tensor, ticket: Tensor, scale: Tensor, size: int, stride: int, padding: int, dtype: torch.dtype
 ) -> Tensor:
+    """Return a tensor of the shape and layout of `_products`, for a trace."""
     height, width = ((side + 2 * padding - size) // stride + 1 for side in levels.shape[2:])
     shape = (len(levels), len(scale), height, width)
     return torch.empty(shape, dtype=dtype, device=levels.device, memory_format=torch.channels_last)
+
+
+# `custom_op` would wrap each call in checks that take as long as a small layer.
+torch.library.define("toughen::int8_products", torch.library.infer_schema(_products, mutates_args=()))
+torch.library.impl("toughen::int8_products", "cpu", _products)
+torch.library.register_fake("toughen::int8_products", _empty_products)
 
 
 def _convolve(

@@ -26,7 +26,7 @@ def join_phases(blocks: Tensor, shape: torch.Size, stride: int, padding: int) ->
     count, channels, height, width = shape
     rows, columns = (stride * side for side in blocks.shape[2:])
     by_phase = blocks.permute(0, 2, 3, 1).unflatten(3, (stride, stride, channels))
-    gradient = by_phase.transpose(2, 3).reshape(count, rows, columns, channels).permute(0, 3, 1, 2)
+    gradient: Tensor = by_phase.transpose(2, 3).reshape(count, rows, columns, channels).permute(0, 3, 1, 2)
     gradient = gradient[:, :, padding : padding + height, padding : padding + width]
     if gradient.shape == shape:
         return gradient
